@@ -1,0 +1,1 @@
+"""Experiments on the public API. Run each from the repository root with `python -m`."""

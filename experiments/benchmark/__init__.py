@@ -1,0 +1,4 @@
+"""Error against wall time, for this library and its rivals: `python -m experiments.benchmark`.
+
+Timed processes import this package, so it imports nothing itself.
+"""
