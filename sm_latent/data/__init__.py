@@ -1,0 +1,8 @@
+"""Checked input: tables, their supports, and the units in which a model sees them."""
+
+from sm_latent.data.columns import Columns
+from sm_latent.data.support import Support
+from sm_latent.data.table import Layout, Table, read_table
+from sm_latent.data.units import Units
+
+__all__ = ["Columns", "Layout", "Support", "Table", "Units", "read_table"]

@@ -1,0 +1,157 @@
+"""A batch's loss and its derivatives, as pure functions of the free parameters θ."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._staging import Program, as_float, random_key, stage, static
+from sm_latent.data import Table
+from sm_latent.errors import ModelError
+from sm_latent.frontends import BoundModel
+from sm_latent.model import Joint, Marginal
+from sm_latent.objectives import Context, Implicit, Objective, Probe
+from sm_latent.objectives.base import Loss
+from sm_latent.posterior import HMC, Engine, Enumerate
+from sm_latent.posterior.chains import Draws
+from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal
+
+
+def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
+    objective = given or bound.model._objective or Implicit()
+    if not isinstance(objective, Objective):
+        raise ModelError(f"`objective` must be an objective such as Implicit(), not {given!r}.")
+    return objective
+
+
+def choose_engine(bound: BoundModel, given: Engine | None, objective: Objective, incomplete: bool) -> Engine:
+    discrete, sampled = bound.flattened.discrete, bound.flattened.continuous
+    if given is None:
+        return (Enumerate if discrete else HMC)(chains=objective._chains)
+    if not isinstance(given, Engine):
+        raise ModelError(f"`posterior` must be an engine such as HMC(), not {given!r}.")
+    if isinstance(given, Enumerate) and sampled and not discrete:
+        raise ModelError(f"Enumerate cannot sum the continuous latents {list(sampled)}. Use HMC or NUTS.")
+    if (sampled or incomplete) and given.chains < objective._chains:
+        raise ModelError(
+            f"{objective} needs at least {objective._chains} chains for an unbiased gradient, and "
+            f"the engine has chains={given.chains}."
+        )
+    return given
+
+
+class Batch(NamedTuple):
+    """Probes and their draws, with axes (rows, probes of a row, …). Padding has `counts` of 0."""
+
+    probes: Probe
+    draws: Draws | None
+    bend: Array
+    counts: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """`probes(key, x)` gives the stacked probes of a row, and `constrain(θ)` the parameters."""
+
+    joint: Joint
+    constrain: Program
+    probes: Program
+    loss: Loss = static()
+    engine: Engine = static()
+
+    @classmethod
+    def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
+        origin = np.broadcast_to(bound.description.origin, bound.layout.width)
+        context = Context(
+            bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows())
+        )
+        probes = objective._probes(context)
+
+        def stacked(key: Array, x: Array) -> Probe:
+            return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *probes(key, x))
+
+        program = stage(stacked, random_key(0), as_float(origin))
+        return cls(bound.joint(table.incomplete), bound.space.constrain, program, objective._loss, engine)
+
+    @property
+    def probes_per_row(self) -> int:
+        return self.probes.code.jaxpr.outvars[0].aval.shape[0]
+
+    def marginal(self, params: Any, x: Array, draws: Draws | None, bend: Array, order: int = 1) -> Marginal:
+        if draws is None:
+            return ExactMarginal(self.joint, params, x)
+        return SampledMarginal(self.joint, params, x, draws, bend, moving=self.engine.frame, order=order)
+
+    def losses(self, theta: Array, batch: Batch, order: int = 1) -> Array:
+        """Each row's loss, with unbiased derivatives up to `order`."""
+        params = self.constrain(theta)
+
+        def at(probe: Probe, draws: Draws | None) -> Array:
+            return self.loss(self.marginal(params, probe.point, draws, batch.bend, order), probe)
+
+        probes, draws = jax.tree.map(merge, (batch.probes, batch.draws))
+        return jax.vmap(at)(probes, draws).reshape(len(batch.counts), -1).mean(1)
+
+
+def merge(array: Any) -> Any:
+    """An array with its first two axes made one."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+@jax.jit
+def make_probes(probes: Program, key: Array, x: Array) -> Probe:
+    return jax.vmap(probes)(jax.random.split(key, len(x)), x)
+
+
+@jax.jit
+def row_losses(problem: Problem, theta: Array, batch: Batch) -> Array:
+    return problem.losses(theta, batch)
+
+
+@partial(jax.jit, static_argnames="groups")
+def group_gradients(problem: Problem, theta: Array, batch: Batch, groups: int) -> tuple[Array, Array]:
+    """Each row's loss, and the gradient of their sum in each of `groups` interleaved groups."""
+
+    def total(theta: Array, group: Batch) -> tuple[Array, Array]:
+        losses = problem.losses(theta, group._replace(bend=batch.bend))
+        return losses @ group.counts, losses
+
+    split = jax.tree.map(lambda a: a.reshape(-1, groups, *a.shape[1:]), batch._replace(bend=None))  # type: ignore[arg-type]
+    gradients, losses = jax.vmap(jax.grad(total, has_aux=True), (None, 1))(theta, split)
+    return losses.T.ravel(), gradients
+
+
+@jax.jit
+def row_gradients(problem: Problem, theta: Array, batch: Batch, signs: Array) -> tuple[Array, Array, Array]:
+    """Each row's loss, its gradient, and the gradient of its weighted score along `signs`.
+
+    The mean outer product of the last is the Gauss-Newton metric, the mean of (∂s/∂θ)ᵀ(∂s/∂θ).
+    """
+
+    def row(theta: Array, probes: Probe, draws: Draws | None, signs: Array) -> tuple[Array, Array]:
+        params = problem.constrain(theta)
+
+        def at(probe: Probe, draws: Draws | None) -> Array:
+            marginal = problem.marginal(params, probe.point, draws, batch.bend)
+            projected = (signs * jnp.sqrt(probe.weight) * marginal.score()).sum()
+            return jnp.stack([problem.loss(marginal, probe), projected])
+
+        both = jax.vmap(at)(probes, draws).mean(0)
+        return both, both[0]
+
+    jacobians, losses = jax.vmap(jax.jacrev(row, has_aux=True), (None, 0, 0, 0))(
+        theta, batch.probes, batch.draws, signs
+    )
+    return losses, jacobians[:, 0], jacobians[:, 1]
+
+
+@jax.jit
+def hessian_products(problem: Problem, theta: Array, batch: Batch, vectors: Array) -> Array:
+    """The Hessian of the batch's summed loss, times each row of `vectors`. It is unbiased."""
+    gradient = jax.grad(lambda theta: problem.losses(theta, batch, order=2) @ batch.counts)
+    return jax.vmap(lambda v: jax.jvp(gradient, (theta,), (v,))[1])(vectors)

@@ -1,0 +1,89 @@
+"""The chains of a whole table, kept on the host and visited a batch at a time."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from sm_latent._staging import Program
+from sm_latent.model import Joint
+from sm_latent.posterior import Engine
+from sm_latent.posterior.chains import Chains, Draws, Health, Tuning, new_chains, new_tuning, visit
+
+STATE_BUDGET = 256 << 20  # Bytes. The chains of rows past it are warmed anew at each visit.
+_MAX_EXTRA = 24
+
+
+@partial(jax.jit, static_argnames="engine")
+def advance(
+    joint: Joint, constrain: Program, engine: Engine, theta: Array, x: Array, *state: Any
+) -> tuple[Chains, Tuning, Draws, Health]:
+    return visit(joint, engine, constrain(theta), x, *state)
+
+
+def r_hat(between: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """R-hat from the variance between chains, net of its noise, and that within them."""
+    return np.sqrt(1 + np.maximum(between, 0) / np.maximum(within, 1e-12))
+
+
+@dataclass
+class Sampler:
+    """Chains for the first `capacity` slots. `extra` adapts so that a visit forgets the last."""
+
+    joint: Joint
+    constrain: Program
+    engine: Engine
+    capacity: int
+    least_extra: int = 0
+    extra: float = field(init=False)
+    tuning: Tuning = field(init=False)
+    stored: Chains = field(init=False)
+
+    def __post_init__(self) -> None:
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(new_chains(self.joint, self.engine, 1)))
+        self.capacity = min(self.capacity, STATE_BUDGET // size)
+        self.stored = new_chains(self.joint, self.engine, self.capacity)
+        self.tuning, self.extra = new_tuning(self.joint), self.least_extra + 1.0
+
+    def visit(
+        self, theta: np.ndarray, slots: np.ndarray, x: Any, key: np.ndarray, warm_up: int = 0, place: Any = None
+    ) -> tuple[Draws, Health]:
+        """Draws for the points x, after at least `warm_up` transitions.
+
+        A slot of -1 is padding. `place` puts arrays with one entry a point on the devices.
+        """
+        held = (slots >= 0) & (slots < self.capacity)
+        chains = self._fetch(slots)
+        cold = chains.fresh.any()
+        extra = max(warm_up, round(self.extra) if not cold else 4 * round(self.extra) + 4)
+        x, chains = (x, chains) if place is None else place((x, chains))
+        arguments = self.joint, self.constrain, self.engine, theta, x
+        chains, tuning, draws, health = advance(*arguments, chains, self.tuning, key, np.int32(extra))
+        chains, tuning, health = jax.device_get((chains, tuning, health))
+        if not all(np.isfinite(leaf).all() for leaf in tuning):
+            return draws, health
+
+        self.tuning = tuning
+        for store, new in zip(jax.tree.leaves(self.stored), jax.tree.leaves(chains), strict=True):
+            store[slots[held]] = new[held]
+        if not cold and not warm_up:
+            change = 1.3 if health.memory.mean() > 0.25 else 0.9
+            self.extra = np.clip((self.extra + 1) * change - 1, self.least_extra, _MAX_EXTRA)
+        return draws, health
+
+    def forget(self) -> None:
+        """Start all chains again, as after a leap in θ."""
+        self.stored = new_chains(self.joint, self.engine, self.capacity)
+        self.tuning = new_tuning(self.joint)
+
+    def _fetch(self, slots: np.ndarray) -> Chains:
+        """The stored chains. Padding copies them cyclically, as it does the points."""
+        slots = np.resize(slots[slots >= 0], len(slots))
+        held = slots < self.capacity
+        chains = new_chains(self.joint, self.engine, len(slots))
+        for new, store in zip(jax.tree.leaves(chains), jax.tree.leaves(self.stored), strict=True):
+            new[held] = store[slots[held]]
+        return chains

@@ -1,0 +1,54 @@
+"""Models written as plain JAX functions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from sm_latent.errors import ModelError
+from sm_latent.model import Description, Latent, Params
+from sm_latent.model.description import LatentValue
+from sm_latent.model.parameters import in_double
+
+
+def describe_log_joint(
+    fn: Callable[[Params, Array, dict[str, Array]], Array],
+    params: Params,
+    shape: tuple[int, ...],
+    *,
+    latents: Mapping[str, Latent] | None = None,
+    constraints: Mapping[str, Any] | None = None,
+    support: Any = None,
+) -> Description:
+    """The description of `fn(params, x, z)`, for rows of `shape`."""
+    declared, constraints = dict(latents or {}), dict(constraints or {})
+    if not isinstance(params, Mapping):
+        raise ModelError(f"`params` must be a dict of starting values, not {type(params).__name__}.")
+    if unknown := [name for name in constraints if name not in params]:
+        raise ModelError(f"`constraints` has {unknown}, but the parameters are {list(params)}.")
+    if wrong := [name for name, one in declared.items() if not isinstance(one, Latent)]:
+        raise ModelError(f"The latents {wrong} must each be a Latent(shape, support).")
+
+    def terms(params: Params, x: Array, latent: LatentValue) -> dict[str, Array]:
+        z = {name: latent(name, one.support) for name, one in declared.items()}
+        value = jnp.asarray(fn(params, x.reshape(shape), z))
+        if value.size != 1:
+            raise ModelError(f"The log joint must be one number a row, not of shape {value.shape}.")
+        return {"log joint": value.reshape(())}
+
+    return Description(terms, in_double(dict(params)), declared, constraints, support)
+
+
+def statistics_log_joint(
+    statistics: Callable[[Array, dict[str, Array]], Array],
+    natural: Callable[[Params], Array],
+    params: Params,
+    x: Array,
+    z: dict[str, Array],
+) -> Array:
+    """θ · S(x, z)."""
+    theta, values = jnp.asarray(natural(params)).ravel(), jnp.asarray(statistics(x, z)).ravel()
+    if theta.size != values.size:
+        raise ModelError(f"`theta` has {theta.size} entries, and `statistics` gives {values.size}.")
+    return (theta * values).sum()

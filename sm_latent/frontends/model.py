@@ -1,0 +1,93 @@
+"""`Model`: an unnormalised joint, however it was written."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import Array
+from numpyro.distributions.constraints import Constraint
+
+from sm_latent.data import Layout
+from sm_latent.errors import ModelError
+from sm_latent.frontends.functions import describe_log_joint, statistics_log_joint
+from sm_latent.frontends.numpyro_model import describe_numpyro
+from sm_latent.model import Description, Latent, Params
+
+
+class Model:
+    """An unnormalised joint p̃(x, z) of one row x and its latents z.
+
+    Make one with `from_numpyro`, `from_statistics` or `from_log_joint`. In each, `support` says
+    where the columns live: one NumPyro constraint, a list with one for each column, or a dict
+    from columns to constraints.
+    """
+
+    # What `fit` uses when it is given none. Families override these.
+    _objective: Any = None
+    _restarts: int = 1
+
+    def __init__(self, describe: Callable[[np.ndarray, Layout], Description]) -> None:
+        # Takes a sample of flat rows in double precision, with NaN where values are missing.
+        self._describe = describe
+
+    @staticmethod
+    def from_numpyro(
+        fn: Callable[..., Any], *, plate: str | None = None, support: Any = None
+    ) -> "Model":
+        """A NumPyro function of one row: `param` sites are θ, unobserved `sample` sites are z.
+
+        With `plate`, it is a function of the whole data set, whose rows lie in the plate of that
+        name. The support is read from the observed sites unless it is given.
+        """
+        return Model(lambda _, layout: describe_numpyro(fn, plate, support, layout))
+
+    @staticmethod
+    def from_statistics(
+        statistics: Callable[[Array, dict[str, Array]], Array],
+        theta: Any,
+        *,
+        latents: Mapping[str, Latent] | None = None,
+        natural: Callable[[Params], Array] | None = None,
+        support: Any = None,
+    ) -> "Model":
+        """The exponential family log p̃ = θ · `statistics(x, z)`.
+
+        `theta` is the starting vector, reported as `params["theta"]`. With `natural`, it is a dict
+        of parameters, and `natural(params)` gives θ.
+
+        >>> import jax.numpy as jnp
+        >>> gaussian = Model.from_statistics(lambda x, z: jnp.stack([x, x**2]), [0.0, -1.0])
+        """
+        if isinstance(theta, Mapping) != (natural is not None):
+            raise ModelError("`theta` must be a vector or, together with `natural`, a dict.")
+        fn = partial(statistics_log_joint, statistics, natural or (lambda params: params["theta"]))
+        params = theta if natural else {"theta": theta}
+        return Model.from_log_joint(fn, params, latents=latents, support=support)
+
+    @staticmethod
+    def from_log_joint(
+        fn: Callable[[Params, Array, dict[str, Array]], Array],
+        params: Params,
+        *,
+        latents: Mapping[str, Latent] | None = None,
+        constraints: Mapping[str, Constraint] | None = None,
+        support: Any = None,
+    ) -> "Model":
+        """Any JAX function `fn(params, x, z)`, where z is a dict with the keys of `latents`.
+
+        `params` holds the starting values, which may be nested, and `constraints` restricts some.
+
+        >>> laplace = Model.from_log_joint(lambda p, x, z: -abs(x - p["m"]).sum(), {"m": 0.0})
+        """
+        options: dict[str, Any] = {"latents": latents, "constraints": constraints, "support": support}
+        return Model(lambda _, layout: describe_log_joint(fn, params, layout.shape, **options))
+
+
+def as_model(model: Any) -> Model:
+    """A `Model`, from a `Model` or a bare NumPyro function."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, type) or not callable(model):
+        raise ModelError(f"The model must be a NumPyro function or a Model instance, not {model!r}.")
+    return Model.from_numpyro(model)

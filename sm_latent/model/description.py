@@ -1,0 +1,70 @@
+"""A model for one table, in the form that all front ends and families share."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints as _constraints
+from numpyro.distributions.constraints import Constraint
+
+from sm_latent.errors import ModelError
+
+Params = dict[str, Any]
+# Gives a latent's value, from its name and its support. The support may depend on x or θ.
+LatentValue = Callable[[str, Constraint], Array]
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The shape and the support of one latent variable of one row.
+
+    >>> from numpyro.distributions import constraints
+    >>> Latent((2,), constraints.positive).size
+    2
+
+    `constraints.boolean` and `constraints.integer_interval` make it discrete.
+    """
+
+    shape: tuple[int, ...]
+    support: Constraint = field(default_factory=lambda: _constraints.real)
+
+    def __post_init__(self) -> None:
+        shape = tuple(map(operator.index, np.atleast_1d(self.shape).tolist()))
+        if min(shape, default=1) < 1 or not isinstance(self.support, Constraint):
+            raise ModelError(f"A latent needs positive sizes and a NumPyro constraint, not {self}.")
+        object.__setattr__(self, "shape", shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def _unchanged(params: Params) -> Params:
+    return params
+
+
+@dataclass(frozen=True)
+class Description:
+    """`terms(params, x, latent)` gives named scalars whose sum is log p̃(x, z), for a flat row x.
+
+    A family may work in coordinates of its own, so that its fit does not depend on the table's
+    units. It then sees x - `origin`, and `export` and `restore` convert its parameters to those
+    that users see and back. Both must keep the names, and accept NumPy and JAX arrays alike.
+    """
+
+    terms: Callable[[Params, Array, LatentValue], dict[str, Array]]
+    params: Params
+    latents: Mapping[str, Latent] = field(default_factory=dict)
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    support: Any = None
+    origin: np.ndarray | float = 0.0
+    export: Callable[[Params], Params] = _unchanged
+    restore: Callable[[Params], Params] = _unchanged
+    # Another starting point, for restarts. By default the first is perturbed.
+    restart: Callable[[np.random.Generator], Params] | None = None
+    # log ∫ p̃(x, z) in NumPy, where a closed form is known.
+    log_normaliser: Callable[[Params], float] | None = None

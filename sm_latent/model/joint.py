@@ -1,0 +1,101 @@
+"""The log joint as every algorithm sees it: one traced function of flat vectors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import i0
+
+from sm_latent._analysis import Dependence, dependence
+from sm_latent._staging import Program, as_float, stage, static
+from sm_latent.data import Columns
+from sm_latent.data.support import is_circular
+from sm_latent.model.description import Params
+from sm_latent.model.discrete import DiscreteSum
+from sm_latent.model.latents import Flattened, is_half_line
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joint:
+    """ℓ(params, x, u, bend), whose integral over u is p̃(x) for any positive `bend`.
+
+    u holds the unconstrained continuous latents; discrete ones are already summed out. In a joint
+    for incomplete rows, u ends with one more entry for each column, which stands for that column
+    wherever x is NaN. The integral is then the density of the observed entries, so a row of NaN
+    gives the normaliser, and its posterior is the model itself.
+    """
+
+    program: Program
+    bent: tuple[bool, ...] = static()  # The entries of u that `bend` affects.
+    periodic: tuple[bool, ...] = static()  # Those that are angles, integrated over one turn.
+    smooth: bool = static()  # Whether ℓ is certain to have no kinks in u.
+    uniform_curvature: bool = static()  # Whether ∇²ₓℓ is the same for all u.
+    cost: int = static()  # Roughly how many numbers one evaluation computes.
+
+    def __call__(self, params: Params, x: Array, u: Array, bend: Array) -> Array:
+        return self.program(params, x, u, bend)
+
+    @property
+    def size(self) -> int:
+        """The length of u."""
+        return len(self.bent)
+
+
+def build_joint(
+    model: Flattened, discrete: DiscreteSum, columns: Columns, incomplete: bool
+) -> Joint:
+    bent, periodic = model.where(is_half_line), model.where(is_circular)
+    params, x, u, h = as_float(
+        (model.description.params, columns.centre, np.ones(len(bent)), discrete.states[0])
+    )
+    unsummed = stage(model, params, x, u, u, h)
+
+    def complete(params: Params, x: Array, u: Array, bend: Array) -> Array:
+        return discrete.log_sum(lambda h: unsummed(params, x, u, bend, h))
+
+    def with_holes(params: Params, x: Array, u: Array, bend: Array) -> Array:
+        row, log_volume = fill(columns, x, u[-len(x) :])
+        return complete(params, row, u[: -len(x)], bend[: -len(x)]) + log_volume
+
+    moved = (1, 2) if incomplete else (2,)
+    smooth = dependence(unsummed, params, x, u, u, h, on=moved) < Dependence.KINKED
+    if incomplete:
+        bent = np.append(bent, np.zeros(len(x), bool))
+        periodic = np.append(periodic, columns.support.circular)
+        u = as_float(np.ones(len(bent)))
+    program = stage(with_holes if incomplete else complete, params, x, u, u)
+
+    def curvature(params: Params, x: Array, u: Array, bend: Array, v: Array) -> Array:
+        return second_derivative(lambda x: program(params, x, u, bend), x, v)
+
+    return Joint(
+        program,
+        tuple(bent.tolist()),
+        tuple(periodic.tolist()),
+        smooth=bool(smooth and not periodic.any()),
+        uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, x, on=(2,)),
+        cost=sum(var.aval.size for eqn in program.code.jaxpr.eqns for var in eqn.outvars),
+    )
+
+
+def fill(columns: Columns, x: Array, u: Array) -> tuple[Array, Array]:
+    """x with its NaN taken from u, and the log-density that u adds to ℓ.
+
+    The entries of u that are not needed get a normalised density of their own, so that one
+    compiled function serves every pattern of holes.
+    """
+    values, log_slope = columns.from_free(u)
+    idle = -0.5 * (u**2 + np.log(2 * np.pi))
+    if columns.support.circular.any():
+        idle = jnp.where(columns.support.circular, 2 * jnp.cos(u) - np.log(2 * np.pi * i0(2)), idle)
+    absent = jnp.isnan(x)
+    return jnp.where(absent, values, x), jnp.where(absent, log_slope, idle).sum()
+
+
+def second_derivative(function: Any, x: Array, v: Array) -> Array:
+    """vᵀ∇²f(x)v, by two forward passes."""
+    return jax.jvp(lambda x: jax.jvp(function, (x,), (v,))[1], (x,), (v,))[1]

@@ -1,0 +1,139 @@
+"""Latents of any shape and support, laid out as two flat vectors: continuous u and discrete h."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from sm_latent.data.columns import wrap
+from sm_latent.data.support import bounds, elementwise, is_circular
+from sm_latent.errors import ModelError
+from sm_latent.model.description import Description, Latent, Params
+
+
+@dataclass(frozen=True)
+class Flattened:
+    """A description as a function of u and h. Binary latents reach the model as `binary_type`."""
+
+    description: Description
+    binary_type: type = float
+
+    @property
+    def continuous(self) -> dict[str, tuple[int, ...]]:
+        """The unconstrained shape of each continuous latent."""
+        return {
+            name: _free_shape(name, latent)
+            for name, latent in self.description.latents.items()
+            if not latent.support.is_discrete
+        }
+
+    @property
+    def discrete(self) -> dict[str, Latent]:
+        return {n: one for n, one in self.description.latents.items() if one.support.is_discrete}
+
+    def where(self, test: Callable[[Any], bool]) -> np.ndarray:
+        """Which entries of u have a support that passes `test`."""
+        passes = [test(self.description.latents[name].support) for name in self.continuous]
+        sizes = np.array([math.prod(shape) for shape in self.continuous.values()], int)
+        return np.repeat(np.array(passes, bool), sizes)
+
+    def trace(
+        self, params: Params, x: Array, u: Array, bend: Array, h: Array
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The terms of the log joint, with each change of variables, and the latents' values."""
+        free, bends = _split(u, self.continuous), _split(bend, self.continuous)
+        states = _split(h, {name: latent.shape for name, latent in self.discrete.items()})
+        values, volumes = {}, {}
+
+        def latent(name: str, support: Any) -> Array:
+            if name in states:
+                values[name] = states[name].astype(self.binary_type if is_binary(support) else int)
+            else:
+                values[name], volumes[name] = _constrain(support, free[name], bends[name])
+            return values[name]
+
+        terms = self.description.terms(params, x, latent)
+        for name, volume in volumes.items():
+            terms[name] = terms[name] + volume if name in terms else volume
+        return terms, values
+
+    def __call__(self, params: Params, x: Array, u: Array, bend: Array, h: Array) -> Array:
+        first, *others = self.trace(params, x, u, bend, h)[0].values()
+        return sum(others, first).astype(x.dtype)
+
+
+def is_binary(support: Any) -> bool:
+    return isinstance(elementwise(support), type(constraints.boolean))
+
+
+def is_half_line(support: Any) -> bool:
+    ends = bounds(support)
+    return ends is not None and (ends[0] is None) != (ends[1] is None)
+
+
+def _free_shape(name: str, latent: Latent) -> tuple[int, ...]:
+    if bounds(latent.support) is not None:
+        return latent.shape
+    try:
+        return tuple(biject_to(latent.support).inverse_shape(latent.shape))
+    except NotImplementedError as error:
+        raise ModelError(
+            f"NumPyro has no bijection onto {latent.support}, the support of latent {name!r}. "
+            "Write it as a function of a latent with a simpler support."
+        ) from error
+
+
+def _split(vector: Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
+    parts, start = {}, 0
+    for name, shape in shapes.items():
+        parts[name] = vector[start : start + math.prod(shape)].reshape(shape)
+        start += math.prod(shape)
+    return parts
+
+
+def _constrain(support: Any, u: Array, bend: Array) -> tuple[Array, Array]:
+    """A latent's value and log |dz/du|.
+
+    A half-line is reached by bend · softplus(u / bend), which is linear beyond `bend` and
+    exponential before it. The chains choose the bend that makes the posterior most Gaussian.
+    """
+    zero = jnp.zeros((), u.dtype)
+    match bounds(support):
+        case None:
+            transform = biject_to(support)
+            z = transform(u)
+            return z, transform.log_abs_det_jacobian(u, z).sum()
+        case None, None:
+            return u, zero
+        case _ if is_circular(support):
+            return wrap(u), zero
+        case (end, None) | (None, end):
+            v = u / bend
+            log_slope = log_sigmoid(v)
+            gap = bend * softplus(v)
+            above = bounds(support)[1] is None  # type: ignore[index]
+            return end + gap if above else end - gap, log_slope.sum()
+        case lower, upper:
+            log_slope = jnp.log(upper - lower) + log_sigmoid(u) + log_sigmoid(-u)
+            return lower + (upper - lower) * jax.nn.sigmoid(u), log_slope.sum()
+    raise AssertionError
+
+
+@jax.custom_jvp
+def softplus(v: Array) -> Array:
+    """log(1 + eᵛ), with derivatives of every order that are short to compile."""
+    return jnp.maximum(v, 0) + jnp.log1p(jnp.exp(-jnp.abs(v)))
+
+
+softplus.defjvps(lambda tangent, _, v: tangent * jax.lax.logistic(v))
+
+
+def log_sigmoid(v: Array) -> Array:
+    return -softplus(-v)

@@ -1,0 +1,135 @@
+"""Parameters as users write them, and as one unconstrained vector."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from sm_latent._staging import Program, as_float, evaluate, stage
+from sm_latent.data.support import is_real
+from sm_latent.errors import ModelError
+from sm_latent.model.description import Params
+
+
+def in_double(params: Any) -> Any:
+    """Parameters as NumPy arrays of doubles. A list of numbers is one array, not a container."""
+
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list | tuple) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    return jax.tree.map(lambda leaf: np.array(leaf, np.float64), params, is_leaf=is_numbers)
+
+
+def flatten(tree: Any) -> np.ndarray:
+    """Every entry of a pytree of arrays, in the order of `entry_names`."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def unflatten(vector: Any, like: Any) -> Any:
+    """The inverse of `flatten`, for NumPy or JAX vectors."""
+    leaves, structure = jax.tree.flatten(like)
+    parts, start = [], 0
+    for leaf in leaves:
+        size = math.prod(leaf.shape)
+        parts.append(vector[start : start + size].reshape(leaf.shape))
+        start += size
+    return jax.tree.unflatten(structure, parts)
+
+
+def entry_names(params: Params) -> list[str]:
+    """A name such as `W[0, 1]` for each entry."""
+    return [
+        jax.tree_util.keystr(path, simple=True, separator=".") + (str(list(index)) if index else "")
+        for path, leaf in jax.tree.leaves_with_path(params)
+        for index in np.ndindex(leaf.shape)
+    ]
+
+
+def override(params: Params, given: Mapping[str, Any], argument: str) -> Params:
+    """`params` with the `given` values, once their names and shapes are known to match."""
+    if not isinstance(given, Mapping):
+        raise ModelError(f"`{argument}` must be a dict with keys among {list(params)}.")
+    if unknown := [name for name in given if name not in params]:
+        raise ModelError(f"`{argument}` has {unknown}, but the parameters are {list(params)}.")
+    values = in_double(dict(given))
+    for name, value in values.items():
+        found, needed = (jax.tree.map(np.shape, one) for one in (value, params[name]))
+        if found != needed:
+            raise ModelError(f"`{argument}` gives {name!r} the shape {found}, not {needed}.")
+    return params | values
+
+
+@dataclass(frozen=True)
+class Space:
+    """The bijection between a dict of constrained parameters and a free vector θ."""
+
+    constraints: Mapping[str, Any]
+    free_shapes: Params  # The free values as a dict, with shapes in place of arrays.
+    constrain: Program
+
+    @classmethod
+    def of(cls, params: Params, given: Mapping[str, Any]) -> "Space":
+        bounded = {name: one for name, one in given.items() if not is_real(one)}
+        for name, constraint in bounded.items():
+            if getattr(constraint, "is_discrete", True):
+                raise ModelError(f"Parameter {name!r} needs a continuous NumPyro constraint.")
+        shapes = jax.eval_shape(lambda p: _convert(p, bounded, lambda t: t.inv), as_float(params))
+        size = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+        def constrain(theta: jax.Array) -> Params:
+            return _convert(unflatten(theta, shapes), bounded, lambda t: t)
+
+        return cls(bounded, shapes, stage(constrain, as_float(np.zeros(size))))
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The name of the parameter to which each entry of θ belongs."""
+        names = sorted(self.free_shapes)
+        sizes = [sum(leaf.size for leaf in jax.tree.leaves(self.free_shapes[n])) for n in names]
+        return np.repeat(np.array(names, object), sizes)
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Which entries of θ stand for constrained values, whose edges lie at infinity."""
+        return np.array([name in self.constraints for name in self.owners])
+
+    def params(self, theta: np.ndarray) -> Params:
+        return in_double(self.constrain.run(as_float(theta)))
+
+    def free(self, params: Params) -> np.ndarray:
+        """θ for `params`, which must lie strictly inside their constraints."""
+
+        def there_and_back(params: Params) -> tuple[Params, Params]:
+            free = _convert(params, self.constraints, lambda t: t.inv)
+            return free, _convert(free, self.constraints, lambda t: t)
+
+        free, back = evaluate(there_and_back, as_float(params)) if self.constraints else [params] * 2
+        for name in params:
+            given, constraint = flatten(params[name]), self.constraints.get(name, constraints.real)
+            ends = [getattr(constraint, end, np.nan) for end in ("lower_bound", "upper_bound")]
+            inside = (
+                all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(free[name]))
+                and np.allclose(flatten(back[name]), given, rtol=1e-3, atol=1e-4 * abs(given).max())
+                and not any(np.any(leaf == end) for leaf in jax.tree.leaves(params[name]) for end in ends)
+            )
+            if not inside:
+                raise ModelError(
+                    f"Parameter {name!r} is {params[name]}, which is on or beyond the edge of its "
+                    f"constraint, {constraint}. Give it a finite value strictly inside."
+                )
+        return flatten(free).astype(np.float64)
+
+
+def _convert(params: Params, bounded: Mapping[str, Any], way: Callable[[Any], Any]) -> Params:
+    return {
+        name: jax.tree.map(way(biject_to(bounded[name])), jax.tree.map(jnp.asarray, value))
+        if name in bounded
+        else value
+        for name, value in params.items()
+    }

@@ -1,0 +1,138 @@
+"""Objectives that take the score at the data themselves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent.errors import ModelError, require_count
+from sm_latent.model import Marginal
+from sm_latent.objectives.base import (
+    Context,
+    Loss,
+    Objective,
+    Probe,
+    boundary_term,
+    check_scale,
+    distance_loss,
+    implicit_loss,
+)
+
+
+@dataclass(frozen=True)
+class Implicit(Objective):
+    """Hyvärinen's objective, Σ ½sᵢ² + cᵢ + λcᵢ², with λ = `regularization` (3.5). The default.
+
+    `scale` weights column i by scaleᵢ², as if it were measured in that unit, and `"data"` uses
+    the standard deviations. A bounded column also gets a weight that vanishes at its boundary.
+
+    >>> Implicit(scale="data")
+    Implicit(regularization=0.0, scale='data')
+    """
+
+    regularization: float = 0.0
+    scale: Any = None
+
+    def __post_init__(self) -> None:
+        check_scale(self.scale)
+        if not (isinstance(self.regularization, Real) and 0 <= self.regularization < np.inf):
+            raise ModelError(f"`regularization` (λ) must be 0 or more, not {self.regularization!r}.")
+
+    @property
+    def _chains(self) -> int:  # type: ignore[override]
+        return 6 if self.regularization else 4
+
+    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+        extra = {"strength": np.full(1, self.regularization)} if self.regularization else {}
+        return lambda _, x: [_weighted_probe(context, self.scale, x, extra)]
+
+    @property
+    def _loss(self) -> Loss:
+        return _regularised_loss if self.regularization else implicit_loss
+
+
+@dataclass(frozen=True)
+class Sliced(Objective):
+    """`Implicit`, with Σcᵢ estimated as vᵀHv along `projections` random directions v of ±1.
+
+    It has the same mean, and its cost does not grow by a pass for each column (Song et al. 2019).
+
+    >>> Sliced(projections=2).projections
+    2
+    """
+
+    projections: int = 1
+    scale: Any = None
+    _random = True
+
+    def __post_init__(self) -> None:
+        require_count("projections", self.projections)
+        check_scale(self.scale)
+
+    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+        def probes(key: Array, x: Array) -> list[Probe]:
+            signs = jax.random.rademacher(key, (self.projections, len(x)), x.dtype)
+            return [_weighted_probe(context, self.scale, x, {"signs": signs})]
+
+        return probes
+
+    @property
+    def _loss(self) -> Loss:
+        return _sliced_loss
+
+
+@dataclass(frozen=True)
+class Explicit(Objective):
+    """½‖s - `score(x)`‖², for a known target: a JAX function of one row (§3.1).
+
+    >>> standard_normal = Explicit(lambda x: -x)
+    """
+
+    score: Callable[[Array], Array]
+    _needs_curvature = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.score):
+            raise ModelError("The target `score` must be a function of one row, with its shape.")
+
+    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+        if context.incomplete:
+            raise ModelError("Explicit needs complete rows: a target score has no marginal. Use Implicit.")
+
+        def probes(_: Array, x: Array) -> list[Probe]:
+            x = context.columns.interior(x)
+            row = (x + context.origin).reshape(context.layout.shape)
+            target = jnp.asarray(self.score(row), x.dtype)
+            if target.shape != row.shape and target.size * row.size != 1:
+                raise ModelError(f"The target `score` has shape {target.shape}; a row has {row.shape}.")
+            return [Probe(x, jnp.ones_like(x), target.ravel())]
+
+        return probes
+
+    @property
+    def _loss(self) -> Loss:
+        return distance_loss
+
+
+def _weighted_probe(context: Context, scale: Any, x: Array, inputs: dict[str, Any]) -> Probe:
+    columns, weight = context.columns, jnp.asarray(context.weights(scale), x.dtype)
+    if not columns.support.bounded.any():
+        return Probe(x, weight, inputs)
+    x = columns.interior(x)
+    h, slope = map(jnp.nan_to_num, columns.weight(x))  # A missing entry weighs nothing.
+    return Probe(x, weight * h, inputs | {"slope": weight * slope})
+
+
+def _regularised_loss(marginal: Marginal, probe: Probe) -> Array:
+    roughness = probe.inputs["strength"] * probe.weight**2 * marginal.squared_curvature()
+    return implicit_loss(marginal, probe) + roughness.sum()
+
+
+def _sliced_loss(marginal: Marginal, probe: Probe) -> Array:
+    trace = marginal.curvature(probe.inputs["signs"] * jnp.sqrt(probe.weight)).mean()
+    return (probe.weight * marginal.squared_error(0.0)).sum() / 2 + trace + boundary_term(marginal, probe)

@@ -1,0 +1,146 @@
+"""A row's frame: coordinates ε, with u = mean + root · ε, in which its posterior is nearly N(0, I).
+
+A frame follows from θ and x alone, never from the draws, so a poor one costs only efficiency.
+Curvature is measured by secants across the posterior's own width, not at its mode. That needs
+first derivatives only, and suits skewed and heavy-tailed posteriors.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent.model import Joint
+
+FULL_FRAME_LIMIT = 48  # With more latents the root is diagonal, and is not differentiated.
+RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
+_STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
+_DIAGONAL_PROBES = 4
+
+
+class Frame(NamedTuple):
+    """`root` is an upper triangular matrix or, for many latents, the vector of a diagonal one."""
+
+    mean: Array
+    root: Array
+
+    def stretch(self, epsilon: Array) -> Array:
+        """root · ε, along the last axis."""
+        return epsilon * self.root if self.root.ndim == 1 else times(epsilon, self.root.T)
+
+    def pull_back(self, gradient: Array) -> Array:
+        """A gradient in u as one in ε."""
+        return gradient * self.root if self.root.ndim == 1 else times(gradient, self.root)
+
+    def position(self, epsilon: Array) -> Array:
+        return self.mean + self.stretch(epsilon)
+
+    def whiten(self, u: Array) -> Array:
+        """ε for each row of u."""
+        if self.root.ndim == 1:
+            return (u - self.mean) / self.root
+        return jax.scipy.linalg.solve_triangular(self.root, (u - self.mean).T).T
+
+
+def times(a: Array, b: Array) -> Array:
+    """a @ b. Tiny products are written out, as a batch of library calls would be slower."""
+    return (a[..., None] * b).sum(-2) if len(b) <= 4 else a @ b
+
+
+def unit_frame(size: int) -> Frame:
+    root = np.eye(size) if size <= FULL_FRAME_LIMIT else np.ones(size)
+    return Frame(np.zeros(size), root)  # type: ignore[arg-type]
+
+
+def sigma_points(size: int) -> np.ndarray:
+    """The values of ε at which a frame is measured: the centre, then pairs of opposite points."""
+    directions = np.eye(size)
+    if size > FULL_FRAME_LIMIT:
+        directions = np.random.default_rng(0).choice([-1, 1], (_DIAGONAL_PROBES, size)) / RADIUS
+    return RADIUS * np.concatenate([np.zeros((1, size)), directions, -directions])
+
+
+def secants(values: Array) -> Array:
+    """The slope across each pair of sigma points."""
+    pairs = len(values) // 2
+    return (values[1 : pairs + 1] - values[pairs + 1 :]) / (2 * RADIUS)
+
+
+def refine(
+    joint: Joint, log_density: Callable[[Array], Array], frame: Frame, damping: Array
+) -> tuple[Frame, Array]:
+    """One safeguarded Newton update, and how far the frame was from fitting before it."""
+    points = frame.position(sigma_points(joint.size).astype(frame.mean.dtype))
+    gradients = frame.pull_back(jax.vmap(jax.grad(log_density))(points))
+    slope = jnp.nan_to_num(gradients[0], posinf=0, neginf=0)
+    update = _rescale if frame.root.ndim == 1 else _rewhiten
+    change, misfit = update(-secants(gradients))
+
+    newton = Frame(frame.mean, change)
+    steps = _STEP_LENGTHS[:, None] * frame.stretch(newton.stretch(newton.pull_back(slope)))
+    heights = jax.vmap(log_density)(frame.mean + steps)
+    best = jnp.argmax(jnp.where(jnp.isnan(heights), -jnp.inf, heights))
+    # At a kink the slope stays large, so the gain in height is what measures the distance left.
+    distance = jnp.sqrt(2 * (heights[best] - heights[0]) / joint.size)
+    misfit = jnp.nan_to_num(jnp.maximum(misfit, distance), nan=jnp.inf)
+
+    if frame.root.ndim == 1:
+        root = frame.root * (1 + damping * (change - 1))
+    else:
+        root = frame.root + damping * (times(frame.root, change) - frame.root)
+    if any(joint.periodic):  # A flat angle has no curvature, and must not widen for ever.
+        widths = root if root.ndim == 1 else jnp.linalg.norm(root, axis=1)
+        root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
+    keep = (misfit < 0.03) | ~(jnp.abs(root).max() < 1e15)
+    mean = jnp.where(keep, frame.mean, frame.mean + steps[best])
+    return Frame(mean, jnp.where(keep, frame.root, root)), misfit
+
+
+def _scales(curvature: Array) -> Array:
+    """curvature^(-1/2), within limits: a flat direction widens, and an overflow narrows."""
+    return jax.lax.rsqrt(jnp.where(jnp.isfinite(curvature), curvature, jnp.inf).clip(1 / 9, 100))
+
+
+def _rewhiten(precision: Array) -> tuple[Array, Array]:
+    """T with Tᵀ · precision · T ≈ I. Only the scales change where it is not positive definite."""
+    eye = np.eye(len(precision), dtype=precision.dtype)
+    precision = (precision + precision.T) / 2
+    diagonal = jnp.diagonal(precision)
+    norms = jax.lax.rsqrt(jnp.maximum(diagonal, 1 / 9))
+    correlation = eye + 0.99 * (1 - eye) * precision * norms * norms[:, None]
+    factor = jnp.linalg.cholesky(correlation, upper=True)
+    inverse = jax.scipy.linalg.solve_triangular(factor, eye)
+    change = _scales(diagonal)[:, None] * jnp.where(jnp.abs(inverse).max() < 30, inverse, eye)
+    return change, jnp.abs(precision - eye).max()
+
+
+def _rescale(responses: Array) -> tuple[Array, Array]:
+    """Scales that give each row of the precision unit length, from its products with signs."""
+    curvature = RADIUS * jnp.sqrt((responses**2).mean(0))
+    return _scales(curvature), jnp.sqrt(((curvature - 1) ** 2).mean())
+
+
+def choose_bend(
+    joint: Joint, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array
+) -> Array:
+    """The bend that suits a row: about two thirds of each latent's conditional deviation.
+
+    That is read from second differences in z, near the posterior and far above it, and the wider
+    is taken. A Gamma-like latent is straight far out, so it gets a wide bend: the exponential map.
+    """
+    bent, eye = np.array(joint.bent), np.eye(joint.size, dtype=bool)
+    typical = bend * jax.nn.softplus(mean / bend)
+    multiples = np.array([[0.5, 1, 1.5], [4, 12, 20]], mean.dtype)
+
+    def height(multiple: Array, axis: Array) -> Array:
+        z = jnp.where(axis, multiple * typical, typical)
+        return log_density(jnp.where(bent, z * np.log(np.e - 1), mean), z)  # softplus gives 1.
+
+    heights = jax.vmap(jax.vmap(height, (None, 0)), (0, None))(multiples.ravel(), eye & bent)
+    low, middle, high = heights.reshape(2, 3, -1).swapaxes(0, 1)
+    curvature = (2 * middle - low - high) / (multiples[:, 1] - multiples[:, 0])[:, None] ** 2
+    flattest = jnp.fmin(*curvature).clip(min=1 / 200)
+    return jnp.where(bent, 0.65 * typical * jax.lax.rsqrt(flattest), 1)

@@ -1,0 +1,171 @@
+"""The derivatives of log p̃(x): exact where nothing is sampled, and unbiased from draws.
+
+`docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
+"""
+
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from sm_latent.model import Joint, Params
+from sm_latent.model.joint import second_derivative
+from sm_latent.posterior.chains import Draws
+from sm_latent.posterior.frame import Frame, secants, sigma_points, times
+
+
+def _curvatures(joint: Joint, params: Params, x: Array, u: Array, bend: Array, directions: Array | None) -> Array:
+    """The second derivatives of ℓ in x at one u, along the axes or the given directions."""
+    directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
+    return jax.vmap(lambda v: second_derivative(lambda x: joint(params, x, u, bend), x, v))(directions)
+
+
+class ExactMarginal:
+    """The marginal of a joint that has no continuous latents."""
+
+    def __init__(self, joint: Joint, params: Params, x: Array) -> None:
+        self.arguments = joint, params, x, x[:0], x[:0]
+        self._score = jax.grad(joint, 1)(*self.arguments[1:])
+
+    def score(self) -> Array:
+        return self._score
+
+    def squared_error(self, target: Array | float) -> Array:
+        return (self._score - target) ** 2
+
+    def curvature(self, directions: Array | None = None) -> Array:
+        return _curvatures(*self.arguments, directions)
+
+    def squared_curvature(self) -> Array:
+        return self.curvature() ** 2
+
+
+class CrossChainMeans:
+    """Posterior means and their products, with unbiased derivatives in θ up to `order`.
+
+    The weights w = exp(ℓ - stop_gradient(ℓ)) equal 1, and carry the way that the posterior moves
+    with θ: ⟨f⟩ = E[wf] / E[w]. With a = E[w] - 1, 1 / E[w] is 1 - a + a² - …. Each factor in each
+    term is taken from a different chain, which makes the term unbiased.
+    """
+
+    def __init__(self, log_joint: Array, order: int) -> None:
+        self.log_joint, self.order = log_joint, order
+        change = log_joint - stop_gradient(log_joint)
+        self.weights = 1 + (change if order == 1 else change + change**2 / 2)
+        self.chains = len(log_joint)
+
+    def mean(self, f: Array) -> Array:
+        """⟨f⟩, for f of shape (chains, draws, n)."""
+        return (self._normaliser(1)[:, None] * self._by_chain(f)).mean(0)
+
+    def product(self, f: Array, g: Array) -> Array:
+        """⟨f⟩⟨g⟩."""
+        pairs = self._normaliser(2) * (1 - np.eye(self.chains)) / (self.chains * (self.chains - 1))
+        return (self._by_chain(f) * times(pairs, self._by_chain(g))).sum(0)
+
+    def covariance(self, f: Array, g: Array) -> Array:
+        return self.mean(f * g) - self.product(f, g)
+
+    def _by_chain(self, f: Array) -> Array:
+        return (self.weights[..., None] * f).mean(1)
+
+    def _normaliser(self, power: int) -> Array:
+        """E[w]^-power, for each chain or pair of chains, from all the others."""
+        a, others = self.weights.mean(1) - 1, self.chains - power
+
+        def sum_of_others(b: Array) -> Array:
+            return b.sum() - (b if power == 1 else b + b[:, None])
+
+        series = 1 - power * sum_of_others(a) / others
+        if self.order == 1:
+            return series
+        squared = (sum_of_others(a) ** 2 - sum_of_others(a**2)) / (others * (others - 1))
+        return series + power * (power + 1) / 2 * squared
+
+
+class SampledMarginal:
+    """The marginal of a joint, from one row's draws.
+
+    With a moving frame, the draws follow the posterior's mean and scale as θ changes, and `drift`,
+    C = ∂⟨ε⟩/∂x, follows its mean as x does. By Stein's identity, with g = ∂ₓℓ + Cᵀ∂εℓ and p = Cᵀε,
+
+        s = ⟨g⟩,    c = ⟨∂²ₓℓ⟩ + ΣC² + Cov(p, g) + Cov(∂ₓℓ - p, ∂ₓℓ).
+
+    This holds for any C, and C = 0 gives the plain formulas. For a Gaussian posterior, g and
+    ∂ₓℓ - p do not vary between draws.
+    """
+
+    def __init__(
+        self, joint: Joint, params: Params, x: Array, draws: Draws, bend: Array, *, moving: bool, order: int = 1
+    ) -> None:
+        self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
+        self.epsilon, self.centre = draws.epsilon, draws.frame.mean
+        self.moving = moving and joint.smooth and draws.frame.root.ndim == 2
+        frame = draws.frame
+        if self.moving:
+            frame, self.drift = self._follow(frame, draws.trusted)
+        self.u = frame.position(self.epsilon)
+        self.log_joint, (self.slope, latent_slope) = jax.vmap(jax.vmap(self._derivatives))(self.u)
+        self.g = self.slope
+        if self.moving:
+            self.g += times(frame.pull_back(latent_slope), self.drift)
+
+    def _derivatives(self, u: Array) -> tuple[Array, tuple[Array, Array]]:
+        return jax.value_and_grad(self.joint, (1, 2))(self.params, self.x, u, self.bend)
+
+    def _follow(self, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
+        """The same frame, now a function of θ, and its drift. An untrusted frame stays still."""
+        size = self.joint.size
+        probe = Frame(frame.mean, trusted * frame.root)
+        _, (slopes, latent_slopes) = jax.vmap(self._derivatives)(probe.position(sigma_points(size)))
+        pulls = probe.pull_back(latent_slopes)
+        precision = -secants(pulls)
+        precision = (precision + precision.T) / 2
+        covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
+        pull = pulls[0] + (pulls[1:] - pulls[0]).sum(0) / 6  # The mean, by Gauss-Hermite rules.
+
+        shift = times(pull - stop_gradient(pull), covariance)
+        stretch = np.eye(size) - (precision - stop_gradient(precision)) / 2
+        drift = times(times(stretch, covariance), secants(slopes))
+        return Frame(frame.position(shift), times(frame.root, stretch)), drift
+
+    @cached_property
+    def _means(self) -> CrossChainMeans:
+        return CrossChainMeans(self.log_joint, self.order)
+
+    def score(self) -> Array:
+        return self._means.mean(self.g)
+
+    def squared_error(self, target: Array | float) -> Array:
+        return self._means.product(self.g - target, self.g - target)
+
+    def curvature(self, directions: Array | None = None) -> Array:
+        return self._curvature(directions, slice(None))
+
+    def squared_curvature(self) -> Array:
+        half = len(self.u) // 2
+        return self._curvature(None, slice(half)) * self._curvature(None, slice(half, None))
+
+    def _curvature(self, directions: Array | None, chains: slice) -> Array:
+        means = CrossChainMeans(self.log_joint[chains], self.order)
+
+        def along(vectors: Array) -> Array:
+            return vectors if directions is None else times(vectors, directions.T)
+
+        def at(u: Array) -> Array:
+            return _curvatures(self.joint, self.params, self.x, u, self.bend, directions)
+
+        if self.joint.uniform_curvature:
+            direct = at(self.centre)
+        else:
+            direct = means.mean(jax.vmap(jax.vmap(at))(self.u[chains]))
+        slope = along(self.slope[chains])
+        if not self.moving:
+            return direct + means.covariance(slope, slope)
+        drift = along(self.drift)
+        p = times(self.epsilon[chains], drift)
+        spread = means.covariance(p, along(self.g[chains])) + means.covariance(slope - p, slope)
+        return direct + (drift**2).sum(0) + spread
