@@ -115,7 +115,7 @@ class BoundModel:
         h = jnp.zeros(0, x.dtype)
         if self.flattened.discrete:
             h = self.discrete.draw(key, lambda h: self.flattened(params, x, u, bend, h))
-        return x, self.flattened.trace(params, x, u, bend, h)[1]
+        return x, self.description.export_latents(params, self.flattened.trace(params, x, u, bend, h)[1])
 
 
 def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:

@@ -64,6 +64,8 @@ class Description:
     origin: np.ndarray | float = 0.0
     export: Callable[[Params], Params] = _unchanged
     restore: Callable[[Params], Params] = _unchanged
+    # Latents as they go with the exported parameters, if `export` changes their scale.
+    export_latents: Callable[[Params, dict[str, Array]], dict[str, Array]] = lambda _, z: z
     # Another starting point, for restarts. By default the first is perturbed.
     restart: Callable[[np.random.Generator], Params] | None = None
     # log ∫ p̃(x, z) in NumPy, where a closed form is known.

@@ -1,0 +1,57 @@
+"""What the families have in common: standardised columns, and parameters in two forms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sm_latent.data.units import mean_and_spread
+from sm_latent.errors import ModelError
+from sm_latent.model import Params
+
+_START_ROWS = 5000
+
+
+@dataclass(frozen=True)
+class Standardised:
+    """`rows` = (x - `origin`) / `unit`, for a few thousand rows, with column means in the holes."""
+
+    origin: np.ndarray
+    unit: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, *, centre: bool = True, common: bool = False) -> "Standardised":
+        """With `common`, all columns get the same unit."""
+        mean, spread = mean_and_spread(rows)
+        spread = np.where(spread > 1e-15 * np.abs(mean), spread, 1.0)  # Equal but for rounding.
+        origin = mean if centre else np.zeros_like(mean)
+        unit = np.full_like(spread, np.sqrt(np.mean(spread**2))) if common else spread
+        if len(rows) > _START_ROWS:
+            rows = rows[np.random.default_rng(0).choice(len(rows), _START_ROWS, replace=False)]
+        return cls(origin, unit, (np.where(np.isnan(rows), mean, rows) - origin) / unit)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        centred = self.rows - self.rows.mean(axis=0)
+        return centred.T @ centred / len(centred)
+
+    @property
+    def whitening(self) -> np.ndarray:
+        """The symmetric matrix that decorrelates the rows. It leaves empty directions alone."""
+        variances, axes = np.linalg.eigh(self.covariance)
+        return axes / np.sqrt(np.where(variances > 1e-8, variances, 1.0)) @ axes.T
+
+
+def array_module(params: Params) -> Any:
+    """NumPy, which keeps double precision, unless JAX is differentiating the parameters."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params)) else np
+
+
+def require_positive(params: Params, *names: str) -> None:
+    """Refuse a user's values before a change of units hides what they were."""
+    for name in names:
+        if not isinstance(params[name], jax.Array) and not np.all(params[name] > 0):
+            raise ModelError(f"Parameter {name!r} must be positive, not {params[name]}.")

@@ -1,0 +1,158 @@
+"""The rectified latent Gaussian."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from sm_latent.data import Layout
+from sm_latent.errors import ModelError, require_count
+from sm_latent.families._cone import HALF_NORMAL_MEAN, find_cone
+from sm_latent.families._shared import Standardised, array_module, require_positive
+from sm_latent.frontends import Model
+from sm_latent.frontends.functions import describe_log_joint
+from sm_latent.model import Description, Latent, Params
+from sm_latent.objectives import Implicit
+
+
+@dataclass(frozen=True)
+class RectifiedGaussian(Model):
+    """Factor analysis with non-negative factors, whose prior has no normaliser in closed form.
+
+        p̃(z) = exp(-½ zᵀ Sigma⁻¹ z) for z > 0,    x | z ~ N(mean + W z, diag(sigma²))
+
+    `W` is columns × latents. The latents' order is arbitrary, and so is their scale, which is
+    fixed by giving `Sigma` a unit diagonal. `mean=False` leaves out the mean, and with it the
+    freedom to shift a column. `noise="shared"` makes `sigma` one number, so all columns must be
+    in the same unit; the default objective then weighs them equally.
+
+    >>> RectifiedGaussian(2, mean=False, noise="shared")
+    RectifiedGaussian(latents=2, mean=False, noise='shared')
+    """
+
+    latents: int
+    _: KW_ONLY
+    mean: bool = True
+    noise: Literal["column", "shared"] = "column"
+
+    def __post_init__(self) -> None:
+        require_count("latents", self.latents)
+        if self.noise not in ("column", "shared"):
+            raise ModelError(f'`noise` must be "column" or "shared", not {self.noise!r}.')
+        if not isinstance(self.mean, bool | np.bool_):
+            raise ModelError(f"`mean` says whether to learn one: True or False, not {self.mean!r}.")
+
+    @property
+    def _objective(self) -> Implicit:  # type: ignore[override]
+        return Implicit(scale=None if self.noise == "shared" else "data")
+
+    def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
+        shared = self.noise == "shared"
+        data = Standardised.of(rows, centre=self.mean, common=shared)
+        form = _Form(data.origin, data.unit)
+
+        def start(rng: np.random.Generator, sample: np.ndarray) -> Params:
+            cone = find_cone(sample, self.latents, rng, free_apex=self.mean, shared=shared)
+            sigma = cone.noise[0] if shared else cone.noise
+            params = {"W": cone.loadings, "Sigma": np.eye(self.latents), "sigma": np.array(sigma)}
+            centre = cone.apex + HALF_NORMAL_MEAN * cone.loadings.sum(axis=1)
+            return params | ({"mean": centre} if self.mean else {})
+
+        def restart(rng: np.random.Generator) -> Params:
+            params = start(rng, rng.choice(data.rows, len(data.rows)))
+            mixing = np.eye(self.latents) + rng.normal(size=(self.latents,) * 2) / self.latents
+            return params | {"W": params["W"] @ mixing}
+
+        description = describe_log_joint(
+            form.log_joint,
+            start(np.random.default_rng(0), data.rows),
+            (layout.width,),
+            latents={"z": Latent((self.latents,), constraints.positive)},
+            constraints={"Sigma": constraints.corr_cholesky, "sigma": constraints.positive},
+        )
+        return replace(
+            description,
+            origin=data.origin,
+            export=form.export,
+            restore=form.restore,
+            export_latents=lambda params, z: {"z": z["z"] / _covariance(params)[1]},
+            restart=restart,
+            log_normaliser=form.log_normaliser if self.latents <= 3 else None,
+        )
+
+
+@dataclass(frozen=True)
+class _Form:
+    """The model on standardised columns.
+
+    Here "Sigma" holds the Cholesky factor of the prior's *precision*, scaled to a unit diagonal.
+    The log joint then needs no solve, and W stays finite as a correlation runs to ±1. "mean" is
+    that of x at a typical z, so that it need not move when W does.
+    """
+
+    origin: np.ndarray
+    unit: np.ndarray
+
+    def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
+        z, x = latents["z"], x / self.unit
+        if "mean" in params:
+            x = x - params["mean"] + HALF_NORMAL_MEAN * params["W"].sum(axis=1)
+        residual = (x - _times(params["W"], z)) / params["sigma"]
+        return -0.5 * ((_times(params["Sigma"].T, z) ** 2).sum() + (residual**2).sum())
+
+    def export(self, params: Params) -> Params:
+        Sigma, deviations = _covariance(params)
+        W, sigma = self.unit[:, None] * params["W"], params["sigma"] * self._noise_unit(params)
+        exported = {"W": W * deviations, "Sigma": Sigma, "sigma": sigma}
+        if "mean" in params:
+            centre = self.unit * params["mean"] - HALF_NORMAL_MEAN * W.sum(axis=1)
+            exported["mean"] = self.origin + centre
+        return exported
+
+    def restore(self, params: Params) -> Params:
+        require_positive(params, "sigma")
+        xp, Sigma = array_module(params), (params["Sigma"] + params["Sigma"].T) / 2
+        try:
+            root = xp.linalg.cholesky(xp.linalg.inv(Sigma))
+        except np.linalg.LinAlgError as error:
+            raise ModelError(
+                f"Parameter 'Sigma' must be positive definite, not {Sigma}."
+            ) from error
+        lengths = xp.linalg.norm(root, axis=1)
+        W, sigma = (
+            params["W"] / lengths / self.unit[:, None],
+            params["sigma"] / self._noise_unit(params),
+        )
+        restored = {"W": W, "Sigma": root / lengths[:, None], "sigma": sigma}
+        if "mean" in params:
+            apex = (params["mean"] - self.origin) / self.unit
+            restored["mean"] = apex + HALF_NORMAL_MEAN * W.sum(axis=1)
+        return restored
+
+    def log_normaliser(self, params: Params) -> float:
+        """With up to three latents, the orthant's probability is linear in arcsines."""
+        Sigma, size = _covariance(params)[0], len(params["Sigma"])
+        angles = np.arcsin(Sigma[np.triu_indices(size, 1)].clip(-1, 1))
+        orthant = (1 + 2 / np.pi * angles.sum()) / 2**size
+        widths = np.append(params["sigma"] * self.unit, 1 / np.diag(params["Sigma"]))
+        return float(np.log(orthant) + np.log(np.sqrt(2 * np.pi) * widths).sum())
+
+    def _noise_unit(self, params: Params) -> np.ndarray:
+        return self.unit if np.ndim(params["sigma"]) else self.unit[0]
+
+
+def _covariance(params: Params) -> tuple[Array, Array]:
+    """The correlations and deviations of the prior before it is rectified."""
+    xp = array_module(params)
+    root = xp.linalg.inv(params["Sigma"])
+    deviations = xp.linalg.norm(root, axis=0)
+    root = root / deviations
+    return xp.where(np.eye(len(root), dtype=bool), 1.0, root.T @ root), deviations
+
+
+def _times(matrix: Array, z: Array) -> Array:
+    """matrix @ z. Tiny products are written out, as a batch of library calls would be slower."""
+    return (matrix * z).sum(axis=1) if len(z) <= 4 else jnp.matmul(matrix, z)
