@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sm_latent.data.units import mean_and_spread
+from sm_latent.density import Density
 from sm_latent.errors import ModelError
+from sm_latent.frontends import Model
 from sm_latent.model import Params
 
 _START_ROWS = 5000
@@ -55,3 +57,10 @@ def require_positive(params: Params, *names: str) -> None:
     for name in names:
         if not isinstance(params[name], jax.Array) and not np.all(params[name] > 0):
             raise ModelError(f"Parameter {name!r} must be positive, not {params[name]}.")
+
+
+def require_family(family: Model, density: Any) -> None:
+    """Refuse anything but a `Fit` or `Density` of this very model."""
+    if not (isinstance(density, Density) and density._bound.model == family):
+        found = f"one of {density._bound.model}" if isinstance(density, Density) else type(density)
+        raise ModelError(f"This needs a Fit or Density of {family}, not {found}.")

@@ -11,8 +11,7 @@ from scipy.special import logsumexp
 from sm_latent.data import Layout
 from sm_latent.errors import require_count
 from sm_latent.families._shared import Standardised, require_positive
-from sm_latent.frontends import Model
-from sm_latent.frontends.functions import describe_log_joint
+from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
 

@@ -12,8 +12,7 @@ from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._cone import HALF_NORMAL_MEAN, find_cone
 from sm_latent.families._shared import Standardised, array_module, require_positive
-from sm_latent.frontends import Model
-from sm_latent.frontends.functions import describe_log_joint
+from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
 

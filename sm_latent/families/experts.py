@@ -1,0 +1,104 @@
+"""The product of Student-t experts."""
+
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+from scipy.special import gammaln
+
+from sm_latent.data import Layout
+from sm_latent.errors import ModelError, require_count
+from sm_latent.families._shared import Standardised, require_positive
+from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.model import Description, Latent, Params
+from sm_latent.objectives import Implicit
+
+_START_SHAPE = 1.5
+
+
+@dataclass(frozen=True)
+class ProductOfExperts(Model):
+    """Heavy-tailed filter responses y = Wᵀ(x - mean) (Welling, Hinton and Osindero 2003).
+
+        p̃(x, z) = Πⱼ zⱼ^(alphaⱼ - 1) exp(-zⱼ (1 + ½yⱼ²)),    so p(x) ∝ Πⱼ (1 + ½yⱼ²)^(-alphaⱼ)
+
+    Each expert's precision zⱼ is a Gamma latent. Rows may have any shape, and `W` (columns ×
+    experts) and `mean` refer to the flattened row. There must be at least as many experts as
+    columns; with more, the normaliser has no closed form.
+
+    >>> ProductOfExperts(96)
+    ProductOfExperts(experts=96)
+    """
+
+    experts: int
+    _objective = Implicit(scale="data")
+
+    def __post_init__(self) -> None:
+        require_count("experts", self.experts)
+
+    def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
+        if self.experts < layout.width:
+            raise ModelError(
+                f"{self.experts} experts leave some directions among {layout.width} columns flat, "
+                f"so there is no density. Use at least {layout.width}."
+            )
+        data = Standardised.of(rows)
+        form = _Form(
+            data.origin,
+            data.whitening / data.unit[:, None],
+            data.unit * np.linalg.inv(data.whitening),
+        )
+        description = describe_log_joint(
+            form.log_joint,
+            self._start(layout.width, np.random.default_rng(0)),
+            (layout.width,),
+            latents={"z": Latent((self.experts,), constraints.positive)},
+            constraints={"alpha": constraints.positive},
+        )
+        return replace(
+            description,
+            origin=data.origin,
+            export=form.export,
+            restore=form.restore,
+            restart=lambda rng: self._start(layout.width, rng),
+            log_normaliser=form.log_normaliser if self.experts == layout.width else None,
+        )
+
+    def _start(self, width: int, rng: np.random.Generator) -> Params:
+        """Filters of about unit length, spread evenly over all directions."""
+        W = np.linalg.qr(rng.normal(size=(self.experts, width)))[0].T * np.sqrt(
+            self.experts / width
+        )
+        return {"W": W, "alpha": np.full(self.experts, _START_SHAPE), "mean": np.zeros(width)}
+
+
+@dataclass(frozen=True)
+class _Form:
+    """The model on white rows, (x - origin) @ `whiten`. `colour` is the inverse of `whiten`."""
+
+    origin: np.ndarray
+    whiten: np.ndarray
+    colour: np.ndarray
+
+    def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
+        z, y = latents["z"], (x @ self.whiten - params["mean"]) @ params["W"]
+        return ((params["alpha"] - 1) * jnp.log(z) - z * (1 + y**2 / 2)).sum()
+
+    def export(self, params: Params) -> Params:
+        mean = self.origin + params["mean"] @ self.colour
+        return {"W": self.whiten @ params["W"], "alpha": params["alpha"], "mean": mean}
+
+    def restore(self, params: Params) -> Params:
+        require_positive(params, "alpha")
+        mean = (params["mean"] - self.origin) @ self.whiten
+        return {"W": self.colour @ params["W"], "alpha": params["alpha"], "mean": mean}
+
+    def log_normaliser(self, params: Params) -> float:
+        """With as many experts as columns, the responses are independent Student-t variables."""
+        alpha = params["alpha"]
+        if alpha.min() <= 0.5:
+            raise ModelError(f"Parameter 'alpha' must exceed ½ for a finite normaliser: {alpha}.")
+        each = 0.5 * np.log(2 * np.pi) + gammaln(alpha - 0.5)
+        return float(each.sum() - np.linalg.slogdet(self.whiten @ params["W"])[1])
