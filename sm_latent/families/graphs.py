@@ -3,7 +3,7 @@
 Both are linear in their parameters, so an unpenalised fit to complete rows is one linear solve.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,14 +27,14 @@ class TruncatedGaussianGraph(Model):
 
         log p̃(x) = linear·x - ½ xᵀKx,    K = diag(diagonal) + edges
 
-    `edges` is symmetric with a zero diagonal, and `L1(strength, "edges")` makes it sparse. The
-    penalty acts on standardised columns, so the graph does not depend on their units. `support`
+    `edges` is symmetric with a zero diagonal, and `L1(strength, "edges")` makes it sparse. That
+    penalty is in the columns' units, so divide them by their deviations if those differ. `support`
     is one constraint, a list with one for each column, or a dict from columns to constraints.
 
     >>> graph = TruncatedGaussianGraph(support=constraints.unit_interval)
     """
 
-    support: Any = constraints.positive
+    support: Any = field(default_factory=lambda: constraints.positive)
     _objective = Implicit(scale="data")
 
     def adjacency(self, density: Density) -> pd.DataFrame:
