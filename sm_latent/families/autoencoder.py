@@ -13,6 +13,7 @@ from sm_latent.data import Layout
 from sm_latent.density import Density
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._shared import Standardised, require_family, require_positive
+from sm_latent.fitting import Fit
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
 from sm_latent.model.latents import softplus
@@ -69,7 +70,7 @@ class DenoisingAutoencoder(Model):
         _, seen, weights = self._read(density, x)
         bound = density._bound
         if sigma is None:
-            objective = getattr(density, "objective", None)
+            objective = density._record.objective if isinstance(density, Fit) else None
             objective = objective if isinstance(objective, Denoising) else self._objective
             relative = isinstance(objective, _RelativeDenoising)
             sigma = objective.sigma * bound.columns.spread if relative else objective.sigma
