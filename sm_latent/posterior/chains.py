@@ -107,7 +107,7 @@ def visit(
 
     def move(index: Array, walk: _Walk) -> _Walk:
         falling = jnp.broadcast_to((chains.fresh & (index < settling))[:, None], walk.pace.shape)
-        one = partial(_move, joint, engine, partial(log_density, bend=bend), walk.step_size)
+        one = partial(move_chain, joint, engine, partial(log_density, bend=bend), walk.step_size)
         keys = jax.random.split(jax.random.fold_in(key, index), walk.pace.shape)
         epsilon, pace, acceptance, diverging = jax.vmap(jax.vmap(one, (None, None, 0, 0, 0, 0)))(
             x, frame, keys, walk.epsilon, walk.pace, falling
@@ -168,7 +168,7 @@ def _fit_frames(
     return jax.lax.while_loop(unfinished, improve, start)[1:]
 
 
-def _move(
+def move_chain(
     joint: Joint,
     engine: Engine,
     log_density: Callable[[Array, Array], Array],
