@@ -1,0 +1,106 @@
+"""Distances between the histograms of two samples, in all columns or in their projections."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm_latent.errors import ModelError, require_count
+
+MAX_CELLS = 1 << 24
+MAX_PAIRS = 5000  # Past this many, a fixed random subset of the pairs of columns is used.
+JOINT_LIMIT = 3
+
+
+class Distance(NamedTuple):
+    """The largest distance of one kind, and the columns in which it was found."""
+
+    value: float
+    columns: tuple[int, ...]
+
+
+def distances(a: np.ndarray, b: np.ndarray, bins: Any = None) -> dict[str, Distance]:
+    """The `"l1"` and `"sup"` distances between flat rows. A projection skips rows with NaN in it."""
+    width, worst = a.shape[1], dict.fromkeys(("l1", "sup"), Distance(-np.inf, ()))
+    settings = _per_column(bins, width)
+    for group in _projections(width, bool(np.isnan(a).any() or np.isnan(b).any())):
+        default = _default_count(len(a), len(b), len(group[0]))
+        rules = [default if one is None else one for one in settings]
+        counts = [len(rule) + 1 if np.ndim(rule) else int(rule) for rule in rules]
+        if (cells := math.prod(sorted(counts)[-len(group[0]) :])) > MAX_CELLS:
+            raise ModelError(
+                f"The histogram would have {cells:,} cells, and the limit is {MAX_CELLS:,}. Use "
+                "fewer `bins`."
+            )
+        places = [_bin(a[:, i], b[:, i], rule) for i, rule in enumerate(rules)]
+        for columns in group:
+            sizes = [counts[i] for i in columns]
+            first, second = (
+                _histogram([places[i][side] for i in columns], sizes) for side in (0, 1)
+            )
+            if first.any() and second.any():
+                gaps = np.abs(first / first.sum() - second / second.sum())
+                for kind, value in (("l1", min(gaps.sum() / 2, 1)), ("sup", gaps.max())):
+                    worst[kind] = max(worst[kind], Distance(float(value), columns))
+    return worst
+
+
+def _projections(width: int, incomplete: bool) -> list[list[tuple[int, ...]]]:
+    """The sets of columns to compare, grouped by their number."""
+    if width == 1 or (width <= JOINT_LIMIT and not incomplete):
+        return [[tuple(range(width))]]
+    pairs = np.column_stack(np.triu_indices(width, 1))
+    if len(pairs) > MAX_PAIRS:
+        pairs = np.random.default_rng(0).choice(pairs, MAX_PAIRS, replace=False)
+    return [list(itertools.combinations(range(width), 1)), list(map(tuple, pairs.tolist()))]
+
+
+def _default_count(first: int, second: int, dimension: int) -> int:
+    """An even number of bins near n^(1/(d + 2)), the rate at which bias and noise balance."""
+    rows = 2 / (1 / first + 1 / second)
+    return 2 * max(round(rows ** (1 / (dimension + 2)) / 2), 1)
+
+
+def _per_column(bins: Any, width: int) -> list[Any]:
+    """For each column None, a number of bins, or their edges."""
+    if not isinstance(bins, Sequence | np.ndarray) or isinstance(bins, str) or np.isscalar(bins):
+        bins = [bins] * width
+    elif width == 1 and len(bins) > 1:
+        bins = [bins]
+    if len(bins) != width:
+        raise ModelError(f"`bins` has {len(bins)} entries for {width} columns.")
+    for one in bins:
+        if np.ndim(one) == 0 and one is not None:
+            require_count("bins", one, 2)
+        elif one is not None and not (np.ndim(one) == 1 and len(one) and (np.diff(one) > 0).all()):
+            raise ModelError(f"The edges in `bins` must increase, and {one!r} do not.")
+    return list(bins)
+
+
+def _bin(a: np.ndarray, b: np.ndarray, rule: Any) -> list[np.ndarray]:
+    """Each value's bin in each sample, or -1 for NaN.
+
+    Given a count, the bins hold equal shares of the two samples, which weigh the same. So heavy
+    tails and units do not matter, and tied values always share a bin.
+    """
+    values = np.concatenate([a, b])
+    present = ~np.isnan(values)
+    places = np.full(len(values), -1)
+    if np.ndim(rule):
+        places[present] = np.searchsorted(rule, values[present], side="right")
+    elif present.any():
+        side = (np.arange(len(values)) >= len(a))[present].astype(int)
+        distinct = np.unique(values[present], return_inverse=True)[1]
+        mass = np.bincount(distinct, 1 / np.bincount(side)[side])
+        middles = (np.cumsum(mass) - mass / 2) / mass.sum()
+        places[present] = np.floor(rule * middles + 1e-9).clip(max=rule - 1)[distinct]
+    return np.split(places, [len(a)])
+
+
+def _histogram(places: list[np.ndarray], sizes: list[int]) -> np.ndarray:
+    cells, present = places[0], places[0] >= 0
+    for column, size in zip(places[1:], sizes[1:], strict=True):
+        cells, present = cells * size + column, present & (column >= 0)
+    return np.bincount(cells if present.all() else cells[present], minlength=math.prod(sizes))
