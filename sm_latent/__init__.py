@@ -1,0 +1,57 @@
+"""Score matching for latent-variable models whose joint is known only up to a normaliser."""
+
+import importlib
+from types import ModuleType
+
+from sm_latent import families
+from sm_latent.density import Density
+from sm_latent.diagnostics.compare import compare
+from sm_latent.diagnostics.stein import goodness_of_fit
+from sm_latent.diagnostics.total_variation import total_variation
+from sm_latent.errors import DataError, FitWarning, ModelError
+from sm_latent.fitting import L1, Fit, fit, value_and_grad
+from sm_latent.frontends import Model
+from sm_latent.model import Latent
+from sm_latent.objectives import (
+    Denoising,
+    Explicit,
+    Implicit,
+    ParzenExplicit,
+    ParzenImplicit,
+    Sliced,
+)
+from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Transition
+
+__all__ = [
+    "HMC",
+    "L1",
+    "NUTS",
+    "DataError",
+    "Denoising",
+    "Density",
+    "Engine",
+    "Enumerate",
+    "Explicit",
+    "Fit",
+    "FitWarning",
+    "Implicit",
+    "Latent",
+    "Model",
+    "ModelError",
+    "ParzenExplicit",
+    "ParzenImplicit",
+    "Sliced",
+    "Transition",
+    "compare",
+    "families",
+    "fit",
+    "goodness_of_fit",
+    "total_variation",
+    "value_and_grad",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plots":  # Loaded on first use, because Matplotlib is slow to import.
+        return importlib.import_module("sm_latent.plots")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
