@@ -18,6 +18,7 @@ from sm_latent.model import Joint
 FULL_FRAME_LIMIT = 48  # With more latents the root is diagonal, and is not differentiated.
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
 _STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
+_SET_LENGTHS = np.array([1, 1 / 30])
 _DIAGONAL_PROBES = 4
 
 
@@ -80,7 +81,10 @@ def refine(
     change, misfit = update(-secants(gradients))
 
     newton = Frame(frame.mean, change)
-    steps = _STEP_LENGTHS[:, None] * frame.stretch(newton.stretch(newton.pull_back(slope)))
+    step = newton.stretch(newton.pull_back(slope))
+    # From a flat place every multiple of Newton's step overshoots, so some have a set length.
+    lengths = jnp.append(_STEP_LENGTHS, _SET_LENGTHS / jnp.maximum(jnp.abs(step).max(), 1))
+    steps = lengths[:, None] * frame.stretch(step)
     heights = jax.vmap(log_density)(frame.mean + steps)
     best = jnp.argmax(jnp.where(jnp.isnan(heights), -jnp.inf, heights))
     # At a kink the slope stays large, so the gain in height is what measures the distance left.
