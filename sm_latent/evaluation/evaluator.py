@@ -14,7 +14,7 @@ from sm_latent.evaluation.problem import Batch, Problem, merge
 from sm_latent.evaluation.sampler import Sampler, r_hat
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint
-from sm_latent.objectives import Objective
+from sm_latent.objectives import Context, Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Health
 
@@ -58,10 +58,13 @@ class Evaluator:
         *,
         size: int | None = None,
         devices: Devices | None = None,
-        problem: Problem | None = None,
     ) -> None:
         self.bound, self.table, self.objective, self.seed = bound, table, objective, seed
-        self.problem = problem = problem or Problem.of(bound, table, objective, engine)
+        origin = np.broadcast_to(bound.description.origin, bound.layout.width)
+        self.context = Context(
+            bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows())
+        )
+        self.problem = problem = Problem.of(bound, self.context, objective, engine)
         self.devices = devices or Devices()
         self.order = np.random.default_rng(random_key(seed)).permutation(len(table))
         self.count = int(self.devices.total(len(table)))  # Over all processes.
@@ -84,6 +87,11 @@ class Evaluator:
         """Whether the same θ always gives the same sums."""
         return self.sampler is None and not self.objective._random
 
+    def mean(self, values: np.ndarray) -> float:
+        """The mean of values of which each process holds some."""
+        total, count = self.devices.total((values.sum(), len(values)))
+        return float(total / count)
+
     def first(self, count: int) -> np.ndarray:
         """This process's places among the first `count` rows."""
         return np.arange(-(-len(self.table) * min(count, self.count) // self.count))
@@ -92,7 +100,8 @@ class Evaluator:
         """Batches with up-to-date draws, and how many of each one's rows are not padding."""
         for start in range(0, len(places), self.size):
             chosen = places[start : start + self.size]
-            yield self._batch(as_float(theta), chosen, warm_up), len(chosen)
+            self.last_places, self.last_batch = chosen, self._batch(as_float(theta), chosen, warm_up)
+            yield self.last_batch, len(chosen)
 
     def _batch(self, theta: np.ndarray, places: np.ndarray, warm_up: int) -> Batch:
         self.visits += 1

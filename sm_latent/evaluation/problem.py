@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from sm_latent._staging import Program, as_float, random_key, stage, static
-from sm_latent.data import Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Marginal
@@ -65,18 +63,14 @@ class Problem:
     engine: Engine = static()
 
     @classmethod
-    def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
-        origin = np.broadcast_to(bound.description.origin, bound.layout.width)
-        context = Context(
-            bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows())
-        )
+    def of(cls, bound: BoundModel, context: Context, objective: Objective, engine: Engine) -> "Problem":
         probes = objective._probes(context)
 
         def stacked(key: Array, x: Array) -> Probe:
             return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *probes(key, x))
 
-        program = stage(stacked, random_key(0), as_float(origin))
-        return cls(bound.joint(table.incomplete), bound.space.constrain, program, objective._loss, engine)
+        program = stage(stacked, random_key(0), as_float(context.origin))
+        return cls(bound.joint(context.incomplete), bound.space.constrain, program, objective._loss, engine)
 
     @property
     def probes_per_row(self) -> int:

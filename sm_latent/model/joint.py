@@ -62,7 +62,7 @@ def build_joint(
         return complete(params, row, u[: -len(x)], bend[: -len(x)]) + log_volume
 
     moved = (1, 2) if incomplete else (2,)
-    smooth = dependence(unsummed, params, x, u, u, h, on=moved) < Dependence.KINKED
+    smooth = dependence(model, params, x, u, u, h, on=moved) < Dependence.KINKED
     if incomplete:
         bent = np.append(bent, np.zeros(len(x), bool))
         periodic = np.append(periodic, columns.support.circular)

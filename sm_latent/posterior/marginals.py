@@ -28,7 +28,8 @@ class ExactMarginal:
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
         self.arguments = joint, params, x, x[:0], x[:0]
-        self._score = jax.grad(joint, 1)(*self.arguments[1:])
+        value, score = jax.value_and_grad(joint, 1)(*self.arguments[1:])
+        self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
 
     def score(self) -> Array:
         return self._score

@@ -1,0 +1,70 @@
+"""`value_and_grad`: the objective at given parameters."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from sm_latent._staging import evaluate
+from sm_latent.data import read_table
+from sm_latent.diagnostics.findings import kinks
+from sm_latent.errors import ModelError, warn
+from sm_latent.evaluation import Evaluator, choose_engine, choose_objective
+from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
+from sm_latent.frontends import bind
+from sm_latent.model import Params, Space
+from sm_latent.model.parameters import flatten, in_double, unflatten
+from sm_latent.objectives import Objective
+from sm_latent.posterior import Engine
+
+_WARM_UP = 100
+
+
+def value_and_grad(
+    model: Any,
+    params: Mapping[str, Any],
+    data: Any,
+    *,
+    objective: Objective | None = None,
+    posterior: Engine | None = None,
+    seed: int = 0,
+    missing: str = "error",
+) -> tuple[float, Params]:
+    """The objective's mean over rows, and its gradient in the parameters as they are written.
+
+    Both are unbiased, and come from chains that are warmed anew. A parameter that `params` leaves
+    out keeps its starting value.
+
+    >>> from sm_latent import Model
+    >>> gaussian = Model.from_statistics(lambda x, z: -(x**2) / 2, [1.0])
+    >>> value_and_grad(gaussian, {"theta": [2.0]}, [1.0, -1.0])
+    (0.0, {'theta': array([1.])})
+    """
+    table = read_table(data, missing=missing == "marginalize")
+    bound = bind(model, table.sample())
+    bound.check(table)
+    own = bound.restore(params)
+    theta = bound.space.free(own)
+    objective = choose_objective(bound, objective)
+    engine = choose_engine(bound, posterior, objective, table.incomplete)
+    for finding in kinks(bound) if objective._needs_curvature else []:
+        warn(finding.message)
+
+    direct = replace(bound, space=Space.of(own, {}))  # θ is then the constrained values.
+    evaluator = Evaluator(direct, table, objective, engine, seed)
+    losses, gradient, _ = evaluator.gradient(flatten(own), np.arange(len(table)), _WARM_UP)
+    if not np.isfinite([losses.sum(), *gradient]).all():
+        refuse_non_finite_start(bound, table, theta)
+        raise ModelError("The objective or its gradient is not finite at these parameters.")
+    for finding in chain_findings(evaluator):
+        warn(finding.message)
+
+    def pull_back(written: Params, gradient: Params) -> Params:
+        return jax.vjp(bound.description.restore, written)[1](gradient)[0]
+
+    written = bound.export(own) | in_double(dict(params))
+    with jax.enable_x64(True):
+        gradient = evaluate(pull_back, written, unflatten(gradient, own))
+    return float(losses.mean()), {name: gradient[name] for name in written}
