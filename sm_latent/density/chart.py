@@ -83,6 +83,13 @@ class Chart:
         u[:, bent] = self.bend[bent] * _straighten(natural[:, bent] - np.log(self.bend[bent]))[0]
         return u - np.exp(natural[:, bent]) @ self.shear
 
+    def free(self, x: np.ndarray) -> np.ndarray:
+        """The natural coordinates of rows, which are not finite outside the support."""
+        bent, interval = (self.where(kind)[self.joint.size :] for kind in ("bent", "interval"))
+        share = (x - self.anchor) / self.extent
+        with np.errstate(all="ignore"):
+            return np.select([bent, interval], [np.log(share), np.log(share / (1 - share))], x)
+
     def log_slope(self, natural: np.ndarray) -> np.ndarray:
         """log |d gaps / dv|, the only part of the log joint that changes with the chart."""
         bent = self.where("bent")

@@ -14,13 +14,13 @@ from sm_latent.model import Joint, Marginal, Params
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal
 
-_LEAST_BLOCKS, _MOST_BLOCKS = 2, 256
+_LEAST_BLOCKS, _PATIENCE, _MOST_BLOCKS = 2, 16, (32, 256)
 _WORK = 500_000  # A dear model gets fewer blocks: about this many over its cost.
 _CURVATURE_BLOCKS = 8
 
 
 class Scores(NamedTuple):
-    """Each row's score, and whether its chains disagree by enough to matter."""
+    """Each row's score, and whether its error is still many times too large."""
 
     values: np.ndarray
     doubtful: np.ndarray
@@ -36,22 +36,33 @@ def estimate_scores(rows: Conditioned, tolerance: float) -> Scores:
             values[places] = np.asarray(_exact_scores(joint, params, x))[:count]
             continue
         chains, moments = rows.warm(places, x), Agreement()
-        while moments.blocks < np.clip(_WORK // joint.cost, 32, _MOST_BLOCKS):
-            draws = chains.advance()
-            moments.add(
-                np.asarray(_score_draws(joint, chains.engine.frame, params, x, draws, chains.bend))
-            )
+        for _ in range(int(np.clip(_WORK // (joint.cost * chains.thinning), *_MOST_BLOCKS))):
+            arguments = params, x, chains.advance(), chains.bend
+            moments.add(np.asarray(_score_draws(joint, chains.engine.frame, *arguments)))
             # At a mode the score vanishes, and the spread of its draws gives the only scale.
-            size = np.sqrt(np.maximum((moments.mean**2).mean(0), moments.within.mean(0) / 16))
-            error = np.sqrt((moments.error**2).mean(0))
-            if moments.blocks >= _LEAST_BLOCKS and not (error > tolerance * size).any():
+            allowed = tolerance * np.sqrt(
+                np.maximum(_usual(moments.mean**2), _usual(moments.within) / 16)
+            )
+            large = (moments.error > 5 * np.maximum(allowed, tolerance * np.abs(moments.mean))).any(
+                1
+            )
+            # More draws do not help chains that stay apart.
+            stuck = large & (moments.r_hat > 1.5) & (moments.blocks >= _PATIENCE)
+            if moments.blocks >= _LEAST_BLOCKS and (
+                stuck.all()
+                or not (large > stuck).any()
+                and not (_usual(moments.error[~stuck] ** 2) > allowed**2).any()
+            ):
                 break
-        values[places] = moments.mean[:count]
-        large = (moments.error > 5 * tolerance * size).any(1)
-        stuck = moments.r_hat > 1.1 + 2 / moments.blocks
-        noisy = (moments.error > 5 * tolerance * size)[:, error > 5 * tolerance * size].any(1)
-        doubtful[places] = ((large & stuck) | noisy)[:count]
+        values[places], doubtful[places] = moments.mean[:count], large[:count]
     return Scores(values, doubtful)
+
+
+def _usual(squares: np.ndarray) -> np.ndarray:
+    """Each column's mean, with the few largest values cut down to the next."""
+    return np.fmin(squares, np.quantile(np.nan_to_num(squares), 0.98, axis=0, method="lower")).mean(
+        0
+    )
 
 
 def objective_terms(rows: Conditioned) -> np.ndarray:

@@ -7,11 +7,11 @@ reference from which tempering starts.
 import numpy as np
 
 from sm_latent._staging import float_type
-from sm_latent.data import Columns
 from sm_latent.density.chart import Chart
 from sm_latent.density.geometry import fit_metric, robust_weights, unwrap
 from sm_latent.density.hamiltonian import Particles, Path
 from sm_latent.density.reference import Reference
+from sm_latent.frontends import BoundModel
 
 POPULATION = 1024
 _ROUNDS, _MOVES, _STEPS = 30, 5, 6
@@ -22,9 +22,9 @@ class Escape(Exception):
     """The joint cannot be sampled. The message says what the chains did."""
 
 
-def explore(rng: np.random.Generator, chart: Chart, columns: Columns) -> tuple[Chart, Particles]:
-    """Chains settled from starts around `columns`, and again from far around what they found."""
-    particles = _path(chart).place(_starts(rng, chart, columns))
+def explore(rng: np.random.Generator, chart: Chart, bound: BoundModel) -> tuple[Chart, Particles]:
+    """Chains settled from starts on and around the data, and again from far around what they found."""
+    particles = _path(chart).place(_starts(rng, chart, bound))
     defined = np.isfinite(particles.target)
     if not defined.any():
         raise Escape("its log joint is not finite at any starting point")
@@ -49,7 +49,8 @@ def _path(chart: Chart) -> Path:
     return Path(chart, Reference.unit(chart.where("periodic")))
 
 
-def _starts(rng: np.random.Generator, chart: Chart, columns: Columns) -> np.ndarray:
+def _starts(rng: np.random.Generator, chart: Chart, bound: BoundModel) -> np.ndarray:
+    columns = bound.columns
     size, noise = chart.joint.size, rng.standard_normal((POPULATION, len(chart.kinds)))
     scale = 30 ** rng.random((POPULATION, 1))
     natural = noise * np.minimum(scale, 2)
@@ -59,9 +60,13 @@ def _starts(rng: np.random.Generator, chart: Chart, columns: Columns) -> np.ndar
         natural[:, size:],
     )
     natural += chart.where("bent") * np.log(chart.bend)
-    return chart.position(
-        np.where(chart.where("periodic"), rng.uniform(-np.pi, np.pi, noise.shape), natural)
-    )
+    natural = np.where(chart.where("periodic"), rng.uniform(-np.pi, np.pi, noise.shape), natural)
+    # A narrow mode is found only from within, and a fitted model has its modes at the data.
+    count = min(POPULATION // 4, 8 * len(bound.sample))
+    on_data = chart.free(bound.typical_rows(rng.integers(len(bound.sample), size=count)))
+    on_data += 1e-6 * noise[:count, size:]
+    natural[:count, size:] = np.where(np.isfinite(on_data), on_data, natural[:count, size:])
+    return chart.position(natural)
 
 
 def _replace(rng: np.random.Generator, particles: Particles, lost: np.ndarray) -> Particles:

@@ -38,6 +38,9 @@ class Particles(NamedTuple):
     def take(self, chosen: np.ndarray) -> "Particles":
         return Particles(*(part[chosen] for part in self))
 
+    def join(self, other: "Particles") -> "Particles":
+        return Particles(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
+
     def wrapped(self, periodic: np.ndarray) -> "Particles":
         """The same particles, with their angles in [-π, π)."""
         if not periodic.any():

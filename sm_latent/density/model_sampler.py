@@ -18,9 +18,10 @@ from sm_latent.model import Params
 
 _RUNS, _MAX_RUNS = 8, 64
 _NORMALISER_ERROR = 0.004  # More runs are made until the error is this small,
-_WORK = 3e10  # or until they have computed about this many numbers.
+_WORK = 1e10  # or until they have computed about this many numbers.
 _MAX_THINNING = 8
 _PILOTS = 4
+_SHORT = 4  # A schedule of this many stages is not worth shortening.
 
 
 class Estimate(NamedTuple):
@@ -52,8 +53,10 @@ class ModelSampler:
         self.seed, self.width = seed, bound.layout.width
         rng = np.random.default_rng(random_key(seed, 0))
         try:
-            self.chart, particles = explore(rng, Chart.of(bound, params), bound.columns)
+            self.chart, particles = explore(rng, Chart.of(bound, params), bound)
             covered = self._plan(rng, particles)
+            if covered and len(self.tempering.stages) > _SHORT:
+                self._shorten(rng)
             self.runs = [self._run(index) for index in range(_RUNS)]
             self.report = self._judge(covered)
         except Escape as escape:
@@ -83,7 +86,7 @@ class ModelSampler:
             if exact.error < TOLERANCE and abs(exact.value - rough.value) < 6 * rough.error + 0.01:
                 return exact
         evaluations = POPULATION * sum(one.moves * (one.steps + 1) for one in self.tempering.stages)
-        cost = evaluations * (self.chart.joint.cost + len(self.chart.kinds) ** 2)
+        cost = evaluations * (self.chart.joint.cost + self.tempering.reference.roots.size + 500)
         # The number of runs is settled first: stopping at a small error would understate it.
         wanted = 2 * (self.report.spread / _NORMALISER_ERROR) ** 2
         runs = int(min(max(wanted, 2 * _RUNS), _WORK / cost, _MAX_RUNS))
@@ -98,9 +101,21 @@ class ModelSampler:
             usual = self.tempering.path.place(reference.draw(rng, POPULATION)).base
             if np.quantile(pilot.base, 0.1) >= np.quantile(usual, 0.02):
                 return True
-            both = zip(particles, pilot, strict=True)
-            particles = Particles(*(np.concatenate(pair) for pair in both))
+            particles = particles.join(pilot)
         return False
+
+    def _shorten(self, rng: np.random.Generator) -> None:
+        """Start from the pilot's own draws if they form one lump. Stragglers had widened it."""
+        pilot, periodic = self.tempering.pilot, self.chart.where("periodic")
+        if periodic.all() or len(Reference.fit(pilot, periodic).weights) > 1:
+            return
+        # A second run may hold a mode that the pilot lost.
+        second = self.tempering.path.place(self.tempering.run(rng)[0])
+        reference = Reference.fit(pilot.join(second), periodic)
+        if len(reference.weights) == 1:
+            shorter = Tempering(rng, self.chart, reference)
+            if len(shorter.stages) < len(self.tempering.stages):
+                self.tempering = shorter
 
     def _run(self, index: int) -> tuple[np.ndarray, float]:
         return self.tempering.run(np.random.default_rng(random_key(self.seed, 1, index)))
@@ -117,8 +132,10 @@ class ModelSampler:
         inflation = max(ratios.mean(), ratios.max() / chance)
         spread = float(np.std([value for _, value in self.runs], ddof=1))
 
-        problem = None
-        if self.chart.at_boundary(position).mean(0).max() > 0.003:
+        problem, hidden = None, self.chart.at_boundary(position).mean(0).max()
+        if hidden > 0.5:
+            raise Escape("its chains collapse onto a boundary")
+        if hidden > 0.003:
             problem = (
                 f"The density piles up nearer to a boundary than {float_type()} can resolve, so it "
                 "may have no finite normaliser, and its draws and likelihood are unreliable. Check "

@@ -83,7 +83,14 @@ class Reference:
         size = self.centres.shape[1]
         if any(self.periodic):
             position = position[:, np.flatnonzero(~np.array(self.periodic))]
-        radii = (jax.vmap(times)(position - self.centres[:, None], self.inverses) ** 2).sum(2)
+        offsets = position - self.centres[:, None]
+        if self.inverses.ndim == 3 and 0 < size <= 4:  # Tiny products are quicker written out.
+            radii = sum(
+                sum(self.inverses[:, i, j, None] * offsets[..., j] for j in range(size)) ** 2
+                for i in range(size)
+            )
+        else:
+            radii = (jax.vmap(times)(offsets, self.inverses) ** 2).sum(2)
         lumps = self.log_peaks[:, None] - (freedom(size) + size) / 2 * jnp.log1p(
             radii / freedom(size)
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -72,13 +73,13 @@ class RowChains:
             draws, _ = sampler.visit(self.params, np.arange(len(x)), x, self._key(), warm_up)  # type: ignore[arg-type]
         self.frame, epsilon, self.trusted = jax.device_get(draws)
         self._epsilon, self.bend = epsilon[:, :, -1], sampler.tuning.bend
-        self._step_size, self._thinning = np.full(len(x), sampler.tuning.step_size), 1
+        self._step_size, self.thinning = np.full(len(x), sampler.tuning.step_size), 1
         self._tune()
 
     def advance(self) -> Draws:
         """The next `BLOCK` draws of each chain. Their `acceptance` and `diverging` are kept."""
         state = self.frame, self._epsilon, self.bend, as_float(self._step_size)
-        settings = self._key(), np.int32(self._thinning)
+        settings = self._key(), np.int32(self.thinning)
         epsilon, self.acceptance, self.diverging = jax.device_get(
             _run(self.joint, self.engine, self.params, self.x, *state, *settings)
         )
@@ -96,16 +97,27 @@ class RowChains:
         self._calls += 1
         return random_key(*self._seeds, self._calls)
 
+    def _rescue(self) -> bool:
+        """Bring back chains left far below their frame's centre. Returns whether there were any."""
+        depths = np.asarray(
+            _depths(self.joint, self.params, self.x, self.frame, self._epsilon, self.bend)
+        )
+        stranded = depths > 30 + 3 * self.joint.size
+        self._epsilon = np.where(stranded[..., None], 0, self._epsilon)
+        return bool(stranded.any())
+
     def _tune(self) -> None:
         """Shorten the steps of rows that reject many, and thin until draws are worth keeping."""
         for _ in range(_TUNING_BLOCKS):
             epsilon = np.asarray(self.advance().epsilon)
+            if self._rescue():
+                continue
             shortfall = self.engine.target_acceptance - self.acceptance.mean((1, 2))
             self._step_size = self._step_size * np.exp(-2 * np.maximum(shortfall - 0.05, 0))
             jumps = (np.diff(epsilon, axis=2) ** 2).mean((1, 2))
             memory = 1 - (jumps / (2 * epsilon.var(2).mean(1) + 1e-12)).mean(0).min()
-            if memory > 0.35 and self._thinning < _MAX_THINNING:
-                self._thinning *= 2
+            if memory > 0.35 and self.thinning < _MAX_THINNING:
+                self.thinning *= 2
             elif shortfall.max() < 0.3:
                 return
 
@@ -144,6 +156,18 @@ class Agreement:
         """The worst R-hat of each row."""
         between = self.error**2 * self._sums.shape[2] - self.within / (self.blocks * BLOCK)
         return r_hat(between, self.within).max(1)
+
+
+@jax.jit
+def _depths(
+    joint: Joint, params: Params, x: Array, frame: Frame, epsilon: Array, bend: Array
+) -> Array:
+    def row(x: Array, frame: Frame, epsilon: Array) -> Array:
+        points = jnp.vstack([frame.mean, frame.position(epsilon)])
+        heights = jax.vmap(lambda u: joint(params, x, u, bend))(points)
+        return heights[0] - heights[1:]
+
+    return jax.vmap(row)(x, frame, epsilon)
 
 
 @partial(jax.jit, static_argnames="engine")

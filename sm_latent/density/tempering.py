@@ -17,7 +17,8 @@ from sm_latent.density.reference import Reference
 
 _KEPT_SHARE = 0.7  # Of the effective sample size, at each change of temperature.
 _ACCEPTANCE = 0.75
-_MAX_STAGES, _MAX_STEPS = 200, 32
+_MAX_STAGES = 200
+_MAX_STEPS, _MAX_FINAL_STEPS = 12, 32
 _MAX_MOVES, _MAX_FINAL_MOVES = 6, 24
 
 
@@ -91,7 +92,11 @@ class Tempering:
         length = np.pi / 2 * np.sqrt(np.quantile(variances, 0.75))
 
         def stage_for(step_size: float, jumps: bool) -> Stage:
-            steps = int(np.clip(np.ceil(length / step_size), 1, _MAX_STEPS))
+            steps = int(
+                np.clip(
+                    np.ceil(length / step_size), 1, _MAX_STEPS if beta < 1 else _MAX_FINAL_STEPS
+                )
+            )
             return Stage(beta, root, min(step_size, length / steps), steps, 0, jumps)
 
         for _ in range(12):
