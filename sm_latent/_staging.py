@@ -6,14 +6,19 @@ ordinary arguments, and equals any other program with the same operations.
 """
 
 import functools
+import hashlib
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from sm_latent._compiling import compiled
 
 
 def float_type() -> np.dtype:
@@ -36,10 +41,21 @@ def random_key(*numbers: int) -> np.ndarray:
     return np.random.SeedSequence([int(n) % 2**64 for n in numbers]).generate_state(2)
 
 
+def numbered_keys(key: jax.Array, shape: tuple[int, ...], use: jax.Array | int) -> jax.Array:
+    """An array of independent keys for each `use`.
+
+    Threefry is a counter-based generator, so keys need only differ. Splitting would compile
+    another copy of it.
+    """
+    numbers = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(*shape, 1)
+    words = key + jnp.where(np.array([True, False]), numbers, jnp.asarray(use, jnp.uint32))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
 @dataclass(frozen=True)
 class _Code:
     jaxpr: Any = field(compare=False)
-    fingerprint: Hashable
+    fingerprint: bytes
     outputs: Any
 
 
@@ -57,12 +73,15 @@ class Program:
 
     def run(self, *args: Any) -> Any:
         """The compiled result, as NumPy arrays."""
-        return jax.device_get(_call(self, *args))
+        return jax.device_get(_run(self, *args))
+
+    def run_small(self, *args: Any) -> Any:
+        """The same, for work so small that optimising it would take longer than doing it."""
+        return jax.device_get(_run_small(self, *args))
 
 
-@jax.jit
-def _call(program: Program, *args: Any) -> Any:
-    return program(*args)
+_run = compiled(lambda program, *args: program(*args))
+_run_small = compiled(lambda program, *args: program(*args), effort=0)
 
 
 def stage(function: Callable[..., Any], *args: Any) -> Program:
@@ -75,12 +94,13 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
     keep = [False] * len(traced.consts) + [True] * len(leaves)
     jaxpr, used = dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=keep)
     constants = tuple(value for value, needed in zip(traced.consts, used, strict=False) if needed)
-    return Program(constants, _Code(jaxpr, _fingerprint(jaxpr), jax.tree.structure(outputs)))
+    digest = hashlib.sha256(repr(_fingerprint(jaxpr)).encode()).digest()
+    return Program(constants, _Code(jaxpr, digest, jax.tree.structure(outputs)))
 
 
 def evaluate(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` as one compiled call, which an equal function later reuses."""
-    return stage(function, *args).run(*args)
+    """`function(*args)` as one small compiled call, which an equal function later reuses."""
+    return stage(function, *args).run_small(*args)
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:
@@ -110,7 +130,7 @@ def _summarise(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_summarise, value))
     if hasattr(value, "callback_func"):
-        return value.callback_func
+        return id(value.callback_func)
     if callable(value) or hasattr(value, "call_wrapped"):
         return None  # A custom derivative's rule: the function it belongs to identifies it.
     return repr(value)

@@ -100,7 +100,7 @@ def kinks(bound: BoundModel) -> Iterator[Finding]:
         ends = x, np.roll(x, 1, axis=0)
         zoom = stage(jax.vmap(worst_jump), params, us, *ends)
         for _ in range(4):  # A jump stays as the grid shrinks, and a sharp bend fades.
-            jumps, *ends = zoom.run(params, us, *ends)  # type: ignore[assignment]
+            jumps, *ends = zoom.run_small(params, us, *ends)  # type: ignore[assignment]
     if (jumps > 1e-5).any():
         yield Finding(
             "kinks",

@@ -1,6 +1,9 @@
 """Sums over the rows of a table, taken in batches of one fixed size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +17,9 @@ from sm_latent.evaluation.problem import Batch, Problem, merge
 from sm_latent.evaluation.sampler import Sampler, r_hat
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint
-from sm_latent.objectives import Context, Objective
+from sm_latent.objectives import Context, Objective, Probe
 from sm_latent.posterior import Engine
-from sm_latent.posterior.chains import Health
+from sm_latent.posterior.chains import Draws, Health
 
 GROUPS = 4
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time.
@@ -107,9 +110,8 @@ class Evaluator:
         self.visits += 1
         keys = [random_key(self.seed, self.visits, self.devices.index, use) for use in (0, 1)]
         rows = np.resize(self.bound.encode(self.table.rows(self.order[places])), (self.size, self.bound.layout.width))
-        counts = as_float(np.arange(self.size) < len(places))
-        rows, counts = self.devices.place((rows, counts))
-        probes = kernels.make_probes(self.problem.probes, keys[0], rows)
+        counts = self.devices.place(as_float(np.arange(self.size) < len(places)))
+        probes = self._probes(keys[0], rows)
         if self.sampler is None:
             return Batch(probes, None, theta[:0], counts)
 
@@ -123,6 +125,29 @@ class Evaluator:
         draws = jax.tree.map(lambda a: np.asarray(a).reshape(self.size, each, *a.shape[1:]), draws)
         return Batch(probes, self.devices.place(draws), self.sampler.tuning.bend, counts)
 
+    def _map(self, kernel: Callable[[Batch], Any], theta: np.ndarray, places: np.ndarray, warm_up: int) -> Iterator[tuple[Any, int]]:
+        """`kernel` on each batch. On a first visit it compiles while the chains' code does."""
+        if self.sampler and not self.visits:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(kernel, self._blank_batch(self.sampler))
+                first = list(self.batches(theta, places[: self.size], warm_up))
+            batches = chain(first, self.batches(theta, places[self.size :], warm_up))
+        else:
+            batches = chain(self.batches(theta, places, warm_up))
+        return ((kernel(batch), count) for batch, count in batches)
+
+    def _blank_batch(self, sampler: Sampler) -> Batch:
+        """A batch of the usual shape, filled with zeros."""
+        rows, engine = (self.size, self.problem.probes_per_row), self.problem.engine
+        probes = self._probes(random_key(0), as_float(np.zeros((self.size, self.bound.layout.width))))
+        frame = jax.tree.map(lambda a: np.zeros(rows + a.shape[1:], a.dtype), sampler.stored.frame)
+        epsilon = as_float(np.zeros((*rows, engine.chains, engine.draws, sampler.joint.size)))
+        draws, counts = self.devices.place((Draws(frame, epsilon, np.zeros(rows, bool)), as_float(np.zeros(self.size))))  # type: ignore[arg-type]
+        return Batch(probes, draws, sampler.tuning.bend, counts)
+
+    def _probes(self, key: np.ndarray, rows: np.ndarray) -> Probe:
+        return kernels.make_probes(self.problem.probes, key, self.devices.place(rows))
+
     def losses(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> np.ndarray:
         """The loss of each row at `places`."""
         return np.concatenate([
@@ -133,8 +158,8 @@ class Evaluator:
     def gradient(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows' losses, their mean gradient, and an estimate of a row gradient's variance."""
         losses, sums, counts = [], np.zeros((GROUPS, len(theta))), np.zeros((GROUPS, 1))
-        for batch, count in self.batches(theta, places, warm_up):
-            values, gradients = kernels.group_gradients(self.problem, as_float(theta), batch, GROUPS)
+        kernel = partial(kernels.group_gradients, self.problem, as_float(theta), groups=GROUPS)
+        for (values, gradients), count in self._map(kernel, theta, places, warm_up):
             losses.append(np.asarray(values, float)[:count])
             sums += np.asarray(gradients)
             counts += np.bincount(np.arange(count) % GROUPS, minlength=GROUPS)[:, None]
@@ -145,10 +170,13 @@ class Evaluator:
 
     def row_gradients(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> Iterator[list[np.ndarray]]:
         """For each batch, what `problem.row_gradients` gives for its rows."""
-        for batch, count in self.batches(theta, places, warm_up):
+
+        def kernel(batch: Batch) -> Any:
             rng = np.random.default_rng(random_key(self.seed, self.visits, self.devices.index, 2))
-            signs = as_float(rng.choice([-1, 1], (self.size, self.bound.layout.width)))
-            results = kernels.row_gradients(self.problem, as_float(theta), batch, self.devices.place(signs))
+            signs = as_float(2 * rng.integers(2, size=(self.size, self.bound.layout.width)) - 1)
+            return kernels.row_gradients(self.problem, as_float(theta), batch, self.devices.place(signs))
+
+        for results, count in self._map(kernel, theta, places, warm_up):
             yield [np.asarray(result, float)[:count] for result in results]
 
     def moments(self, theta: np.ndarray, count: int) -> Moments:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sm_latent._staging import Program, as_float, random_key, stage, static
+from sm_latent._compiling import compiled
+from sm_latent._staging import Program, as_float, numbered_keys, random_key, stage, static
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Marginal
@@ -69,7 +70,7 @@ class Problem:
         def stacked(key: Array, x: Array) -> Probe:
             return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *probes(key, x))
 
-        program = stage(stacked, random_key(0), as_float(context.origin))
+        program = stage(stacked, jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)), as_float(context.origin))
         return cls(bound.joint(context.incomplete), bound.space.constrain, program, objective._loss, engine)
 
     @property
@@ -97,17 +98,17 @@ def merge(array: Any) -> Any:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
-@jax.jit
+@compiled
 def make_probes(probes: Program, key: Array, x: Array) -> Probe:
-    return jax.vmap(probes)(jax.random.split(key, len(x)), x)
+    return jax.vmap(probes)(numbered_keys(key, (len(x),), 0), x)
 
 
-@jax.jit
+@compiled
 def row_losses(problem: Problem, theta: Array, batch: Batch) -> Array:
     return problem.losses(theta, batch)
 
 
-@partial(jax.jit, static_argnames="groups")
+@partial(compiled, static="groups")
 def group_gradients(problem: Problem, theta: Array, batch: Batch, groups: int) -> tuple[Array, Array]:
     """Each row's loss, and the gradient of their sum in each of `groups` interleaved groups."""
 
@@ -120,7 +121,7 @@ def group_gradients(problem: Problem, theta: Array, batch: Batch, groups: int) -
     return losses.T.ravel(), gradients
 
 
-@jax.jit
+@compiled
 def row_gradients(problem: Problem, theta: Array, batch: Batch, signs: Array) -> tuple[Array, Array, Array]:
     """Each row's loss, its gradient, and the gradient of its weighted score along `signs`.
 
@@ -144,7 +145,7 @@ def row_gradients(problem: Problem, theta: Array, batch: Batch, signs: Array) ->
     return losses, jacobians[:, 0], jacobians[:, 1]
 
 
-@jax.jit
+@compiled
 def hessian_products(problem: Problem, theta: Array, batch: Batch, vectors: Array) -> Array:
     """The Hessian of the batch's summed loss, times each row of `vectors`. It is unbiased."""
     gradient = jax.grad(lambda theta: problem.losses(theta, batch, order=2) @ batch.counts)

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import Program
+from sm_latent._compiling import compiled
+from sm_latent._staging import Program, random_key
 from sm_latent.model import Joint
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains, Draws, Health, Tuning, new_chains, new_tuning, visit
@@ -17,7 +18,7 @@ STATE_BUDGET = 256 << 20  # Bytes. The chains of rows past it are warmed anew at
 _MAX_EXTRA = 24
 
 
-@partial(jax.jit, static_argnames="engine")
+@partial(compiled, static="engine")
 def advance(
     joint: Joint, constrain: Program, engine: Engine, theta: Array, x: Array, *state: Any
 ) -> tuple[Chains, Tuning, Draws, Health]:
@@ -43,10 +44,11 @@ class Sampler:
     stored: Chains = field(init=False)
 
     def __post_init__(self) -> None:
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(new_chains(self.joint, self.engine, 1)))
-        self.capacity = min(self.capacity, STATE_BUDGET // size)
-        self.stored = new_chains(self.joint, self.engine, self.capacity)
-        self.tuning, self.extra = new_tuning(self.joint), self.least_extra + 1.0
+        one = new_chains(self.joint, self.engine, 1, random_key(0))
+        self.capacity = min(self.capacity, STATE_BUDGET // sum(a.nbytes for a in jax.tree.leaves(one)))
+        self.stored = jax.tree.map(lambda a: np.zeros((self.capacity, *a.shape[1:]), a.dtype), one)
+        self.extra = self.least_extra + 1.0
+        self.forget()
 
     def visit(
         self, theta: np.ndarray, slots: np.ndarray, x: Any, key: np.ndarray, warm_up: int = 0, place: Any = None
@@ -56,7 +58,7 @@ class Sampler:
         A slot of -1 is padding. `place` puts arrays with one entry a point on the devices.
         """
         held = (slots >= 0) & (slots < self.capacity)
-        chains = self._fetch(slots)
+        chains = self._fetch(slots, key)
         cold = chains.fresh.any()
         extra = max(warm_up, round(self.extra) if not cold else 4 * round(self.extra) + 4)
         x, chains = (x, chains) if place is None else place((x, chains))
@@ -76,14 +78,17 @@ class Sampler:
 
     def forget(self) -> None:
         """Start all chains again, as after a leap in θ."""
-        self.stored = new_chains(self.joint, self.engine, self.capacity)
+        self.stored.fresh[:] = True  # type: ignore[index]
         self.tuning = new_tuning(self.joint)
 
-    def _fetch(self, slots: np.ndarray) -> Chains:
+    def _fetch(self, slots: np.ndarray, key: np.ndarray) -> Chains:
         """The stored chains. Padding copies them cyclically, as it does the points."""
         slots = np.resize(slots[slots >= 0], len(slots))
         held = slots < self.capacity
-        chains = new_chains(self.joint, self.engine, len(slots))
+        held[held] = ~self.stored.fresh[slots[held]]
+        if held.all():
+            return jax.tree.map(lambda store: store[slots], self.stored)
+        chains = new_chains(self.joint, self.engine, len(slots), key)
         for new, store in zip(jax.tree.leaves(chains), jax.tree.leaves(self.stored), strict=True):
             new[held] = store[slots[held]]
         return chains

@@ -102,7 +102,8 @@ class _Run(Messenger):
                 scale = 1 if site["scale"] is None else site["scale"]
                 if any(frame.name == self.plate for frame in site["cond_indep_stack"]):
                     scale = scale * self.row_count / self.plate_size  # Undo NumPyro's correction.
-                log_prob = site["fn"].log_prob(site["value"])
+                with numpyro.validation_enabled(False):  # Its masks would look like kinks.
+                    log_prob = site["fn"].log_prob(site["value"])
                 terms[name] = jnp.sum(log_prob if isinstance(scale, int) else scale * log_prob)
         return terms
 
@@ -128,7 +129,7 @@ def describe_numpyro(
     # Distinct values of both signs show which columns each site observes.
     probe = as_float(np.linspace(0.1, 0.9, layout.width))
     program = stage(survey, probe)
-    found, mirrored = program.run(probe), program.run(-probe)
+    found, mirrored = program.run_small(probe), program.run_small(-probe)
     params = in_double({name: found["params"][name] for name in names["params"]})
     latents = {name: Latent(one.shape, found["latents"][name]) for name, one in run.latents.items()}
 

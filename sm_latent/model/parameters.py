@@ -100,7 +100,7 @@ class Space:
         return np.array([name in self.constraints for name in self.owners])
 
     def params(self, theta: np.ndarray) -> Params:
-        return in_double(self.constrain.run(as_float(theta)))
+        return in_double(self.constrain.run_small(as_float(theta)))
 
     def free(self, params: Params) -> np.ndarray:
         """θ for `params`, which must lie strictly inside their constraints."""

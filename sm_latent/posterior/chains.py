@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import as_float
+from sm_latent._staging import as_float, numbered_keys
 from sm_latent.data.columns import wrap
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.engines import Engine
@@ -55,9 +55,11 @@ class Health(NamedTuple):
     memory: Array
 
 
-def new_chains(joint: Joint, engine: Engine, rows: int) -> Chains:
-    one = as_float((unit_frame(joint.size), np.zeros((engine.chains, joint.size))))
-    return jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), Chains(*one, np.array(True)))  # type: ignore[call-arg]
+def new_chains(joint: Joint, engine: Engine, rows: int, key: np.ndarray) -> Chains:
+    """Chains at dispersed starts, as NumPy arrays."""
+    frames = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(unit_frame(joint.size)))
+    starts = np.random.default_rng(key).uniform(-2, 2, (rows, engine.chains, joint.size))
+    return Chains(frames, as_float(starts), np.ones(rows, bool))  # type: ignore[arg-type]
 
 
 def new_tuning(joint: Joint) -> Tuning:
@@ -93,10 +95,7 @@ def visit(
 
     frame, bend, misfit = _fit_frames(joint, log_density, x, chains, bend)
     settled = misfit < 1
-    start_key, key = jax.random.split(key)
-    dispersed = jax.random.uniform(start_key, chains.epsilon.shape, x.dtype, -2, 2)
     stayed = jax.vmap(Frame.position)(chains.frame, chains.epsilon)
-    stayed = jnp.where(chains.fresh[:, None, None], dispersed, stayed)
     # Chains ride a good frame, which keeps them current. They stay put under any other.
     rides = settled & ~chains.fresh & (frame.root.ndim == 3)
     epsilon = jnp.where(rides[:, None, None], chains.epsilon, jax.vmap(Frame.whiten)(frame, stayed))
@@ -108,7 +107,7 @@ def visit(
     def move(index: Array, walk: _Walk) -> _Walk:
         falling = jnp.broadcast_to((chains.fresh & (index < settling))[:, None], walk.pace.shape)
         one = partial(move_chain, joint, engine, partial(log_density, bend=bend), walk.step_size)
-        keys = jax.random.split(jax.random.fold_in(key, index), walk.pace.shape)
+        keys = numbered_keys(key, walk.pace.shape, index)
         epsilon, pace, acceptance, diverging = jax.vmap(jax.vmap(one, (None, None, 0, 0, 0, 0)))(
             x, frame, keys, walk.epsilon, walk.pace, falling
         )
@@ -189,8 +188,8 @@ def move_chain(
     def whitened(epsilon: Array) -> Array:
         return log_density(x, frame.position(epsilon))
 
-    first, second = jax.random.split(key)
-    noise = jax.random.normal(first, (joint.size + 4,), x.dtype)
+    second = numbered_keys(jax.random.key_data(key), (), np.uint32(1 << 31))
+    noise = jax.random.normal(key, (joint.size + 4,), x.dtype)
     epsilon = jnp.where(falling, epsilon, _jump(joint, whitened, frame, epsilon, noise[1:]))
     # A varying pace breaks periodic orbits, and an occasional slow one gets into narrow places.
     pace = jnp.where(falling, pace, jnp.where(noise[0] < -1.5, 0.3, 1 + 0.1 * noise[0]))
