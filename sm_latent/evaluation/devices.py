@@ -42,6 +42,12 @@ class Devices:
         """The rows of all processes, one after another."""
         return rows if self.processes == 1 else np.concatenate(self.gather(rows))
 
+    def interleave(self, rows: np.ndarray) -> np.ndarray:
+        """The processes' first rows in turn, so that more rows only lengthen the result."""
+        parts = self.gather(rows)
+        common = min(map(len, parts))
+        return np.stack([part[:common] for part in parts], axis=1).reshape(-1, *rows.shape[1:])
+
     def gather(self, tree: Any) -> list[Any]:
         """Each process's copy of a pytree of arrays. Their lengths may differ."""
         if self.processes == 1:

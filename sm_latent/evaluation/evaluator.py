@@ -191,7 +191,7 @@ class Evaluator:
             sums = jax.tree.map(np.add, sums, terms)
         total, *sums = self.devices.total(sums)
         loss, gradient, second, metric = (one / total for one in sums)
-        kept = [self.devices.join(np.concatenate(parts)) for parts in zip(*watched, strict=True)]
+        kept = [self.devices.interleave(np.concatenate(parts)) for parts in zip(*watched, strict=True)]
         return Moments(int(total), loss, gradient, second - np.outer(gradient, gradient), metric, *kept)
 
     def hessian(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A batch's loss and its derivatives, as pure functions of the free parameters θ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from sm_latent.objectives import Context, Implicit, Objective, Probe
 from sm_latent.objectives.base import Loss
 from sm_latent.posterior import HMC, Engine, Enumerate
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal
+from sm_latent.posterior.frame import FAR, sharpness
+from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal, moves
 
 
 def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
@@ -82,12 +84,29 @@ class Problem:
             return ExactMarginal(self.joint, params, x)
         return SampledMarginal(self.joint, params, x, draws, bend, moving=self.engine.frame, order=order)
 
+    def moving_bend(self, theta: Array, batch: Batch) -> Callable[[Array], Array]:
+        """The batch's bend as a function of θ, which keeps pace with the latents' scale.
+
+        A change of θ that only rescales a latent then leaves the draws' weights unchanged.
+        """
+        if batch.draws is None or not (any(self.joint.bent) and moves(self.joint, self.engine.frame)):
+            return lambda _: batch.bend
+        theta, x, mean = jax.lax.stop_gradient(theta), batch.probes.point[0, 0], batch.draws.frame.mean[0, 0]
+
+        def log_width(theta: Array, axis: Array) -> Array:
+            log_density = partial(self.joint, self.constrain(theta), x)
+            return -jnp.log(jnp.maximum(sharpness(self.joint, log_density, mean, batch.bend, axis, FAR), 1e-4)) / 2
+
+        rates = jax.vmap(jax.grad(log_width), (None, 0))(theta, jnp.eye(self.joint.size))
+        rates = jnp.where(jnp.isfinite(rates), rates, 0)
+        return lambda moved: batch.bend * (1 + rates @ (moved - theta))
+
     def losses(self, theta: Array, batch: Batch, order: int = 1) -> Array:
         """Each row's loss, with unbiased derivatives up to `order`."""
-        params = self.constrain(theta)
+        params, bend = self.constrain(theta), self.moving_bend(theta, batch)(theta)
 
         def at(probe: Probe, draws: Draws | None) -> Array:
-            return self.loss(self.marginal(params, probe.point, draws, batch.bend, order), probe)
+            return self.loss(self.marginal(params, probe.point, draws, bend, order), probe)
 
         probes, draws = jax.tree.map(merge, (batch.probes, batch.draws))
         return jax.vmap(at)(probes, draws).reshape(len(batch.counts), -1).mean(1)
@@ -127,12 +146,13 @@ def row_gradients(problem: Problem, theta: Array, batch: Batch, signs: Array) ->
 
     The mean outer product of the last is the Gauss-Newton metric, the mean of (∂s/∂θ)ᵀ(∂s/∂θ).
     """
+    moving_bend = problem.moving_bend(theta, batch)
 
     def row(theta: Array, probes: Probe, draws: Draws | None, signs: Array) -> tuple[Array, Array]:
-        params = problem.constrain(theta)
+        params, bend = problem.constrain(theta), moving_bend(theta)
 
         def at(probe: Probe, draws: Draws | None) -> Array:
-            marginal = problem.marginal(params, probe.point, draws, batch.bend)
+            marginal = problem.marginal(params, probe.point, draws, bend)
             projected = (signs * jnp.sqrt(probe.weight) * marginal.score()).sum()
             return jnp.stack([problem.loss(marginal, probe), projected])
 

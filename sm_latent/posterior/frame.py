@@ -6,6 +6,7 @@ first derivatives only, and suits skewed and heavy-tailed posteriors.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,12 +15,14 @@ import numpy as np
 from jax import Array
 
 from sm_latent.model import Joint
+from sm_latent.model.latents import softplus
 
 FULL_FRAME_LIMIT = 48  # With more latents the root is diagonal, and is not differentiated.
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
 _STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
 _SET_LENGTHS = np.array([1, 1 / 30])
 _DIAGONAL_PROBES = 4
+_NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
 
 
 class Frame(NamedTuple):
@@ -130,21 +133,26 @@ def _rescale(responses: Array) -> tuple[Array, Array]:
 def choose_bend(
     joint: Joint, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array
 ) -> Array:
-    """The bend that suits a row: about two thirds of each latent's conditional deviation.
+    """The bend that suits a row: 0.6 of each latent's conditional deviation.
 
-    That is read from second differences in z, near the posterior and far above it, and the wider
-    is taken. A Gamma-like latent is straight far out, so it gets a wide bend: the exponential map.
+    That is measured near the posterior and far above it, and the wider is taken. A Gamma-like
+    latent is straight far out, so it gets a wide bend, which is the exponential map.
     """
-    bent, eye = np.array(joint.bent), np.eye(joint.size, dtype=bool)
-    typical = bend * jax.nn.softplus(mean / bend)
-    multiples = np.array([[0.5, 1, 1.5], [4, 12, 20]], mean.dtype)
+    measure = partial(sharpness, joint, log_density, mean, bend)
+    near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(np.eye(joint.size), np.array([_NEAR, FAR]))
+    typical = bend * softplus(mean / bend)
+    return jnp.where(np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(1 / 200)), 1)
 
-    def height(multiple: Array, axis: Array) -> Array:
-        z = jnp.where(axis, multiple * typical, typical)
-        return log_density(jnp.where(bent, z * np.log(np.e - 1), mean), z)  # softplus gives 1.
 
-    heights = jax.vmap(jax.vmap(height, (None, 0)), (0, None))(multiples.ravel(), eye & bent)
-    low, middle, high = heights.reshape(2, 3, -1).swapaxes(0, 1)
-    curvature = (2 * middle - low - high) / (multiples[:, 1] - multiples[:, 0])[:, None] ** 2
-    flattest = jnp.fmin(*curvature).clip(min=1 / 200)
-    return jnp.where(bent, 0.65 * typical * jax.lax.rsqrt(flattest), 1)
+def sharpness(
+    joint: Joint, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array, axis: Array, multiples: Array
+) -> Array:
+    """-z² ∂²ℓ/∂z² for the latent that `axis` marks, from a second difference at `multiples` of z."""
+    bent, typical = np.array(joint.bent), bend * softplus(mean / bend)
+
+    def height(multiple: Array) -> Array:
+        z = typical * (1 + (multiple - 1) * axis * bent)
+        return log_density(jnp.where(bent, z * np.log(np.e - 1), mean), z)  # The softplus is then 1.
+
+    heights = jax.vmap(height)(jnp.asarray(multiples, mean.dtype))
+    return (2 * heights[1] - heights[0] - heights[2]) / (multiples[1] - multiples[0]) ** 2

@@ -3,6 +3,7 @@
 `docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 import jax
@@ -14,21 +15,26 @@ from jax.lax import stop_gradient
 from sm_latent.model import Joint, Params
 from sm_latent.model.joint import second_derivative
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.frame import Frame, secants, sigma_points, times
+from sm_latent.posterior.frame import FULL_FRAME_LIMIT, Frame, secants, sigma_points, times
 
 
-def _curvatures(joint: Joint, params: Params, x: Array, u: Array, bend: Array, directions: Array | None) -> Array:
-    """The second derivatives of ℓ in x at one u, along the axes or the given directions."""
+def _curvatures(log_density: Callable[[Array], Array], x: Array, directions: Array | None) -> Array:
+    """Second derivatives in x, along the axes or the given directions."""
     directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
-    return jax.vmap(lambda v: second_derivative(lambda x: joint(params, x, u, bend), x, v))(directions)
+    return jax.vmap(lambda v: second_derivative(log_density, x, v))(directions)
+
+
+def moves(joint: Joint, wanted: bool) -> bool:
+    """Whether the frame is differentiated. At a kink in u, that would lose a term."""
+    return wanted and joint.smooth and joint.size <= FULL_FRAME_LIMIT
 
 
 class ExactMarginal:
     """The marginal of a joint that has no continuous latents."""
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
-        self.arguments = joint, params, x, x[:0], x[:0]
-        value, score = jax.value_and_grad(joint, 1)(*self.arguments[1:])
+        self.x, self.log_density = x, lambda x: joint(params, x, x[:0], x[:0])
+        value, score = jax.value_and_grad(self.log_density)(x)
         self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
 
     def score(self) -> Array:
@@ -38,7 +44,7 @@ class ExactMarginal:
         return (self._score - target) ** 2
 
     def curvature(self, directions: Array | None = None) -> Array:
-        return _curvatures(*self.arguments, directions)
+        return _curvatures(self.log_density, self.x, directions)
 
     def squared_curvature(self) -> Array:
         return self.curvature() ** 2
@@ -104,7 +110,7 @@ class SampledMarginal:
     ) -> None:
         self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
         self.epsilon, self.centre = draws.epsilon, draws.frame.mean
-        self.moving = moving and joint.smooth and draws.frame.root.ndim == 2
+        self.moving = moves(joint, moving)
         frame = draws.frame
         if self.moving:
             frame, self.drift = self._follow(frame, draws.trusted)
@@ -114,8 +120,12 @@ class SampledMarginal:
         if self.moving:
             self.g += times(frame.pull_back(latent_slope), self.drift)
 
+    def _log_joint(self, x: Array, u: Array) -> Array:
+        """ℓ, with u stretched along with the bend wherever that moves with θ."""
+        return self.joint(self.params, x, u * (self.bend / stop_gradient(self.bend)), self.bend)
+
     def _derivatives(self, u: Array) -> tuple[Array, tuple[Array, Array]]:
-        return jax.value_and_grad(self.joint, (1, 2))(self.params, self.x, u, self.bend)
+        return jax.value_and_grad(self._log_joint, (0, 1))(self.x, u)
 
     def _follow(self, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
         """The same frame, now a function of θ, and its drift. An untrusted frame stays still."""
@@ -157,7 +167,7 @@ class SampledMarginal:
             return vectors if directions is None else times(vectors, directions.T)
 
         def at(u: Array) -> Array:
-            return _curvatures(self.joint, self.params, self.x, u, self.bend, directions)
+            return _curvatures(lambda x: self._log_joint(x, u), self.x, directions)
 
         if self.joint.uniform_curvature:
             direct = at(self.centre)

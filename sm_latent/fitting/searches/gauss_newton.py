@@ -61,20 +61,26 @@ class GaussNewton(Search):
         state = replace(state, steps=state.steps + 1)
         with np.errstate(all="ignore"):
             new = self.evaluator.moments(state.trial, state.sample)
-        value, slope, curvature = self.penalty.expand(state.trial)
-        new = new._replace(loss=new.loss + value, gradient=new.gradient + slope, metric=new.metric + curvature)
+        loss, (value, slope, curvature) = new.loss, self.penalty.expand(state.trial)
+        new = Moments(
+            new.count, loss + value, new.gradient + slope, new.covariance, new.metric + curvature, new.losses + value, new.gradients + slope
+        )
         old = Moments(*state.seen) if state.seen else None  # type: ignore[arg-type]
         finite = all(np.isfinite(part).all() for part in new)
-        if finite and (old is None or len(state.tail) or not self._is_worse(new, old)):
-            return self._accept(replace(state, loss=new.loss - value), new, old)
+        if finite and not (old and self._is_worse(new, old, 5 if len(state.tail) else 2.5)):
+            return self._accept(replace(state, loss=loss), new, old)
+        if old and old.count < new.count:  # Steps are now judged on more rows, from the anchor.
+            return replace(state, trial=state.anchor, seen=[])
         return self._reject(state, old, finite)
 
-    def _is_worse(self, new: Moments, old: Moments) -> bool:
+    def _is_worse(self, new: Moments, old: Moments, deviations: float) -> bool:
+        """Whether the loss rose, on the rows that both visits saw, by more than noise would."""
+        changes = _changes(new.losses, old.losses)
+        rise, count = (new.loss - old.loss, new.count) if new.count == old.count else (changes.mean(), len(changes))
         allowance = 2e-6 * np.abs(old.losses).mean()
         if not self.evaluator.exact:
-            spread = min(np.std(new.losses - old.losses), 1.5 * np.std(old.losses))
-            allowance += 3 * spread / np.sqrt(new.count)
-        return new.loss > old.loss + allowance
+            allowance += deviations * min(np.std(changes), 1.5 * np.std(old.losses)) / np.sqrt(count)
+        return rise > allowance
 
     def _reject(self, state: _State, old: Moments | None, finite: bool) -> _State:
         state = replace(state, failures=state.failures + 1, tail=state.tail[:0])
@@ -99,8 +105,8 @@ class GaussNewton(Search):
         state = replace(state, metric=metric, scales=np.maximum(scales, 1e-30), failures=0)
         sizes = self._sizes(state, new, old)
         metric = self._floor(state, sizes)
-        if old is not None and not len(state.tail):
-            state = self._learn(state, new, old, sizes)
+        if old is not None:
+            state = self._learn(state, new, old)
         if not np.isfinite(state.radius):
             state = replace(state, radius=np.sqrt(np.abs(new.losses).mean()) / 2)
         errors = np.sqrt(np.diag(_inverse(metric, 0 * scales)) * sizes.error / len(scales))
@@ -113,7 +119,7 @@ class GaussNewton(Search):
         if state.sample < state.rows:
             if left < sizes.error / 2 + 4 * sizes.noise:
                 larger = state.sample * 4 if state.sample * 8 <= state.rows else state.rows
-                return replace(state, sample=larger, seen=[], theta=ahead)
+                return replace(state, sample=larger)
             return state
         if self.evaluator.exact:
             flat = (state.flat + 1) * int(left <= TOLERANCE**2 * sizes.error / 4)
@@ -146,7 +152,7 @@ class GaussNewton(Search):
         inverse = _inverse(state.metric, 1e-4 * state.scales)
         total, noise = (inverse * new.covariance).sum(), 0.0
         if old is not None and not self.evaluator.exact:
-            changes = new.gradients - old.gradients
+            changes = _changes(new.gradients, old.gradients)
             changes -= changes.mean(0)
             noise = min(((changes @ inverse) * changes).sum(1).mean() / 2, total)
         rounding = (1e-5 * _length(np.abs(state.trial) + 1e-3, state.scales) / _EXACT_TOLERANCE**0.5) ** 2
@@ -157,15 +163,17 @@ class GaussNewton(Search):
         stiffness = self.evaluator.bound.space.bounded * sizes.error / (4 * len(state.theta))
         return state.metric + np.diag(1e-6 * state.scales + stiffness)
 
-    def _learn(self, state: _State, new: Moments, old: Moments, sizes: _Sizes) -> _State:
+    def _learn(self, state: _State, new: Moments, old: Moments) -> _State:
         """Update the trust radius and the secants from the step that was just accepted."""
-        step, change = state.trial - state.anchor, new.gradient - old.gradient
-        length, slope = _length(step, state.scales), -step @ old.gradient
-        radius, secants = max(state.radius, 2.5 * length), state.secants
-        if slope > 10 * sizes.noise:
-            secants = np.concatenate([secants, [[step, change]]])[-_SECANTS:]
-            if step @ change > 1.6 * slope and not self.penalty.weights.any():
-                radius = length / 2
+        step, changes = state.trial - state.anchor, _changes(new.gradients, old.gradients)
+        change, count = (new.gradient - old.gradient, new.count) if new.count == old.count else (changes.mean(0), len(changes))
+        blur = 0 if self.evaluator.exact else np.std(changes @ step) / np.sqrt(count)
+        length, slope = _length(step, state.scales), -step @ self.penalty.steepest(state.anchor, old.gradient)
+        overshot = step @ change > 1.5 * slope + 2 * blur
+        radius = length / 2 if overshot else max(state.radius, 2 * length)
+        secants = state.secants
+        if max(step @ state.metric @ step, step @ change) > 3 * blur:
+            secants = np.concatenate([secants, [[step, change]]])[-_SECANTS if self.evaluator.exact else -3 :]
         return replace(state, radius=radius, secants=secants)
 
     def _distance_left(self, state: _State, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray) -> float:
@@ -198,6 +206,10 @@ class GaussNewton(Search):
             return (gradient + pull / 2) @ (point - theta), gradient + pull
 
         return minimise(model, theta, self.penalty.weights, unit, 300)
+
+
+def _changes(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    return new[: len(old)] - old
 
 
 def _length(step: np.ndarray, scales: np.ndarray) -> float:
