@@ -1,0 +1,8 @@
+"""Matplotlib pictures of densities and fits. Each takes `ax=` and returns it."""
+
+from sm_latent.plots._bars import repeated_distances, total_variation
+from sm_latent.plots._contours import contours
+from sm_latent.plots._graph import graph
+from sm_latent.plots._history import history
+
+__all__ = ["contours", "graph", "history", "repeated_distances", "total_variation"]

@@ -1,0 +1,75 @@
+"""The total variation between samples, beside its floor."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from sm_latent.density import Density
+from sm_latent.diagnostics.total_variation import total_variation as distance
+from sm_latent.errors import DataError, require_count
+from sm_latent.plots._rows import labelled
+from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+
+
+def repeated_distances(
+    learned: Density,
+    true: Any,
+    *,
+    rows: int | None = None,
+    repeats: int = 10,
+    kind: Literal["l1", "sup"] = "l1",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The total variation from a true sample to another (`true`) and to a `learned` one.
+
+    `true` is a `Density` or held-out data. Each sample has `rows` rows: 2,000 by default, and at
+    most half of the data. Data are split afresh for each repeat, so their repeats overlap.
+    """
+    require_count("repeats", repeats)
+    require_count("rows", 2 if rows is None else rows, 2)
+    rng, bound = np.random.default_rng(seed), learned._bound
+    if isinstance(true, Density):
+        rows = rows or 2000
+        pool = bound.read(labelled(true, true.sample(2 * rows * repeats, seed=2 * seed))).rows()
+        choices = rng.permutation(len(pool)).reshape(repeats, 2, rows)
+    else:
+        pool = bound.read(true).rows()
+        rows = rows or min(2000, max(len(pool) // 2, 2))
+        if 2 * rows > len(pool):
+            raise DataError(f"Two samples of {rows} rows need more than the {len(pool)} given.")
+        choices = np.array([rng.choice(len(pool), (2, rows), False) for _ in range(repeats)])
+    pool = bound.units.decode(bound.units.encode(pool))  # Puts angles on the model's own turn.
+    draws = rng.permutation(learned.sample(rows * repeats, seed=2 * seed + 1))
+    distances = [
+        [distance(first, other, kind=kind) for other in (second, drawn)]
+        for (first, second), drawn in zip(
+            pool[choices], draws.reshape(repeats, rows, -1), strict=True
+        )
+    ]
+    return pd.DataFrame(distances, columns=["true", "learned"])
+
+
+def total_variation(
+    distances: pd.DataFrame | Mapping[Hashable, pd.DataFrame], *, ax: Axes | None = None
+) -> Axes:
+    """Bars of true against true beside true against learned, with ± one standard deviation.
+
+    `distances` is a result of `repeated_distances`, or a dict of them, one for each pair of bars.
+    """
+    cases = {"": distances} if isinstance(distances, pd.DataFrame) else dict(distances)
+    for name, case in cases.items():
+        if not (isinstance(case, pd.DataFrame) and {"true", "learned"} <= set(case.columns)):
+            raise DataError(f"Case {name!r} must be a DataFrame as from `repeated_distances`.")
+    ax, places = axes(ax), np.arange(len(cases))
+    for shift, side, colour in ((-0.2, "true", BLUE), (0.2, "learned", GREEN)):
+        means, spreads = np.transpose([(c[side].mean(), c[side].std()) for c in cases.values()])
+        label = f"true against {side}"
+        ax.bar(places + shift, means, 0.38, yerr=spreads, capsize=4, color=colour, label=label)
+    ax.set_xticks(places, list(map(str, cases)), **verbatim(cases))
+    ax.set_ylabel("total variation")
+    ax.margins(y=0.25)
+    ax.legend(frameon=False)
+    return ax

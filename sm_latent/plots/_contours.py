@@ -1,0 +1,141 @@
+"""Contours of a density beside those of the truth."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from scipy.ndimage import gaussian_filter
+
+from sm_latent.data import Layout
+from sm_latent.density import Density
+from sm_latent.errors import DataError, ModelError
+from sm_latent.plots._rows import labelled
+from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+
+_CELLS = 64
+_DRAWS = 10_000
+
+
+def contours(
+    learned: Density,
+    true: Any = None,
+    *,
+    columns: Sequence[Hashable] | None = None,
+    masses: Sequence[float] = (0.25, 0.5, 0.75, 0.95),
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """The smallest regions that hold each of `masses`, under `learned` and under `true`.
+
+    `true` is another `Density`, or rows of data. `columns` picks two, by label or by position.
+    Densities of two columns are evaluated on a grid. Otherwise both sides are samples under the
+    same smoothing, which stays within the support and wraps around the circle.
+    """
+    if not isinstance(learned, Density):
+        raise ModelError(f"`learned` must be a Fit or a Density, not {type(learned).__name__}.")
+    if not (len(masses) and all(0 < mass < 1 for mass in masses)):
+        raise ModelError(f"`masses` must lie between 0 and 1, not {masses!r}.")
+    layout = learned._bound.layout
+    pair = _positions(layout, columns)
+    sources = {"learned": learned}
+    if true is not None:
+        sources = {"true" if isinstance(true, Density) else "data": true} | sources
+    samples = {name: _pairs(learned, source, pair, seed) for name, source in sources.items()}
+    pooled = np.concatenate(list(samples.values()))
+    sides = [_Side.of(learned, column, pooled[:, i]) for i, column in enumerate(pair)]
+    fewest = min(map(len, samples.values()))
+
+    ax, handles = axes(ax), []
+    for name, source in sources.items():
+        if layout.width == 2 and "data" not in sources:
+            height = _evaluated(learned, source, sides, pair, seed)
+        else:
+            height = _smoothed(samples[name], sides, fewest)
+        colour, style = (GREEN, "dashed") if name == "learned" else (BLUE, "solid")
+        points, levels = [side.centres for side in sides], _levels(height, masses)
+        ax.contour(*points, height.T, levels, colors=colour, linestyles=style)
+        handles.append(Line2D([], [], color=colour, linestyle=style, label=name))
+    x_label, y_label = (layout.names[column] for column in pair)
+    ax.set_xlabel(x_label, **verbatim([x_label]))
+    ax.set_ylabel(y_label, **verbatim([y_label]))
+    ax.set(xlim=sides[0].edges[[0, -1]], ylim=sides[1].edges[[0, -1]])
+    ax.legend(handles=handles, frameon=False)
+    return ax
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The cells along one column, and the column's deviation in cells."""
+
+    edges: np.ndarray
+    spread: float
+    circular: bool
+
+    @classmethod
+    def of(cls, density: Density, column: int, values: np.ndarray) -> "_Side":
+        units, support = density._bound.units, density._bound.columns.support
+        low, first, third, high = np.quantile(values, [0.002, 0.25, 0.75, 0.998])
+        spread = min(values.std(), (third - first) / 1.35 or np.inf)
+        if support.circular[column]:
+            low, high = units.seam[column], units.seam[column] + 2 * np.pi
+            spread = min(np.sqrt(-2 * np.log(np.abs(np.exp(1j * values).mean()))), 1.0)
+        else:
+            ends = np.where(support.circular, 0, np.stack([support.lower, support.upper]))
+            margin = 0.15 * (high - low)
+            low, high = np.clip([low - margin, high + margin], *units.decode(ends)[:, column])
+        edges = np.linspace(low, high, _CELLS + 1)
+        return cls(edges, spread * _CELLS / (high - low), bool(support.circular[column]))
+
+    @property
+    def centres(self) -> np.ndarray:
+        return (self.edges[1:] + self.edges[:-1]) / 2
+
+
+def _positions(layout: Layout, columns: Sequence[Hashable] | None) -> list[int]:
+    places: dict[Hashable, int] = {i: i for i in range(layout.width)}
+    if columns is not None:
+        places |= {label: i for i, label in enumerate(layout.labels or ())}
+    pair = [places.get(column, -1) for column in ((0, 1) if columns is None else columns)]
+    if len(set(pair)) != 2 or len(pair) != 2 or -1 in pair:
+        raise DataError(f"Contours need two `columns` among {layout.names}, not {columns!r}.")
+    return pair
+
+
+def _pairs(learned: Density, source: Any, pair: list[int], seed: int) -> np.ndarray:
+    """Complete pairs from `source`, with angles on the turn that `learned` uses."""
+    if isinstance(source, Density):
+        source = labelled(source, source.sample(_DRAWS, seed=seed))
+    bound = learned._bound
+    rows = bound.units.decode(bound.units.encode(bound.read(source, missing=True).rows()))[:, pair]
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    if len(rows) < 2:
+        raise DataError("Contours need rows in which both columns are present.")
+    return rows
+
+
+def _evaluated(
+    learned: Density, source: Density, sides: list[_Side], pair: list[int], seed: int
+) -> np.ndarray:
+    grid = np.empty((_CELLS, _CELLS, 2))
+    grid[..., pair] = np.stack(np.meshgrid(*(s.centres for s in sides), indexing="ij"), axis=-1)
+    rows = grid.reshape(-1, 2)
+    log_density = source.log_prob(labelled(learned, rows), seed=seed)
+    return np.exp(log_density - log_density.max()).reshape(_CELLS, _CELLS)
+
+
+def _smoothed(rows: np.ndarray, sides: list[_Side], count: int) -> np.ndarray:
+    """A kernel estimate with Scott's bandwidth for `count` rows, reflected at the grid's ends."""
+    counts = np.histogramdd(rows, [side.edges for side in sides])[0]
+    widths = [side.spread * count ** (-1 / 6) for side in sides]
+    return gaussian_filter(
+        counts, widths, mode=["wrap" if s.circular else "reflect" for s in sides]
+    )
+
+
+def _levels(height: np.ndarray, masses: Sequence[float]) -> np.ndarray:
+    """The heights above which each of `masses` lies."""
+    descending = np.sort(height.ravel())[::-1]
+    return np.unique(np.interp(masses, descending.cumsum() / descending.sum(), descending))

@@ -1,0 +1,49 @@
+"""The course of a fit."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from sm_latent.errors import ModelError
+from sm_latent.plots._style import BLUE, ORANGE, axes
+
+_LABELS = {
+    "objective": "objective",
+    "acceptance": "acceptance",
+    "divergences": "divergences",
+    "r_hat": "R-hat",
+}
+
+
+def history(
+    fit: Any,
+    quantity: Literal["objective", "acceptance", "divergences", "r_hat"] = "objective",
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """The training and held-out objective at each step, or one measure of the sampler's health.
+
+    `fit` is a `Fit` or its `history`.
+    """
+    table = getattr(fit, "history", fit)
+    if not isinstance(table, pd.DataFrame):
+        raise ModelError(f"`fit` must be a Fit or its history, not {type(fit).__name__}.")
+    if quantity not in _LABELS:
+        raise ModelError(f"`quantity` must be one of {list(_LABELS)}, not {quantity!r}.")
+    if quantity not in table or table[quantity].isna().all():
+        raise ModelError(f"This fit did not measure {quantity!r}. Exact fits run no sampler.")
+
+    ax = axes(ax)
+    lines = [(quantity, "training", BLUE)]
+    if quantity == "objective" and "held_out" in table and table["held_out"].notna().any():
+        lines.append(("held_out", "held out", ORANGE))
+    for column, label, colour in lines:
+        values = table[column].dropna()
+        marker = "." if len(values) <= 40 else None
+        ax.plot(values.index, values.to_numpy(np.float64), marker=marker, color=colour, label=label)
+    ax.set(xlabel="step", ylabel=_LABELS[quantity])
+    if len(lines) > 1:
+        ax.legend(frameon=False)
+    return ax
