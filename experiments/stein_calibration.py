@@ -4,20 +4,17 @@ Each data set has 1,000 rows of the rectified Gaussian. The test sees a NumPyro 
 come from chains over the latents. Run it as `python -m experiments.stein_calibration`.
 """
 
-import json
 import time
-from pathlib import Path
 
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from scipy import stats
 
 import sm_latent as sml
+from experiments._output import new_figure, save
 
-FIGURES = Path(__file__).parents[1] / "figures"
 DATA_SETS, ROWS, LEVEL = 200, 1000, 0.05
 W, SIGMA = np.array([[1.0, 0.2], [0.2, 1.0]]), 0.25
 MODELS = {"true model": SIGMA, "σ half as large again": 1.5 * SIGMA}
@@ -42,7 +39,8 @@ def p_values(sigma):
 
 
 def draw(results):
-    figure, ax = plt.subplots(figsize=(5.6, 4.4), layout="constrained")
+    figure = new_figure(5.6, 4.4)
+    ax = figure.subplots()
     levels = np.linspace(0, 1, 401)
     low, high = (stats.binom.ppf(q, DATA_SETS, levels) / DATA_SETS for q in (0.025, 0.975))
     ax.fill_between(levels, low, high, color="0.88", label="an exact test (95% band)")
@@ -53,7 +51,7 @@ def draw(results):
     ax.set(xlabel="level of the test", ylabel="share of data sets rejected", xlim=(-0.01, 1))
     ax.set(title=f"Kernel Stein test: {DATA_SETS} data sets of {ROWS:,} rows", ylim=(0, 1.02))
     ax.legend(loc="lower right", frameon=False, fontsize=9)
-    figure.savefig(FIGURES / "stein_calibration.png", dpi=150)
+    return figure
 
 
 def main():
@@ -67,11 +65,7 @@ def main():
         "uniformity_p_value": round(stats.kstest(results["true model"], "uniform").pvalue, 3),
         "seconds": round(time.perf_counter() - start),
     }
-    FIGURES.mkdir(exist_ok=True)
-    draw(results)
-    text = json.dumps(summary, indent=2, ensure_ascii=False)
-    (FIGURES / "stein_calibration.json").write_text(text + "\n", encoding="utf-8")
-    print(text)
+    save("stein_calibration", draw(results), summary)
 
 
 if __name__ == "__main__":

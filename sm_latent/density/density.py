@@ -188,8 +188,12 @@ class Density:
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
         """Flat scores in the model's units, with NaN in the holes."""
         rows = self._given(table, seed)
-        (scores, doubtful), holes = estimate_scores(rows, tolerance), np.isnan(rows.x)
-        _warn_of_rows(table, doubtful, _DISAGREE)
+        (scores, stuck, noisy), holes = estimate_scores(rows, tolerance), np.isnan(rows.x)
+        _warn_of_rows(table, stuck, _DISAGREE)
+        complaint = (
+            f"have scores with a Monte Carlo error above {20 * tolerance:.0%}. Average over seeds."
+        )
+        _warn_of_rows(table, noisy & (tolerance < 0.05), complaint)
         undefined = (~np.isfinite(scores) & ~holes).any(1)
         _warn_of_rows(table, undefined, "have no finite score: the log joint is not finite there.")
         return np.where(holes, np.nan, scores)

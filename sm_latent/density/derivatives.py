@@ -8,54 +8,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._compiling import compiled
 from sm_latent._staging import as_float
-from sm_latent.density.row_chains import Agreement, Conditioned
+from sm_latent.density.row_chains import Agreement, Conditioned, RowChains
 from sm_latent.model import Joint, Marginal, Params
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal
 
-_LEAST_BLOCKS, _PATIENCE, _MOST_BLOCKS = 2, 16, (32, 256)
+_PATIENCE = 16  # Blocks after which chains that are still apart count as stuck.
+_MOST_BLOCKS = 32, 256
+_MEMORY = 0.7  # A mean needs no independent draws, so it thins only very slow chains.
 _WORK = 500_000  # A dear model gets fewer blocks: about this many over its cost.
 _CURVATURE_BLOCKS = 8
 
 
 class Scores(NamedTuple):
-    """Each row's score, and whether its error is still many times too large."""
+    """Each row's score, whether its chains disagree, and whether its error stayed large."""
 
     values: np.ndarray
-    doubtful: np.ndarray
+    stuck: np.ndarray
+    noisy: np.ndarray
 
 
 def estimate_scores(rows: Conditioned, tolerance: float) -> Scores:
     """Draws are added until each column's error is within `tolerance` of its scores' size."""
     joint, params = rows.joint, as_float(rows.params)
-    values, doubtful = np.empty(rows.x.shape), np.zeros(len(rows.x), bool)
+    result = Scores(np.empty(rows.x.shape), *np.zeros((2, len(rows.x)), bool))
     for places, x in rows.batches():
-        count = places.stop - places.start
-        if not joint.size:
-            values[places] = np.asarray(_exact_scores(joint, params, x))[:count]
+        if joint.size:
+            found = _sampled_scores(rows.warm(places, x, _MEMORY), tolerance)
+        else:
+            found = Scores(
+                np.asarray(_exact_scores(joint, params, x)), *np.zeros((2, len(x)), bool)
+            )
+        for whole, part in zip(result, found, strict=True):
+            whole[places] = part[: places.stop - places.start]
+    return result
+
+
+def _sampled_scores(chains: RowChains, tolerance: float) -> Scores:
+    joint, moments = chains.joint, Agreement()
+    for blocks in range(
+        1, int(np.clip(_WORK // (joint.cost * chains.thinning), *_MOST_BLOCKS)) + 1
+    ):
+        arguments = chains.params, chains.x, chains.advance(), chains.bend
+        moments.add(np.asarray(_score_draws(joint, chains.engine.frame, *arguments)))
+        error, size = moments.error, np.sqrt(_usual(moments.mean**2))
+        # At a mode the score vanishes, and the spread of its draws gives the only scale.
+        allowed = tolerance * np.maximum(size, np.sqrt(_usual(moments.within)) / 4)
+        apart = (error > 5 * allowed).any(1) & (moments.r_hat > 1.1 + 2 / blocks)
+        if apart.any() and blocks < _PATIENCE:
             continue
-        chains, moments = rows.warm(places, x), Agreement()
-        for _ in range(int(np.clip(_WORK // (joint.cost * chains.thinning), *_MOST_BLOCKS))):
-            arguments = params, x, chains.advance(), chains.bend
-            moments.add(np.asarray(_score_draws(joint, chains.engine.frame, *arguments)))
-            # At a mode the score vanishes, and the spread of its draws gives the only scale.
-            allowed = tolerance * np.sqrt(
-                np.maximum(_usual(moments.mean**2), _usual(moments.within) / 16)
-            )
-            large = (moments.error > 5 * np.maximum(allowed, tolerance * np.abs(moments.mean))).any(
-                1
-            )
-            # More draws do not help chains that stay apart.
-            stuck = large & (moments.r_hat > 1.5) & (moments.blocks >= _PATIENCE)
-            if moments.blocks >= _LEAST_BLOCKS and (
-                stuck.all()
-                or not (large > stuck).any()
-                and not (_usual(moments.error[~stuck] ** 2) > allowed**2).any()
-            ):
-                break
-        values[places], doubtful[places] = moments.mean[:count], large[:count]
-    return Scores(values, doubtful)
+        # Few rows estimate their own error poorly, so they are not trusted with an early stop.
+        enough = blocks * tolerance >= 0.08
+        if apart.all() or (enough and not ((error[~apart] ** 2).mean(0) > allowed**2).any()):
+            break
+    noisy = (error > 20 * tolerance * np.maximum(size, np.abs(moments.mean))).any(1)
+    # A few rows do not show how large scores usually are.
+    return Scores(moments.mean, apart, noisy & ~apart & (len(np.unique(chains.x, axis=0)) > 3))
 
 
 def _usual(squares: np.ndarray) -> np.ndarray:
@@ -80,12 +90,12 @@ def objective_terms(rows: Conditioned) -> np.ndarray:
     return terms.swapaxes(0, 1)
 
 
-@jax.jit
+@compiled
 def _exact_scores(joint: Joint, params: Params, x: Array) -> Array:
     return jax.vmap(lambda x: ExactMarginal(joint, params, x).score())(x)
 
 
-@partial(jax.jit, static_argnames="moving")
+@partial(compiled, static="moving")
 def _score_draws(
     joint: Joint, moving: bool, params: Params, x: Array, draws: Draws, bend: Array
 ) -> Array:
@@ -95,7 +105,7 @@ def _score_draws(
     )(x, draws)
 
 
-@partial(jax.jit, static_argnames="moving")
+@partial(compiled, static="moving")
 def _terms(
     joint: Joint, moving: bool, params: Params, x: Array, draws: Draws | None, bend: Array
 ) -> Array:

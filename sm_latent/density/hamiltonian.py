@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._compiling import compiled
 from sm_latent._staging import as_float
 
 
@@ -125,7 +126,7 @@ def metropolis(
     return old.swap(rng.random(chance.shape) < chance, new), chance
 
 
-@jax.jit
+@compiled
 def _leapfrog(
     path: Path, start: Any, momentum: Array, beta: Array, root: Array, size: Array, steps: Array
 ) -> tuple[Particles, Array]:

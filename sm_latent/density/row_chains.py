@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._compiling import compiled
 from sm_latent._staging import as_float, random_key, stage
 from sm_latent.evaluation import Sampler
 from sm_latent.evaluation.sampler import r_hat
@@ -21,7 +22,7 @@ from sm_latent.posterior.frame import Frame
 BLOCK = 16  # Draws of each chain in one compiled call.
 _FEW_ROWS, _MANY_ROWS = 32, 256  # With only two sizes of batch, calls share compiled programs.
 _BATCH_NUMBERS = 1 << 25
-_WARM_UP = 16
+_WARM_UP = 4
 _TUNING_BLOCKS = 8
 _MAX_THINNING = 8
 
@@ -54,10 +55,12 @@ class Conditioned:
             rows = self.x[start : start + size]
             yield slice(start, start + len(rows)), np.resize(rows, (size, rows.shape[1]))
 
-    def warm(self, places: slice, x: np.ndarray) -> "RowChains":
-        """The warmed chains of one batch."""
+    def warm(self, places: slice, x: np.ndarray, memory: float = 0.35) -> "RowChains":
+        """The warmed chains of one batch, thinned to a correlation of about `memory` or less."""
         engine = replace(self.engine or HMC(), chains=self.chains, draws=1)
-        return RowChains(self.joint, self.params, engine, x, (self.seed, places.start))
+        chains = RowChains(self.joint, self.params, engine, x, (self.seed, places.start))
+        chains.tune(memory)
+        return chains
 
 
 class RowChains:
@@ -74,7 +77,6 @@ class RowChains:
         self.frame, epsilon, self.trusted = jax.device_get(draws)
         self._epsilon, self.bend = epsilon[:, :, -1], sampler.tuning.bend
         self._step_size, self.thinning = np.full(len(x), sampler.tuning.step_size), 1
-        self._tune()
 
     def advance(self) -> Draws:
         """The next `BLOCK` draws of each chain. Their `acceptance` and `diverging` are kept."""
@@ -106,7 +108,7 @@ class RowChains:
         self._epsilon = np.where(stranded[..., None], 0, self._epsilon)
         return bool(stranded.any())
 
-    def _tune(self) -> None:
+    def tune(self, most_memory: float) -> None:
         """Shorten the steps of rows that reject many, and thin until draws are worth keeping."""
         for _ in range(_TUNING_BLOCKS):
             epsilon = np.asarray(self.advance().epsilon)
@@ -116,7 +118,7 @@ class RowChains:
             self._step_size = self._step_size * np.exp(-2 * np.maximum(shortfall - 0.05, 0))
             jumps = (np.diff(epsilon, axis=2) ** 2).mean((1, 2))
             memory = 1 - (jumps / (2 * epsilon.var(2).mean(1) + 1e-12)).mean(0).min()
-            if memory > 0.35 and self.thinning < _MAX_THINNING:
+            if memory > most_memory and self.thinning < _MAX_THINNING:
                 self.thinning *= 2
             elif shortfall.max() < 0.3:
                 return
@@ -158,7 +160,7 @@ class Agreement:
         return r_hat(between, self.within).max(1)
 
 
-@jax.jit
+@compiled
 def _depths(
     joint: Joint, params: Params, x: Array, frame: Frame, epsilon: Array, bend: Array
 ) -> Array:
@@ -170,7 +172,7 @@ def _depths(
     return jax.vmap(row)(x, frame, epsilon)
 
 
-@partial(jax.jit, static_argnames="engine")
+@partial(compiled, static="engine")
 def _run(
     joint: Joint,
     engine: Engine,

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
+from sm_latent._compiling import compiled
 from sm_latent._staging import as_float, evaluate, random_key, static
 from sm_latent.density.hamiltonian import Path, identity_root
 from sm_latent.density.quadrature import TOLERANCE, Grid
@@ -95,7 +96,7 @@ def log_marginals(rows: Conditioned, *, quadrature: bool) -> Marginals:
     return result
 
 
-@jax.jit
+@compiled
 def _exact(joint: Joint, params: Params, x: Array) -> Array:
     return jax.vmap(lambda x: joint(params, x, x[:0], x[:0]))(x)
 

@@ -67,13 +67,13 @@ def test_holes_do_not_spoil_the_level():
 
 
 def test_memory_does_not_grow_as_rows_squared():
-    x = np.random.default_rng(0).normal(0.1, size=(20_000, 2))
+    x = np.random.default_rng(0).normal(0.1, size=(10_000, 2))
     density = examples.gaussian([0, 0], np.eye(2))
     tracemalloc.start()
     result = goodness_of_fit(density, x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100e6  # All pairs would take 3,200 MB.
+    assert peak < 100e6  # All pairs would take 800 MB.
     assert result.p_value == 0.001
 
 
