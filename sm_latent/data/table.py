@@ -1,7 +1,7 @@
 """Arrays and data frames as checked rows of numbers."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,9 +75,9 @@ class Table:
     def take(self, positions: np.ndarray) -> "Table":
         return replace(self, kept=positions if self.kept is None else self.kept[positions])
 
-    def sample(self) -> "Table":
+    def sample(self, share: float = 1.0) -> "Table":
         """A copy in memory of all rows or, of a large table, of a fixed random subset."""
-        limit = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // self.layout.width, 1000))
+        limit = math.ceil(share * min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // self.layout.width, 1000)))
         table = self
         if len(self) > limit:
             table = self.take(np.sort(np.random.default_rng(0).choice(len(self), limit, False)))
@@ -93,16 +93,33 @@ class Table:
                 + complaint
             )
 
-    def for_fitting(self) -> "Table":
-        """The table without wholly empty rows, once it is known to hold something to learn."""
+    def checked(self, missing: bool) -> "Table":
+        """The table, once its values are known to be finite or, with `missing`, NaN."""
+        incomplete = False
+        for start, rows in self.chunks():
+            self.refuse(start, rows, np.isinf(rows), "which is not finite. Correct it or drop the row.")
+            holes = np.isnan(rows)
+            incomplete |= bool(holes.any())
+            if not missing:
+                advice = 'a missing value (NaN). Drop such rows, or fit with missing="marginalize".'
+                self.refuse(start, rows, holes, advice)
+        return replace(self, incomplete=incomplete)
+
+    def for_fitting(self, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> "Table":
+        """The table without wholly empty rows, once it is known to hold something to learn.
+
+        If it is one of several parts, `gather` gives a value from each.
+        """
         low, high, filled = np.full(self.layout.width, np.nan), np.nan, []
         for _, rows in self.chunks():
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
             filled.append(~np.isnan(rows).all(axis=1))
         kept = np.concatenate(filled)
+        lows, highs, counts = zip(*gather((low, high, kept.sum())), strict=True)
+        low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
         for column in np.flatnonzero(np.isnan(low)):
             raise DataError(f"The data's {self.layout.describe(column)} is empty. Leave it out.")
-        if kept.sum() < 2:
+        if sum(counts) < 2:
             raise DataError("The data have only one row. A fit needs one row per observation.")
         for column in np.flatnonzero(low == high):
             raise DataError(
@@ -114,6 +131,11 @@ class Table:
 
 def read_table(data: Any, like: Layout | None = None, *, missing: bool = False) -> Table:
     """Check `data`, and put its columns in the order of `like`. `missing` allows NaN."""
+    return parse_table(data, like).checked(missing)
+
+
+def parse_table(data: Any, like: Layout | None) -> Table:
+    """A table of the right shape, whose rows have not yet been read."""
     if isinstance(data, Mapping):
         data = pd.DataFrame(data)
     if isinstance(data, pd.Series):
@@ -132,16 +154,7 @@ def read_table(data: Any, like: Layout | None = None, *, missing: bool = False) 
                 f"model's columns have shape {like.shape}."
             )
         table = replace(table, layout=like)
-
-    incomplete = False
-    for start, rows in table.chunks():
-        table.refuse(start, rows, np.isinf(rows), "which is not finite. Correct it or drop the row.")
-        holes = np.isnan(rows)
-        incomplete |= bool(holes.any())
-        if not missing:
-            advice = 'a missing value (NaN). Drop such rows, or fit with missing="marginalize".'
-            table.refuse(start, rows, holes, advice)
-    return replace(table, incomplete=incomplete)
+    return table
 
 
 def _from_frame(frame: pd.DataFrame, like: Layout | None) -> Table:

@@ -13,18 +13,17 @@ from sm_latent._staging import as_float, random_key
 from sm_latent.data import Table
 from sm_latent.evaluation import problem as kernels
 from sm_latent.evaluation.devices import Devices
-from sm_latent.evaluation.problem import Batch, Problem, merge
-from sm_latent.evaluation.sampler import Sampler, r_hat
+from sm_latent.evaluation.problem import Batch, Problem, context_of, merge
+from sm_latent.evaluation.sampler import NOISY_EXTRA, Sampler, r_hat
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint
-from sm_latent.objectives import Context, Objective, Probe
+from sm_latent.objectives import Objective, Probe
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Draws, Health
 
 GROUPS = 4
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time.
 _WATCHED_ROWS = 2048
-_NOISY_EXTRA = 4  # Transitions with which chains catch up with a point that noise has moved.
 
 
 class Moments(NamedTuple):
@@ -63,10 +62,7 @@ class Evaluator:
         devices: Devices | None = None,
     ) -> None:
         self.bound, self.table, self.objective, self.seed = bound, table, objective, seed
-        origin = np.broadcast_to(bound.description.origin, bound.layout.width)
-        self.context = Context(
-            bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows())
-        )
+        self.context = context_of(bound, table)
         self.problem = problem = Problem.of(bound, self.context, objective, engine)
         self.devices = devices or Devices()
         self.order = np.random.default_rng(random_key(seed)).permutation(len(table))
@@ -82,7 +78,7 @@ class Evaluator:
         self.size = size or self.devices.round_up(batch_size(joint, engine, share, per_row, limit), GROUPS)
         self.sampler = None
         if joint.size:
-            least = _NOISY_EXTRA * objective._noisy
+            least = NOISY_EXTRA * objective._noisy
             self.sampler = Sampler(joint, problem.constrain, engine, len(table) * probes, least)
 
     @property

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from sm_latent._compiling import compiled
 from sm_latent._staging import Program, as_float, numbered_keys, random_key, stage, static
+from sm_latent.data import Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Marginal
@@ -43,6 +45,11 @@ def choose_engine(bound: BoundModel, given: Engine | None, objective: Objective,
             f"the engine has chains={given.chains}."
         )
     return given
+
+
+def context_of(bound: BoundModel, table: Table) -> Context:
+    origin = np.broadcast_to(bound.description.origin, bound.layout.width)
+    return Context(bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows()))
 
 
 class Batch(NamedTuple):

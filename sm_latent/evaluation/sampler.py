@@ -15,6 +15,8 @@ from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains, Draws, Health, Tuning, new_chains, new_tuning, visit
 
 STATE_BUDGET = 256 << 20  # Bytes. The chains of rows past it are warmed anew at each visit.
+WARM_UP = 8  # The fewest transitions that new chains discard, once they have settled.
+NOISY_EXTRA = 4  # Those with which chains catch up with a point that noise has moved.
 _MAX_EXTRA = 24
 
 
@@ -60,7 +62,7 @@ class Sampler:
         held = (slots >= 0) & (slots < self.capacity)
         chains = self._fetch(slots, key)
         cold = chains.fresh.any()
-        extra = max(warm_up, round(self.extra) if not cold else 4 * round(self.extra) + 4)
+        extra = max(warm_up, round(self.extra) if not cold else max(4 * round(self.extra), WARM_UP))
         x, chains = (x, chains) if place is None else place((x, chains))
         arguments = self.joint, self.constrain, self.engine, theta, x
         chains, tuning, draws, health = advance(*arguments, chains, self.tuning, key, np.int32(extra))

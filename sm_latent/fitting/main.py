@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from sm_latent.data import Table, read_table
+from sm_latent.data import Table
 from sm_latent.diagnostics.findings import before_fitting
 from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.evaluation import Evaluator, choose_engine, choose_objective
@@ -18,6 +18,7 @@ from sm_latent.fitting.restarts import Interrupted, best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.run import Run
 from sm_latent.fitting.searches import Status, choose_search
+from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.fitting.verdict import FATAL, after_fitting, at_edge, refuse_non_finite_start
 from sm_latent.frontends import bind
 from sm_latent.model import Params
@@ -81,14 +82,18 @@ def fit(
             require_count(name, count)
 
     hardware = Devices(devices)
-    given = read_table(data, missing=missing == "marginalize")
-    table = given.for_fitting()
-    bound = bind(model, table.sample(), transform)
-    bound.check(table)
+    given = own_rows(data, None, missing == "marginalize", hardware)
+    table = given.for_fitting(hardware.gather)
+    bound = bind(model, common_sample(table, hardware), transform)
+    with together(hardware):
+        bound.check(table)
     objective = choose_objective(bound, objective)
     engine = choose_engine(bound, posterior, objective, table.incomplete)
     evaluator = Evaluator(bound, table, objective, engine, seed, devices=hardware)
-    unseen = None if held_out is None else bound.read(held_out, missing=missing == "marginalize").sample()
+    unseen = None
+    if held_out is not None:
+        unseen = common_sample(own_rows(held_out, bound.layout, missing == "marginalize", hardware), hardware)
+        bound.check(unseen)
 
     start = bound.space.free(bound.restore(init, "init"))
     cost = Penalty.of(penalty, bound, start)
@@ -127,7 +132,7 @@ def fit(
         method=search.name,
         seed=seed,
         rows=evaluator.count,
-        empty_rows=len(given) - len(table),
+        empty_rows=int(hardware.total(len(given) - len(table))),
         averaged=0 if evaluator.exact else state.averaged,
         at_edge=at_edge(start, state, bound.space.bounded),
         penalty=cost,

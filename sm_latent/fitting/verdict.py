@@ -82,7 +82,7 @@ def chain_findings(evaluator: Evaluator) -> Iterator[Finding]:
     health = evaluator.last_health
     stuck = (r_hat(health.between, health.within).mean(1) > 1.5) | (health.within.min(1) == 0)
     share, diverging = evaluator.mean(stuck), evaluator.mean(health.diverging.mean(1))
-    if share > 0.02 or evaluator.sampler.tuning.step_size < 1e-3:
+    if share > 0.02 or evaluator.mean(np.ravel(evaluator.sampler.tuning.step_size)) < 1e-3:
         places = evaluator.last_places[np.flatnonzero(stuck)[:3] // evaluator.problem.probes_per_row]
         rows = evaluator.table.row_labels[evaluator.order[places]]
         yield Finding(

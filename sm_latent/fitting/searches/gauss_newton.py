@@ -16,7 +16,7 @@ from sm_latent.evaluation import Moments
 from sm_latent.fitting.penalty import minimise
 from sm_latent.fitting.searches.base import Search, State, Status, tail_average
 
-TOLERANCE = 0.15  # In standard errors. It doubles by the 200th averaged pass.
+TOLERANCE = 0.11  # In standard errors. It doubles by the 200th averaged pass.
 _EXACT_TOLERANCE = 1e-3
 _SECANTS = 20
 

@@ -1,0 +1,52 @@
+"""Reading a table so that each process touches only its own rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_latent.data import Layout, Table
+from sm_latent.data.table import parse_table
+from sm_latent.errors import DataError
+from sm_latent.evaluation.devices import Devices
+
+
+def own_rows(data: Any, like: Layout | None, missing: bool, devices: Devices) -> Table:
+    """This process's checked rows: all that it was given, or a block if all were given the same."""
+    with together(devices):
+        table = parse_table(data, like)
+    if devices.processes > 1:
+        marks = table.rows(np.linspace(0, len(table) - 1, 16).astype(int))
+        (length, first, names), *others = devices.gather((len(table), marks, np.array(table.layout.names)))
+        if any(not np.array_equal(names, other[2]) for other in others):
+            raise DataError("The processes' tables must have the same columns, in the same order.")
+        if all(length == n and np.array_equal(first, rows, equal_nan=True) for n, rows, _ in others):
+            ends = np.linspace(0, len(table), devices.processes + 1).astype(int)
+            table = table.take(np.arange(*ends[devices.index : devices.index + 2]))
+    with together(devices):
+        table = table.checked(missing)
+    return replace(table, incomplete=bool(devices.total(int(table.incomplete))))
+
+
+def common_sample(table: Table, devices: Devices) -> Table:
+    """`Table.sample` of all the processes' rows, the same in each."""
+    if devices.processes == 1:
+        return table.sample()
+    rows = devices.join(table.sample(len(table) / devices.total(len(table))).rows())
+    return Table(rows, table.layout, pd.RangeIndex(len(rows)), incomplete=table.incomplete).sample()
+
+
+@contextmanager
+def together(devices: Devices) -> Iterator[None]:
+    """Raise one process's `DataError` in all of them, so that none is left waiting."""
+    try:
+        yield
+    except DataError as error:
+        devices.gather(np.array(str(error)))
+        raise
+    for index, message in enumerate(devices.gather(np.array(""))):
+        if str(message):
+            raise DataError(f"In process {index}: {message}")
