@@ -62,7 +62,7 @@ class Chart:
     def __call__(self, position: Array) -> Array:
         size, u = self.joint.size, self._unshear(position, jnp)
         x, log_volume = self._columns(u[:, size:], jnp)
-        joint = jax.vmap(self.joint, (None, 0, 0, None))
+        joint: Any = jax.vmap(self.joint, (None, 0, 0, None))
         return joint(self.params, x, u[:, :size], self.bend[:size]) + log_volume
 
     def rows(self, position: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ class Escape(Exception):
 
 
 def explore(rng: np.random.Generator, chart: Chart, bound: BoundModel) -> tuple[Chart, Particles]:
-    """Chains settled from starts on and around the data, and again from far around what they found."""
+    """Chains settled from on and around the data, and again from far around what they found."""
     particles = _path(chart).place(_starts(rng, chart, bound))
     defined = np.isfinite(particles.target)
     if not defined.any():

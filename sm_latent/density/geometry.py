@@ -73,7 +73,8 @@ def find_clusters(
     position: np.ndarray, slope: np.ndarray, height: np.ndarray, most: int
 ) -> list[np.ndarray]:
     """The members of each well separated group, found by splitting in two again and again."""
-    waiting, done = [np.arange(len(position))], []
+    waiting = [np.arange(len(position))]
+    done: list[np.ndarray] = []
     while waiting and len(waiting) + len(done) < most:
         members = waiting.pop(0)
         side = _split(position[members], slope[members], height[members])

@@ -117,7 +117,7 @@ def to_arviz(draws: LatentDraws, row_labels: pd.Index) -> Any:
     if row_labels.is_unique and row_labels.nlevels == 1:
         coords["row"] = row_labels.to_numpy()
     variables: dict[str, Any] = {}
-    own_coords = {}
+    own_coords: dict[str, np.ndarray] = {}
     for name, values in draws.latents.items():
         label = name.replace("/", ".")  # ArviZ takes a slash for a group.
         while label in axes or label in variables:

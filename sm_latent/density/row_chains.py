@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -186,7 +187,7 @@ def _run(
     thinning: Array,
 ) -> tuple[Array, Array, Array]:
     """ε, the acceptance and whether it diverged, for each row, chain and draw."""
-    move = partial(move_chain, joint, engine, lambda x, u: joint(params, x, u, bend))
+    move: Any = partial(move_chain, joint, engine, lambda x, u: joint(params, x, u, bend))
 
     def chain(
         step_size: Array, x: Array, frame: Frame, key: Array, start: Array
@@ -202,7 +203,7 @@ def _run(
             state = jax.lax.fori_loop(0, thinning, step, (epsilon, 0 * step_size, np.False_))
             return state[0], state
 
-        return jax.lax.scan(draw, start, np.arange(BLOCK))[1]
+        return jax.lax.scan(draw, start, jnp.arange(BLOCK))[1]
 
     keys = jax.random.split(key, epsilon.shape[:2])
     return jax.vmap(jax.vmap(chain, (None, None, None, 0, 0)))(step_size, x, frame, keys, epsilon)  # type: ignore[return-value]

@@ -1,7 +1,7 @@
 """log p̃(x) for each row: exact, by quadrature, or by annealed importance sampling."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class _Posteriors:
 
     def __call__(self, position: Array) -> Array:
         u = self.mean[:, None] + position @ self.root.swapaxes(1, 2)
-        joint = jax.vmap(jax.vmap(self.joint, (None, None, 0, None)), (None, 0, 0, None))
+        joint: Any = jax.vmap(jax.vmap(self.joint, (None, None, 0, None)), (None, 0, 0, None))
         return joint(self.params, self.x, u, self.bend) + self.offset[:, None]
 
 

@@ -22,12 +22,12 @@ class Distance(NamedTuple):
 
 
 def distances(a: np.ndarray, b: np.ndarray, bins: Any = None) -> dict[str, Distance]:
-    """The `"l1"` and `"sup"` distances between flat rows. A projection skips rows with NaN in it."""
+    """The `"l1"` and `"sup"` distances between flat rows. Each projection skips its own holes."""
     width, worst = a.shape[1], dict.fromkeys(("l1", "sup"), Distance(-np.inf, ()))
     settings = _per_column(bins, width)
     for group in _projections(width, bool(np.isnan(a).any() or np.isnan(b).any())):
         default = _default_count(len(a), len(b), len(group[0]))
-        rules = [default if one is None else one for one in settings]
+        rules: list[Any] = [default if one is None else one for one in settings]
         counts = [len(rule) + 1 if np.ndim(rule) else int(rule) for rule in rules]
         if (cells := math.prod(sorted(counts)[-len(group[0]) :])) > MAX_CELLS:
             raise ModelError(

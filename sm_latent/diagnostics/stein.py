@@ -71,7 +71,7 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
     rng = np.random.default_rng(random_key(seed, 2))
     features = _features(rng, Columns.measure(rows, bound.columns.support), rows, scores)
     groups = np.array_split(rng.permutation(len(rows)), -(-len(rows) // GROUP_ROWS))
-    sums = sum(_signed_sums(rng, features.take(group)) for group in groups)
+    sums = np.sum([_signed_sums(rng, features.take(group)) for group in groups], axis=0)
     statistics = sums / sum(len(group) * (len(group) - 1) / 2 for group in groups)
     return GoodnessOfFit(
         float(statistics[0]), float(np.mean(statistics >= statistics[0])), len(rows)
