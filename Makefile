@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXPERIMENTS := demo pollution equivalence checkerboard digits missing imputation experts \
+	coverage stein_calibration engines scaling
+
+.PHONY: test demo lint figures benchmark
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile
+
+demo: .venv/installed
+	$(BIN)/python -m experiments.demo
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+figures: .venv/installed
+	set -e; for name in $(EXPERIMENTS); do $(BIN)/python -m experiments.$$name; done
+
+benchmark: .venv/installed
+	$(BIN)/pip install --quiet -e ".[benchmark]"
+	$(BIN)/python -m experiments.benchmark
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[dev,experiments]"
+	touch $@
