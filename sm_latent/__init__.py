@@ -9,7 +9,7 @@ from sm_latent.diagnostics.compare import compare
 from sm_latent.diagnostics.stein import goodness_of_fit
 from sm_latent.diagnostics.total_variation import total_variation
 from sm_latent.errors import DataError, FitWarning, ModelError
-from sm_latent.fitting import L1, Fit, Stepper, choose_sigma, fit, l1_path, value_and_grad
+from sm_latent.fitting import L1, Fit, Stepper, choose_sigma, fit, l1_path, load, value_and_grad
 from sm_latent.frontends import Model
 from sm_latent.model import Latent
 from sm_latent.objectives import (
@@ -48,8 +48,9 @@ __all__ = [
     "families",
     "fit",
     "goodness_of_fit",
-    "total_variation",
     "l1_path",
+    "load",
+    "total_variation",
     "value_and_grad",
 ]
 

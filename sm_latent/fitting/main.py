@@ -17,8 +17,9 @@ from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.restarts import Interrupted, best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.run import Run
-from sm_latent.fitting.searches import Status, choose_search
+from sm_latent.fitting.searches import State, Status, choose_search
 from sm_latent.fitting.sharing import common_sample, own_rows, together
+from sm_latent.fitting.storage import Checkpoint
 from sm_latent.fitting.verdict import FATAL, after_fitting, at_edge, refuse_non_finite_start
 from sm_latent.frontends import bind
 from sm_latent.model import Params
@@ -109,36 +110,46 @@ def fit(
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
     limit, runs = max_steps or search.max_steps, np.zeros((0, 2))
     run = Run(search, search.start(theta, evaluator.count), limit, _beside(evaluator, unseen), report)
+    count = restarts or (bound.model._restarts if init is None else 1)
+    empty_rows = int(hardware.total(len(given) - len(table)))
+
+    def judge(state: State) -> Record:
+        verdict = after_fitting(evaluator, start, state)
+        return Record(
+            theta=state.theta,
+            converged=not any(finding.name in FATAL for finding in verdict),
+            findings=findings + verdict,
+            history=run.table(state.steps),
+            objective=objective,
+            engine=engine,
+            method=search.name,
+            seed=seed,
+            rows=evaluator.count,
+            empty_rows=empty_rows,
+            averaged=0 if evaluator.exact else state.averaged,
+            at_edge=at_edge(start, state, bound.space.bounded),
+            penalty=cost,
+            restarts=runs,
+            held_out=unseen,
+        )
+
+    keeper = Checkpoint(checkpoint, run, count, judge)
     try:
-        if (count := restarts or (bound.model._restarts if init is None else 1)) > 1:
+        if (resumed := keeper.resume()) is not None:
+            runs = resumed
+        elif count > 1:
             theta, runs = best_of(search, theta, count, limit, seed, progress)
             run.state = search.start(theta, evaluator.count)
-        state = run.finish(progress)
+        state = run.finish(progress, keeper.between_steps)
     except Interrupted as interruption:
         state = replace(interruption.args[0], status=Status.INTERRUPTED)
     if state.status == Status.NOT_FINITE:
         refuse_non_finite_start(bound, table, start)
 
-    verdict = after_fitting(evaluator, start, state)
-    for finding in verdict:
+    record = judge(state)
+    keeper.write(record)
+    for finding in record.findings[len(findings) :]:
         warn(finding.message)
-    record = Record(
-        theta=state.theta,
-        converged=not any(finding.name in FATAL for finding in verdict),
-        findings=findings + verdict,
-        history=run.table(state.steps),
-        objective=objective,
-        engine=engine,
-        method=search.name,
-        seed=seed,
-        rows=evaluator.count,
-        empty_rows=int(hardware.total(len(given) - len(table))),
-        averaged=0 if evaluator.exact else state.averaged,
-        at_edge=at_edge(start, state, bound.space.bounded),
-        penalty=cost,
-        restarts=runs,
-        held_out=unseen,
-    )
     return Fit(bound, record)
 
 

@@ -1,0 +1,93 @@
+"""Numbers by which a model is recognised, in any precision and under any version of JAX."""
+
+from dataclasses import is_dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._staging import evaluate
+from sm_latent.data.support import elementwise
+from sm_latent.frontends import BoundModel
+from sm_latent.model import Params
+from sm_latent.model.latents import is_binary, is_half_line
+
+_POINTS = 12
+Signature = dict[str, Any]
+
+
+def sign(bound: BoundModel, params: Params) -> Signature:
+    """The log joint and the supports, at some training rows and random values of the latents."""
+    rng, model = np.random.default_rng(0), bound.flattened
+    x = bound.typical_rows(np.linspace(0, len(bound.sample) - 1, _POINTS).astype(int))
+    u = rng.normal(size=(_POINTS, len(model.where(is_half_line))))
+    h = rng.choice(bound.discrete.states, _POINTS).astype(float)
+    h += bound.discrete.units * rng.integers(2, size=h.shape)
+
+    def latents(params: Params, x: Array, u: Array, h: Array) -> dict[str, Array]:
+        return model.trace(params, x, u, jnp.ones_like(u), h)[1]
+
+    with jax.enable_x64(True):
+        values = evaluate(jax.vmap(latents, (None, 0, 0, 0)), params, x, u, h)
+    points = {"rows": bound.units.decode(x), "latents": values}
+    return {"family": _family(bound), **points, **_measure(bound, params, points)}
+
+
+def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | None:
+    """How this model differs from the one that was signed, if it does."""
+    if signature["family"] and signature["family"] == _family(bound):
+        return None  # Its latents are its own business, and a release may rescale them.
+    theirs = {name: value.shape[1:] for name, value in signature["latents"].items()}
+    ours = {name: latent.shape for name, latent in bound.description.latents.items()}
+    if ours != theirs:
+        return f"its latents have the shapes {ours}, and the saved ones {theirs}"
+    found = _measure(bound, params, signature)
+    if not _close(found["support"], signature["support"]):
+        return "the support of its columns differs"
+    for name, ends in signature["latent_support"].items():
+        if not _close(found["latent_support"].get(name, np.nan), ends):
+            return f"the support of its latent {name!r} differs"
+    # A constant added to the log joint changes nothing.
+    now, then = found["log_joint"], signature["log_joint"]
+    if (np.isfinite(now) != (finite := np.isfinite(then))).any():
+        return "its log joint is finite at other points"
+    gaps, size = now[finite] - then[finite], np.abs(then[finite])
+    if finite.any():
+        gaps = np.abs(gaps - gaps[size.argmin()])
+        if (gaps > 1e-4 * (1 + size + size.min())).any():
+            return f"its log joint differs by up to {gaps.max():.3g} at the saved parameters"
+    return None
+
+
+def _family(bound: BoundModel) -> str | None:
+    model = bound.model
+    ours = is_dataclass(model) and type(model).__module__.startswith("sm_latent.")
+    return repr(model) if ours else None
+
+
+def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
+    def at(params: Params, x: Array, values: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        ends = {}
+
+        def latent(name: str, support: Any) -> Array:
+            base = elementwise(support)
+            sides = getattr(base, "lower_bound", -np.inf), getattr(base, "upper_bound", np.inf)
+            kind = float(support.is_discrete)
+            ends[name] = jnp.stack([jnp.asarray(one, float).mean() for one in (*sides, kind)])
+            discrete_type = bound.flattened.binary_type if is_binary(support) else int
+            return values[name].astype(discrete_type if support.is_discrete else float)
+
+        return sum(map(jnp.asarray, bound.description.terms(params, x, latent).values())), ends  # type: ignore[return-value]
+
+    with jax.enable_x64(True):
+        x = bound.units.encode(points["rows"])
+        values, ends = evaluate(jax.vmap(at, (None, 0, 0)), params, x, points["latents"])
+    support, origin = bound.columns.support, bound.description.origin
+    columns = np.stack([support.lower + origin, support.upper + origin, support.circular])
+    return {"log_joint": values.astype(float), "support": columns, "latent_support": ends}
+
+
+def _close(first: Any, second: Any) -> bool:
+    return np.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
