@@ -42,8 +42,11 @@ def test_separated_modes_get_their_weights():
         units = np.linalg.solve(params["W"], (x - params["b"]).T).T > 0.5
         return np.eye(8)[units @ [1, 2, 4]]
 
-    draws, exact = examples.rbm(params).sample(8000), closed_forms.rbm_simulate(params, 100_000)
-    assert_same_means(states(draws), states(exact))
+    # The rarest mode holds 0.03% of the mass, so its count needs an exact test.
+    counts = states(examples.rbm(params).sample(40_000)).sum(0).astype(int)
+    shares = states(closed_forms.rbm_simulate(params, 2_000_000)).mean(0)
+    for count, share in zip(counts, shares, strict=True):
+        assert stats.binomtest(count, 40_000, share).pvalue > 1e-5
 
 
 def test_a_needle_is_found_from_the_data():
