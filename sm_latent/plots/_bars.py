@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from sm_latent.density import Density
 from sm_latent.diagnostics.total_variation import total_variation as distance
-from sm_latent.errors import DataError, require_count
+from sm_latent.errors import DataError, ModelError, require_count
 from sm_latent.plots._rows import labelled
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
 
@@ -43,6 +43,8 @@ def repeated_distances(
         choices = np.array([rng.choice(len(pool), (2, rows), False) for _ in range(repeats)])
     pool = bound.units.decode(bound.units.encode(pool))  # Puts angles on the model's own turn.
     draws = rng.permutation(learned.sample(rows * repeats, seed=2 * seed + 1))
+    if np.isnan(draws).any():
+        raise ModelError("The learned density could not be sampled, so it has no distance.")
     distances = [
         [distance(first, other, kind=kind) for other in (second, drawn)]
         for (first, second), drawn in zip(

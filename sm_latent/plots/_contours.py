@@ -16,7 +16,7 @@ from sm_latent.plots._rows import labelled
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
 
 _CELLS = 64
-_DRAWS = 10_000
+_DRAWS = 40_000
 
 
 def contours(
@@ -31,8 +31,9 @@ def contours(
     """The smallest regions that hold each of `masses`, under `learned` and under `true`.
 
     `true` is another `Density`, or rows of data. `columns` picks two, by label or by position.
-    Densities of two columns are evaluated on a grid. Otherwise both sides are samples under the
-    same smoothing, which stays within the support and wraps around the circle.
+    Densities of two columns and no continuous latents are evaluated on a grid. Otherwise both
+    sides are samples under the same smoothing, which stays within the support and wraps around
+    the circle.
     """
     if not isinstance(learned, Density):
         raise ModelError(f"`learned` must be a Fit or a Density, not {type(learned).__name__}.")
@@ -47,10 +48,13 @@ def contours(
     pooled = np.concatenate(list(samples.values()))
     sides = [_Side.of(learned, column, pooled[:, i]) for i, column in enumerate(pair)]
     fewest = min(map(len, samples.values()))
+    on_grid = layout.width == 2 and all(
+        isinstance(one, Density) and not one._bound.flattened.continuous for one in sources.values()
+    )
 
     ax, handles = axes(ax), []
     for name, source in sources.items():
-        if layout.width == 2 and "data" not in sources:
+        if on_grid:
             height = _evaluated(learned, source, sides, pair, seed)
         else:
             height = _smoothed(samples[name], sides, fewest)
@@ -112,7 +116,7 @@ def _pairs(learned: Density, source: Any, pair: list[int], seed: int) -> np.ndar
     rows = bound.units.decode(bound.units.encode(bound.read(source, missing=True).rows()))[:, pair]
     rows = rows[~np.isnan(rows).any(axis=1)]
     if len(rows) < 2:
-        raise DataError("Contours need rows in which both columns are present.")
+        raise DataError("Contours need rows in which both columns are present, or valid draws.")
     return rows
 
 
