@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -113,8 +112,6 @@ class RowChains:
         """Shorten the steps of rows that reject many, and thin until draws are worth keeping."""
         for _ in range(_TUNING_BLOCKS):
             epsilon = np.asarray(self.advance().epsilon)
-            if self._rescue():
-                continue
             shortfall = self.engine.target_acceptance - self.acceptance.mean((1, 2))
             self._step_size = self._step_size * np.exp(-2 * np.maximum(shortfall - 0.05, 0))
             jumps = (np.diff(epsilon, axis=2) ** 2).mean((1, 2))
@@ -159,18 +156,6 @@ class Agreement:
         """The worst R-hat of each row."""
         between = self.error**2 * self._sums.shape[2] - self.within / (self.blocks * BLOCK)
         return r_hat(between, self.within).max(1)
-
-
-@compiled
-def _depths(
-    joint: Joint, params: Params, x: Array, frame: Frame, epsilon: Array, bend: Array
-) -> Array:
-    def row(x: Array, frame: Frame, epsilon: Array) -> Array:
-        points = jnp.vstack([frame.mean, frame.position(epsilon)])
-        heights = jax.vmap(lambda u: joint(params, x, u, bend))(points)
-        return heights[0] - heights[1:]
-
-    return jax.vmap(row)(x, frame, epsilon)
 
 
 @partial(compiled, static="engine")

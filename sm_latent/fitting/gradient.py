@@ -19,7 +19,7 @@ from sm_latent.model.parameters import flatten, in_double, unflatten
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 
-_WARM_UP = 100
+_WARM_UP = 60
 
 
 def value_and_grad(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from sm_latent._staging import float_type
@@ -38,7 +39,8 @@ class Run:
     def finish(self, progress: bool, between_steps: Callable[["Run"], None] = lambda _: None) -> State:
         """Go on until the search ends. After Ctrl-C, the result holds the progress so far."""
         latest = self.state
-        with tqdm(desc=self.search.name, initial=latest.steps, unit=" steps", disable=not progress) as bar:
+        # The matrices are small, and BLAS threads that wait for work would starve the compiled code.
+        with threadpool_limits(1, "blas"), tqdm(desc=self.search.name, initial=latest.steps, unit=" steps", disable=not progress) as bar:
 
             def report(state: State) -> None:
                 nonlocal latest

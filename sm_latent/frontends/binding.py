@@ -88,7 +88,8 @@ class BoundModel:
             outside = (x < lower) | (x > upper)
             if outside.any():
                 column = np.argwhere(outside)[0, 1]
-                low, high = self.units.decode(np.stack([support.lower, support.upper]))[:, column]
+                with np.errstate(invalid="ignore"):  # Angles have no ends.
+                    low, high = self.units.decode(np.stack([support.lower, support.upper]))[:, column]
                 complaint = f"outside the support [{low:g}, {high:g}]. Correct one or the other."
                 table.refuse(start, rows, outside, complaint)
 

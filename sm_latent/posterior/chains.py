@@ -209,14 +209,17 @@ def _jump(
 ) -> Array:
     """A Metropolis step whose proposal is a mixture of centred normals, mostly wide ones.
 
-    It carries chains between nearby modes, and rescues one that is stranded in a tail.
+    It carries chains between nearby modes. One that is stranded so far below the proposal that a
+    stationary chain would never be there always jumps.
     """
     scale = _JUMP_SCALES.astype(noise.dtype) @ (np.arange(3) == (noise[0] > np.array([-0.43, 0.43])).sum())
     pair = jnp.stack([epsilon, scale * noise[3:]])
     radii = (pair**2).sum(1, keepdims=True)
     proposal = jax.nn.logsumexp(-radii / (2 * _JUMP_SCALES**2) - joint.size * np.log(_JUMP_SCALES), 1)
-    old, new = jax.vmap(log_density)(pair) - proposal
-    accepted = jnp.isfinite(new) & ~(old - new > (noise[1:3] ** 2).sum() / 2)
+    heights = jax.vmap(log_density)(pair)
+    old, new = heights - proposal
+    stranded = heights[1] - heights[0] > 30 + 5 * joint.size
+    accepted = jnp.isfinite(new) & (stranded | ~(old - new > (noise[1:3] ** 2).sum() / 2))
     if any(joint.periodic):
         accepted &= (jnp.abs(frame.stretch(pair)) * np.array(joint.periodic) <= np.pi).all()
     return jnp.where(accepted, pair[1], epsilon)

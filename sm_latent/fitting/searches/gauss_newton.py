@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sm_latent.evaluation import Moments
-from sm_latent.fitting.penalty import minimise
 from sm_latent.fitting.searches.base import Search, State, Status, tail_average
+from sm_latent.fitting.searches.quadratic import inverse_of, minimise_quadratic, with_secants
 
 TOLERANCE = 0.11  # In standard errors. It doubles by the 200th averaged pass.
 _EXACT_TOLERANCE = 1e-3
@@ -109,11 +109,11 @@ class GaussNewton(Search):
             state = self._learn(state, new, old)
         if not np.isfinite(state.radius):
             state = replace(state, radius=np.sqrt(np.abs(new.losses).mean()) / 2)
-        errors = np.sqrt(np.diag(_inverse(metric, 0 * scales)) * sizes.error / len(scales))
+        errors = np.sqrt(np.diag(inverse_of(metric, 0 * scales)) * sizes.error / len(scales))
         state = replace(state, anchor=state.trial, seen=[np.asarray(part) for part in new], errors=errors)
 
         left = self._distance_left(state, state.anchor, new.gradient, metric)
-        curved = _with_secants(metric, state.secants)
+        curved = with_secants(metric, state.secants)
         ahead = self._step(state, state.anchor, new.gradient, curved, state.radius)
         state = replace(state, theta=state.anchor, trial=ahead, averaged=new.count)
         if state.sample < state.rows:
@@ -149,7 +149,7 @@ class GaussNewton(Search):
 
     def _sizes(self, state: _State, new: Moments, old: Moments | None) -> _Sizes:
         """Two visits to the same rows tell Monte Carlo noise from the variation between rows."""
-        inverse = _inverse(state.metric, 1e-4 * state.scales)
+        inverse = inverse_of(state.metric, 1e-4 * state.scales)
         total, noise = (inverse * new.covariance).sum(), 0.0
         if old is not None and not self.evaluator.exact:
             changes = _changes(new.gradients, old.gradients)
@@ -177,7 +177,7 @@ class GaussNewton(Search):
         return replace(state, radius=radius, secants=secants)
 
     def _distance_left(self, state: _State, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray) -> float:
-        step = self._solve(theta, gradient, metric) - theta
+        step = minimise_quadratic(self.penalty, theta, gradient, metric) - theta
         return float(step @ metric @ step)
 
     def _step(self, state: _State, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray, radius: float) -> np.ndarray:
@@ -185,7 +185,7 @@ class GaussNewton(Search):
         bounded, extra = self.evaluator.bound.space.bounded, np.zeros(len(theta))
         damping = 0.0
         for _ in range(100):
-            ahead = self._solve(theta, gradient, metric + np.diag(damping * state.scales + extra))
+            ahead = minimise_quadratic(self.penalty, theta, gradient, metric + np.diag(damping * state.scales + extra))
             far = bounded & (np.abs(ahead - theta) > 1)
             if _length(ahead - theta, state.scales) > radius:
                 damping = max(2.5 * damping, 1e-4)
@@ -195,18 +195,6 @@ class GaussNewton(Search):
                 return ahead
         return theta
 
-    def _solve(self, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray) -> np.ndarray:
-        """The minimiser of the quadratic model plus the L1 part of the penalty."""
-        unit = np.diag(metric) ** -0.5
-        if not self.penalty.weights.any():
-            return theta - unit * np.linalg.solve(metric * unit * unit[:, None], unit * gradient)
-
-        def model(point: np.ndarray) -> tuple[float, np.ndarray]:
-            pull = metric @ (point - theta)
-            return (gradient + pull / 2) @ (point - theta), gradient + pull
-
-        return minimise(model, theta, self.penalty.weights, unit, 300)
-
 
 def _changes(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     return new[: len(old)] - old
@@ -214,22 +202,3 @@ def _changes(new: np.ndarray, old: np.ndarray) -> np.ndarray:
 
 def _length(step: np.ndarray, scales: np.ndarray) -> float:
     return float(np.sqrt(step**2 @ scales))
-
-
-def _inverse(matrix: np.ndarray, ridge: np.ndarray) -> np.ndarray:
-    unit = (np.diag(matrix) + ridge) ** -0.5
-    return np.linalg.inv((matrix + np.diag(ridge)) * unit * unit[:, None]) * unit * unit[:, None]
-
-
-def _with_secants(metric: np.ndarray, secants: np.ndarray) -> np.ndarray:
-    """M after a BFGS update for each secant, with Powell's damping to keep it positive."""
-    curved = metric
-    for step, change in secants:
-        expected = curved @ step
-        predicted, observed = step @ expected, step @ change
-        if observed < 0.2 * predicted:
-            share = 0.8 * predicted / (predicted - observed)
-            change = share * change + (1 - share) * expected
-        if predicted > 0:
-            curved = curved + np.outer(change, change) / (step @ change) - np.outer(expected, expected) / predicted
-    return curved + np.diag(1e-9 * np.diag(metric))

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from sm_latent._staging import float_type
-from sm_latent.fitting.penalty import minimise
 from sm_latent.fitting.searches.base import Search, State, Status
 from sm_latent.fitting.searches.first_order import gradient_is_noise, improvement_is_negligible
 
@@ -73,7 +72,7 @@ class LimitedMemory(_Exact):
             return replace(state, steps=state.steps + 1, status=Status.NOT_FINITE)
         spread = np.sqrt(_pooled(latest["variance"], self.evaluator.bound.space.owners))
         leg = min(max(_LEG, state.steps // 2), steps_left)
-        theta = minimise(objective, state.theta, weights, spread**-0.5, leg, took)
+        theta = _minimise(objective, state.theta, weights, spread**-0.5, leg, took)
         after = objective(theta)[0] + weights @ np.abs(theta)
 
         gradient = self.penalty.steepest(theta, latest["gradient"])
@@ -92,3 +91,44 @@ def _pooled(variance: np.ndarray, owners: np.ndarray) -> np.ndarray:
     _, groups = np.unique(owners, return_inverse=True)
     means = np.bincount(groups, variance) / np.bincount(groups)
     return np.where(means > 0, means, 1)[groups]
+
+
+def _minimise(
+    function: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    start: np.ndarray,
+    weights: np.ndarray,
+    unit: np.ndarray,
+    steps: int,
+    callback: Callable[[np.ndarray], None],
+) -> np.ndarray:
+    """L-BFGS-B on `function` + `weights` · |θ|, with θ in multiples of `unit`.
+
+    A penalised entry is the difference of two non-negative ones, which the bounds hold at zero.
+    """
+    from scipy.optimize import Bounds, minimize
+
+    sparse, size = weights > 0, len(start)
+
+    def join(parts: np.ndarray) -> np.ndarray:
+        theta = parts[:size].copy()
+        theta[sparse] -= parts[size:]
+        return theta * unit
+
+    costs = np.concatenate([weights * unit, (weights * unit)[sparse]])
+
+    def split(parts: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = function(join(parts))
+        return value + costs @ parts, np.concatenate([gradient * unit, -(gradient * unit)[sparse]]) + costs
+
+    scaled = start / unit
+    parts = np.concatenate([np.where(sparse, scaled.clip(0), scaled), (-scaled[sparse]).clip(0)])
+    result = minimize(
+        split,
+        parts,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=Bounds(np.where(costs > 0, 0, -np.inf), np.inf),
+        callback=lambda parts: callback(join(parts)),
+        options={"maxiter": steps, "maxcor": 20, "ftol": 0, "gtol": 1e-10},
+    )
+    return join(result.x)
