@@ -1,8 +1,8 @@
 """An overcomplete product of Student-t experts on 8×8 patches of scikit-image's photographs.
 
-It is fitted twice with the same start and optimiser: by MCMC over its Gamma latents, and with those integrated
-out by hand. Both are scored by the exact objective on held-out patches. The model is that of
-Welling, Hinton and Osindero (2003).
+It is fitted twice with the same start and optimiser: by MCMC over its Gamma latents, and with
+those integrated out by hand. Both are scored by the exact objective on held-out patches. The model
+is that of Welling, Hinton and Osindero (2003).
 """
 
 import time

@@ -70,6 +70,7 @@ def main() -> None:
         ax.scatter(*test[list(columns)].to_numpy().T, s=8, color="0.4")
         plots.contours(fit, columns=columns, ax=ax)
         ax.set_title("The fit, and the held-out days")
+        ax.autoscale()
     plots.total_variation(distances, ax=bars)
     bars.set_title(f"Worst projection, samples of {HELD_OUT // 2} rows")
     ranking.errorbar(table.mean(), table.columns, xerr=gains.sem(), fmt="o", capsize=4)

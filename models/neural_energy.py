@@ -24,7 +24,7 @@ def log_density(params, x, _):
 
 
 def weight_decay(params):
-    return 2e-4 * sum((weights**2).sum() for weights in params["network"].values())
+    return 5e-3 * sum((weights**2).sum() for weights in params["network"].values())
 
 
 def network(rng):

@@ -24,7 +24,7 @@ def log_joint(params, x, latents):
 
 
 def weight_decay(params):
-    return 1e-3 * sum((weights**2).sum() for weights in params["network"].values())
+    return 5e-3 * sum((weights**2).sum() for weights in params["network"].values())
 
 
 network = {
