@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -58,7 +58,8 @@ def contours(
             height = _evaluated(learned, source, sides, pair, seed)
         else:
             height = _smoothed(samples[name], sides, fewest)
-        colour, style = (GREEN, "dashed") if name == "learned" else (BLUE, "solid")
+        colour = GREEN if name == "learned" else BLUE
+        style: Literal["dashed", "solid"] = "dashed" if name == "learned" else "solid"
         points, levels = [side.centres for side in sides], _levels(height, masses)
         ax.contour(*points, height.T, levels, colors=colour, linestyles=style)
         handles.append(Line2D([], [], color=colour, linestyle=style, label=name))

@@ -29,7 +29,7 @@ def graph(fit: Any, *, threshold: float = 0.0, ax: Axes | None = None) -> Axes:
     widths = 0.4 + 4 * np.abs(edges) / np.abs(edges).max(initial=0)
     colours = [BLUE if edge > 0 else ORANGE for edge in edges]
     ax.add_collection(LineCollection(list(nodes[ends]), linewidths=widths, colors=colours))
-    ax.scatter(*nodes.T, s=70, facecolor="white", edgecolor="black", zorder=3)
+    ax.scatter(nodes[:, 0], nodes[:, 1], s=70, facecolor="white", edgecolor="black", zorder=3)
     options = verbatim(adjacency.columns)
     for label, (x, y) in zip(adjacency.columns, nodes, strict=True):
         side = "center" if abs(x) < 0.2 else "left" if x > 0 else "right"

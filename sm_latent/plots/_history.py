@@ -36,7 +36,7 @@ def history(
         raise ModelError(f"This fit did not measure {quantity!r}. Exact fits run no sampler.")
 
     ax = axes(ax)
-    lines = [(quantity, "training", BLUE)]
+    lines: list[tuple[str, str, str]] = [(quantity, "training", BLUE)]
     if quantity == "objective" and "held_out" in table and table["held_out"].notna().any():
         lines.append(("held_out", "held out", ORANGE))
     for column, label, colour in lines:
