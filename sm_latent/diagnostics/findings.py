@@ -46,7 +46,9 @@ def hard_edges(bound: BoundModel, height: float = 1.0) -> Iterator[Finding]:
             least, near, inner, low, high = np.quantile(sign * values, [0, 0.03, 0.15, 0.25, 0.75])
             central = height * (1 + 2.5 / np.sqrt(0.15 * len(values))) * 0.5
             piled = 0.15 * (high - low) >= central * (inner - least)
-            if piled and 0.03 * (high - low) >= central / 2 * (near - least):
+            # Separate modes widen the quartiles, so the edge must also be level in itself.
+            level = 0.03 * (inner - near) >= 0.4 * 0.12 * (near - least)
+            if piled and level and 0.03 * (high - low) >= central / 2 * (near - least):
                 edges.append(f"the {word} value of {bound.layout.describe(column)}")
     if edges:
         more = f" and {len(edges) - 3} more" if len(edges) > 3 else ""
