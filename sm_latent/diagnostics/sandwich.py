@@ -15,7 +15,7 @@ from sm_latent.diagnostics.replicates import Replicates, cross_moment, mean_squa
 
 _TARGET = 0.02  # The relative Monte Carlo error of a standard error, from each of V and H.
 _ROW_VISITS = 400_000  # The budget for each of them,
-_MOST_REPEATS = 128  # and the most passes over a small table.
+_MOST_REPEATS = 512  # and the most passes over a small table.
 _CONFIRMING_VISITS = 16  # A direction is called flat only once noise is averaged this far.
 
 

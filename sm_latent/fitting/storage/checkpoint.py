@@ -64,7 +64,8 @@ class Checkpoint:
         """
         if self._path is None:
             return None
-        snapshots, outcome, refusal = [], None, None
+        snapshots: list[Snapshot] = []
+        outcome, refusal = None, None
         try:
             if container.writable(self._path).exists():
                 snapshots, outcome = self._read(self._path)

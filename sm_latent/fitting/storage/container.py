@@ -28,10 +28,11 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
     with h5netcdf.File(buffer, "w") as file:
         file.attrs["format"], file.attrs["format_version"] = FORMAT, VERSION
         file.attrs["manifest"], file.attrs["sha256"] = manifest, _digest(manifest, arrays)
-        for length in sorted({length for array in arrays.values() for length in array.shape}):
-            file.dimensions[f"n{length}"] = length
         for name, array in arrays.items():
-            file.create_variable(name, tuple(f"n{n}" for n in array.shape), array.dtype, array)
+            axes = {f"axis{axis}_{length}": length for axis, length in enumerate(array.shape)}
+            for axis in sorted(axes.keys() - file.dimensions.keys()):
+                file.dimensions[axis] = axes[axis]
+            file.create_variable(name, tuple(axes), array.dtype, array)
 
     target = writable(path)
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")

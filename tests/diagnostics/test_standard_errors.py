@@ -1,0 +1,184 @@
+"""Standard errors against sandwiches that are worked out by hand or by finite differences."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.distributions import constraints
+
+import sm_latent as sml
+from tests import closed_forms as exact
+from tests.example_models import LINEAR, fit, gaussian, linear
+
+ROWS = 500
+SKEWED = np.random.default_rng(0).gumbel(size=(ROWS, 2)) * [1, 2]
+X = exact.linear_simulate(LINEAR, ROWS, 0)
+ERROR_OF_MEAN = SKEWED.std(0, ddof=1) / np.sqrt(ROWS)
+
+
+def error_of_scale(x, noise=0.0):
+    """A Gaussian's scale is the root of the second moment, plus the variance of any noise."""
+    squares = (x - x.mean(0)) ** 2
+    return squares.std(0, ddof=1) / (2 * np.sqrt(len(x) * (squares.mean(0) + noise**2)))
+
+
+def centred_on(centre, start, **options):
+    """A unit Gaussian whose mean is a function of the parameters."""
+    return sml.Model.from_log_joint(
+        lambda p, x, z: -((x - centre(p)) ** 2).sum() / 2, start, **options
+    )
+
+
+def linear_sandwich(result):
+    """The standard errors of (W, sigma), from the closed form of each row's loss."""
+
+    def losses(v):
+        marginal = exact.linear_marginal({"W": v[:2, None], "sigma": v[2]}, X)
+        return (marginal.score**2 / 2 + marginal.curvature).sum(1)
+
+    def slopes(function, v):
+        return np.array([function(v + h) - function(v - h) for h in 1e-4 * np.eye(3)]) / 2e-4
+
+    at = np.append(result.params["W"], result.params["sigma"])
+    hessian = slopes(lambda v: slopes(losses, v).mean(1), at)
+    return np.linalg.solve(hessian, slopes(losses, at)).std(1, ddof=1) / np.sqrt(ROWS)
+
+
+def test_a_wrong_model_gets_the_errors_of_its_moments():
+    result = fit(gaussian, SKEWED)
+    errors = result.standard_errors
+    np.testing.assert_allclose(errors["mean"], ERROR_OF_MEAN, rtol=2e-3)
+    np.testing.assert_allclose(errors["scale"], error_of_scale(SKEWED), rtol=2e-3)
+    assert (errors["scale"] > 1.2 * result.params["scale"] / np.sqrt(2 * ROWS)).all()
+
+    table = result.summary(0.9)
+    assert list(table.index) == ["mean[0]", "mean[1]", "scale[0]", "scale[1]"]
+    np.testing.assert_allclose(table.upper - table.estimate, 1.64485 * table.standard_error, 1e-4)
+    assert (table.monte_carlo_error == 0).all()
+    between_means = result.covariance().loc["mean[0]", "mean[1]"]
+    assert between_means == pytest.approx(np.cov(SKEWED.T)[0, 1] / ROWS, rel=0.02)
+    with pytest.raises(sml.ModelError, match="`level`"):
+        result.summary(95)
+
+
+@pytest.mark.parametrize("objective", [sml.Denoising(0.5), sml.ParzenExplicit(0.5)])
+def test_added_noise_does_not_inflate_the_errors(objective):
+    table = fit(gaussian, SKEWED, objective=objective).summary()
+    expected = np.append(ERROR_OF_MEAN, error_of_scale(SKEWED, 0.5))
+    # Three times the Monte Carlo error that is aimed for.
+    np.testing.assert_allclose(table.standard_error, expected, rtol=0.08)
+    misses = table.estimate.to_numpy()[2:] - np.sqrt(SKEWED.var(0) + 0.25)
+    assert (np.abs(misses) < 5 * table.monte_carlo_error.to_numpy()[2:]).all()
+    assert (table.monte_carlo_error < table.standard_error / 2).all()
+
+
+def test_noisy_chains_do_not_inflate_the_errors():
+    """Without the moving frame, one visit's gradient is mostly noise."""
+    result = fit(linear, X)
+    expected = linear_sandwich(result)
+    noisy = replace(result._record, engine=sml.HMC(draws=8, frame=False), averaged=ROWS)
+    table = sml.Fit(result._bound, noisy).summary()
+    np.testing.assert_allclose(table.standard_error, expected, rtol=0.1)
+    assert (table.monte_carlo_error > 0.7 * table.standard_error).any()
+
+
+def test_a_smooth_penalty_enters_the_hessian():
+    result = fit(centred_on(lambda p: p["m"], {"m": np.zeros(2)}), SKEWED, penalty=ridge)
+    np.testing.assert_allclose(result.standard_errors["m"], ERROR_OF_MEAN / 2, rtol=2e-3)
+
+
+def ridge(params):
+    return (params["m"] ** 2).sum() / 2
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_unidentified_parameters_are_named_and_the_rest_keep_their_errors(unit):
+    start = {"a": unit, "b": 0.5, "c": 0.1 / unit, "unused": 1.0}
+    unit = np.array([unit])
+    model = centred_on(lambda p: jnp.append(p["a"] * p["b"] / unit, p["c"] * unit), start)
+    with pytest.warns(sml.FitWarning, match="a, b, unused: .*do not identify"):
+        table = fit(model, SKEWED).summary()
+    assert table.drop("c").drop(columns=["estimate", "note"]).isna().all(axis=None)
+    assert (table.note.drop("c") == "not identified").all()
+    assert table.standard_error["c"] == pytest.approx(ERROR_OF_MEAN[1] / unit[0], rel=2e-3)
+
+
+def test_a_latent_scale_is_seen_to_be_unidentified_through_the_noise():
+    def stretched(x):
+        W = numpyro.param("W", np.array([0.5, -0.1]))
+        spread = numpyro.param("spread", 1.0, constraint=constraints.positive)
+        sigma = numpyro.param("sigma", 1.0, constraint=constraints.positive)
+        z = numpyro.sample("z", dist.Normal(0, spread))
+        numpyro.sample("x", dist.Normal(W * z, sigma).to_event(1), obs=x)
+
+    result = fit(stretched, X)
+    with pytest.warns(sml.FitWarning, match="do not identify"):
+        errors = result.standard_errors
+    assert np.isnan([*errors["W"], errors["spread"]]).all()
+    assert errors["sigma"] == pytest.approx(linear_sandwich(fit(linear, X))[2], rel=0.08)
+
+
+def test_an_l1_penalty_leaves_its_parameters_without_errors():
+    model = centred_on(lambda p: jnp.append(p["a"], p["b"]), {"a": 0.1, "b": 0.1})
+    with pytest.warns(sml.FitWarning, match="L1"):
+        table = fit(model, SKEWED, penalty=sml.L1(0.1, "a")).summary()
+    assert table.note["a"] == "L1 penalty"
+    assert np.isnan(table.standard_error["a"])
+    assert table.standard_error["b"] == pytest.approx(ERROR_OF_MEAN[1], rel=2e-3)
+
+
+def test_a_parameter_at_its_edge_has_no_error():
+    options = {"constraints": {"a": constraints.positive}}
+    model = centred_on(lambda p: jnp.append(-p["a"], p["b"]), {"a": 1.0, "b": 0.1}, **options)
+    with pytest.warns(sml.FitWarning, match="edge"):
+        result = fit(model, SKEWED)
+    with pytest.warns(sml.FitWarning, match="No standard errors for a: .*edge"):
+        errors = result.standard_errors
+    assert np.isnan(errors["a"])
+    assert errors["b"] == pytest.approx(ERROR_OF_MEAN[1], rel=2e-3)
+
+
+def test_a_maximum_of_the_objective_has_no_error():
+    model = centred_on(lambda p: jnp.append(p["a"] ** 2, p["b"]), {"a": 1.0, "b": 0.1})
+    result = fit(model, SKEWED)
+    at_the_top = replace(result._record, theta=result._record.theta * [0.01, 1])
+    with pytest.warns(sml.FitWarning, match="no minimum"):
+        table = sml.Fit(result._bound, at_the_top).summary()
+    assert table.note["a"] == "no clear curvature"
+    assert np.isnan(table.standard_error["a"])
+
+
+def test_the_delta_method_through_a_constraint():
+    """With unit variances, the correlation's error is that of the same number left free."""
+
+    def log_joint(r, x):
+        return -(x @ x - 2 * r * x[0] * x[1]) / (2 * (1 - r**2))
+
+    matrix = sml.Model.from_log_joint(
+        lambda p, x, z: log_joint(p["R"][0, 1], x),
+        {"R": np.eye(2)},
+        constraints={"R": constraints.corr_matrix},
+    )
+    number = sml.Model.from_log_joint(lambda p, x, z: log_joint(p["r"], x), {"r": -0.5})
+    table = fit(matrix, X / X.std(0)).summary()
+    error = fit(number, X / X.std(0)).standard_errors["r"]
+    np.testing.assert_allclose(table.standard_error, [0, error, error, 0], rtol=5e-3)
+    assert table.note.str.contains("fixed").tolist() == [True, False, False, True]
+
+
+def test_an_unfinished_fit_says_that_its_errors_do_not_hold():
+    with pytest.warns(sml.FitWarning):
+        result = fit(gaussian, SKEWED, max_steps=4)
+    with pytest.warns(sml.FitWarning, match="did not converge"):
+        assert (result.summary().note != "").all()
+
+
+def test_too_many_parameters_are_refused():
+    model = centred_on(lambda p: p["m"].mean(), {"m": np.zeros(501)})
+    result = fit(model, SKEWED)
+    with pytest.raises(sml.ModelError, match="limited to 500"):
+        result.summary()
+    assert "501 values" in str(result)
