@@ -36,7 +36,8 @@ _WHY = {
 def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list[Finding]:
     space, status = evaluator.bound.space, Status(state.status)
     moved = np.where(space.bounded, state.theta - start, 0)
-    collapsing = status not in (Status.CONVERGED, Status.INTERRUPTED) and sharpness(evaluator, state.loss) > 1e5
+    settled = status == Status.CONVERGED and not at_edge(start, state, space.bounded).any()
+    collapsing = not settled and status != Status.INTERRUPTED and sharpness(evaluator, state.loss) > 1e5
     if status == Status.COLLAPSED or collapsing:
         named = f" ({_names(space.owners[np.abs(moved) > 4])})" if (np.abs(moved) > 4).any() else ""
         message = (
