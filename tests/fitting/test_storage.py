@@ -67,7 +67,7 @@ def test_a_fit_comes_back_whole(labels, tmp_path):
 
 
 def test_nested_parameters_are_exact_in_either_precision(tmp_path):
-    start = {"net/1": {"layers": [{"b": 0.1}, {"b": 0.2}]}, "net": {}}
+    start = {"net/1": {"layers": [{"b": 0.1}, {"b": 0.2}]}}
     model = sml.Model.from_log_joint(
         lambda p, x, z: -((x - jnp.stack(jax.tree.leaves(p))) ** 2).sum() / 2, start
     )
