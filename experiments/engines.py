@@ -24,8 +24,13 @@ def measure(columns: int, latents: int, engine: sml.Engine) -> dict[str, float]:
     params = truth(columns, latents)
     x = exact.rectified_simulate(params, ROWS, 0)
     model = sml.families.RectifiedGaussian(latents, mean=False, noise="shared")
-    gradients = [sml.value_and_grad(model, params, x, posterior=engine, seed=seed)[1] for seed in range(REPEATS)]
-    variance = sum(np.var([one[name] for one in gradients], axis=0, ddof=1).sum() for name in params)
+    gradients = [
+        sml.value_and_grad(model, params, x, posterior=engine, seed=seed)[1]
+        for seed in range(REPEATS)
+    ]
+    variance = sum(
+        np.var([one[name] for one in gradients], axis=0, ddof=1).sum() for name in params
+    )
 
     stepper = sml.Stepper(model, x, posterior=engine, optimizer=optax.sgd(0.0), batch_size=ROWS)
     walk = jax.jit(lambda state: jax.lax.scan(lambda s, _: stepper.step(s), state, length=STEPS)[0])

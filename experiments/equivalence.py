@@ -56,7 +56,9 @@ def bias_and_variance(rng: np.random.Generator, rows: int) -> np.ndarray:
     tables, found = mixture_rows(rng, DATA_SETS, rows), []
     for sigma in SIGMAS:
         objective = sml.Denoising(sigma) if sigma else sml.Implicit()
-        fits = [sml.fit(model, x, objective=objective, max_steps=150, progress=False) for x in tables]
+        fits = [
+            sml.fit(model, x, objective=objective, max_steps=150, progress=False) for x in tables
+        ]
         scores = np.array([fit.score(points) for fit in fits])
         variance = scores.var(0, ddof=1).mean()
         bias = ((scores.mean(0) - truth) ** 2).mean() - variance / DATA_SETS
@@ -72,7 +74,9 @@ def main() -> None:
     found = curves(rng, steps)
     for (name, values), style in zip(found.items(), ("-", "o", "x", "+"), strict=True):
         left.plot(steps, values, style, label=name, fillstyle="none", markersize=9)
-    left.set(title="Four objectives, one curve", xlabel="multiple of W", ylabel="objective less its mean")
+    left.set(
+        title="Four objectives, one curve", xlabel="multiple of W", ylabel="objective less its mean"
+    )
     left.legend()
     gap = np.ptp(list(found.values()), axis=0).max() / np.ptp(found["Denoising"])
     numbers: dict = {"largest_gap_as_share_of_range": gap, "sigma": SIGMAS, "data_sets": DATA_SETS}
@@ -82,9 +86,18 @@ def main() -> None:
         ax.plot(SIGMAS, bias + variance, "k-o", label="mean squared error")
         ax.plot(SIGMAS, np.where(bias > 0, bias, np.nan), "--s", label="squared bias")
         ax.plot(SIGMAS, variance, ":^", label="variance")
-        ax.set(title=f"{rows:,} rows", xlabel="σ (0 is Implicit)", ylabel="error of the score", yscale="log")
+        ax.set(
+            title=f"{rows:,} rows",
+            xlabel="σ (0 is Implicit)",
+            ylabel="error of the score",
+            yscale="log",
+        )
         ax.legend()
-        numbers[f"{rows} rows"] = {"squared_bias": bias, "variance": variance, "converged": converged}
+        numbers[f"{rows} rows"] = {
+            "squared_bias": bias,
+            "variance": variance,
+            "converged": converged,
+        }
     save("equivalence", figure, numbers)
 
 

@@ -34,7 +34,9 @@ def theirs(holed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return IterativeImputer(min_value=0, max_iter=50).fit_transform(holed), draws
 
 
-def judge(x: np.ndarray, hidden: np.ndarray, mean: np.ndarray, draws: np.ndarray) -> dict[str, float]:
+def judge(
+    x: np.ndarray, hidden: np.ndarray, mean: np.ndarray, draws: np.ndarray
+) -> dict[str, float]:
     low, high = np.quantile(draws, [0.05, 0.95], axis=0)
     return {
         "root mean squared error": np.sqrt((((mean - x) / x.std(0))[hidden] ** 2).mean()),
@@ -64,7 +66,11 @@ def main() -> None:
         ax.margins(0.2)
     axes[1].axvline(0.9, color="0.5", linestyle=":")
     said = {str(one.message).split(". ")[0] for one in caught if one.category is sml.FitWarning}
-    save("imputation", figure, table.groupby("method").mean().to_dict("index") | {"warnings": sorted(said)})
+    save(
+        "imputation",
+        figure,
+        table.groupby("method").mean().to_dict("index") | {"warnings": sorted(said)},
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ def simulate(rng: np.random.Generator) -> np.ndarray:
 def error(x: np.ndarray) -> float:
     """NaN if the table is refused."""
     try:
-        fit = sml.fit(sml.families.TruncatedGaussianGraph(), x, missing="marginalize", progress=False)
+        fit = sml.fit(
+            sml.families.TruncatedGaussianGraph(), x, missing="marginalize", progress=False
+        )
     except sml.DataError:
         return np.nan
     estimate = fit.params["edges"] + np.diag(fit.params["diagonal"])

@@ -41,13 +41,20 @@ def measure(path: Path, latents: int) -> dict:
     warnings.simplefilter("ignore", sml.FitWarning)
     x, compiling = np.load(path, mmap_mode="r"), []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: "/compile/" in event and compiling.append((time.perf_counter(), seconds))
+        lambda event, seconds, **_: (
+            "/compile/" in event and compiling.append((time.perf_counter(), seconds))
+        )
     )
     start = time.perf_counter()
-    fit = sml.fit(sml.families.RectifiedGaussian(latents, mean=False, noise="shared"), x, progress=False)
+    fit = sml.fit(
+        sml.families.RectifiedGaussian(latents, mean=False, noise="shared"), x, progress=False
+    )
     total = time.perf_counter() - start
     ticks = start + np.arange(0, total, 0.005)  # Compilations overlap, so their union is measured.
-    busy = 0.005 * np.any([(end - seconds <= ticks) & (ticks < end) for end, seconds in compiling], 0).sum()
+    busy = (
+        0.005
+        * np.any([(end - seconds <= ticks) & (ticks < end) for end, seconds in compiling], 0).sum()
+    )
     return {
         "seconds": total - busy,
         "compiling_seconds": busy,
@@ -60,7 +67,10 @@ def measure(path: Path, latents: int) -> dict:
 
 def run(rows: int, columns: int, latents: int) -> dict:
     model = truth(columns, latents)
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
         np.save(path := Path(folder, "rows.npy"), exact.rectified_simulate(model, rows, 0))
         result = pool.submit(measure, path, latents).result()
     params = result.pop("params")
@@ -73,7 +83,9 @@ def run(rows: int, columns: int, latents: int) -> dict:
 def main() -> None:
     results = {name: [run(*size) for size in sizes] for name, sizes in SWEEPS.items()}
     figure = new_figure(11, 5.5)
-    for (times, memory), (name, runs) in zip(figure.subplots(2, 3, sharex="col").T, results.items(), strict=True):
+    for (times, memory), (name, runs) in zip(
+        figure.subplots(2, 3, sharex="col").T, results.items(), strict=True
+    ):
         sizes = [one[name] for one in runs]
         fixed = ", ".join(f"{runs[0][other]:,} {other}" for other in SWEEPS if other != name)
         times.loglog(sizes, [one["seconds"] for one in runs], "-o", label="fitting")
@@ -85,7 +97,11 @@ def main() -> None:
         memory.set_xticks(sizes, [f"{size:,}" for size in sizes])
         memory.set_xticks([], minor=True)
     *_, small, large = results["rows"]
-    save("scaling", figure, {"time_of_1e6_over_1e5_rows": large["seconds"] / small["seconds"], **results})
+    save(
+        "scaling",
+        figure,
+        {"time_of_1e6_over_1e5_rows": large["seconds"] / small["seconds"], **results},
+    )
 
 
 if __name__ == "__main__":

@@ -17,13 +17,11 @@ class Dependence(IntEnum):
 
 
 _KINKS = frozenset(
-    "abs argmax argmin ceil clamp cummax cummin floor ge gt le lt max min reduce_max reduce_min "
-    "reduce_window_max reduce_window_min rem round sign sort top_k".split()
+    ["abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt", "max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "rem", "round", "sign", "sort", "top_k"]
 )
 # Smooth functions that use the operations above for numerical safety.
 _SMOOTH = frozenset(
-    "_logsumexp_impl _softmax log_ndtr log_sigmoid log_softmax logaddexp logsumexp softmax "
-    "softplus xlog1py xlogy".split()
+    ["_logsumexp_impl", "_softmax", "log_ndtr", "log_sigmoid", "log_softmax", "logaddexp", "logsumexp", "softmax", "softplus", "xlog1py", "xlogy"]
 )
 
 
@@ -31,7 +29,9 @@ def dependence(function: Callable[..., Any], *args: Any, on: Sequence[int]) -> A
     """The `Dependence` of each result of `function` on the arguments at the positions `on`."""
     traced, results = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
     levels = [
-        Dependence(position in on) for position, arg in enumerate(args) for _ in jax.tree.leaves(arg)
+        Dependence(position in on)
+        for position, arg in enumerate(args)
+        for _ in jax.tree.leaves(arg)
     ]
     return jax.tree.unflatten(jax.tree.structure(results), _propagate(traced.jaxpr, levels))
 
@@ -40,7 +40,9 @@ def _propagate(jaxpr: Any, inputs: list[Dependence]) -> list[Dependence]:
     levels = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def level(var: Any) -> Dependence:
-        return Dependence.NONE if isinstance(var, core.Literal) else levels.get(var, Dependence.NONE)
+        return (
+            Dependence.NONE if isinstance(var, core.Literal) else levels.get(var, Dependence.NONE)
+        )
 
     for eqn in jaxpr.eqns:
         results = _through(eqn, [level(var) for var in eqn.invars])

@@ -122,7 +122,9 @@ def _fingerprint(jaxpr: Any) -> Hashable:
 def _summarise(value: Any) -> Hashable:
     """An operation's setting, in a form that is equal between two traces of the same code."""
     if hasattr(value, "eqns"):
-        return _fingerprint(getattr(value, "jaxpr", value)), _summarise(getattr(value, "consts", ()))
+        return _fingerprint(getattr(value, "jaxpr", value)), _summarise(
+            getattr(value, "consts", ())
+        )
     if isinstance(value, np.ndarray | jax.Array):
         return str(value.dtype), value.shape, np.asarray(value).tobytes()
     if isinstance(value, dict):

@@ -58,7 +58,9 @@ def flat(value, gradient):
 
 def z_scores(model, params, data, exact, repeats=10, **options):
     """How many standard errors the mean of `value_and_grad` lies from `exact`, and their size."""
-    runs = [flat(*sml.value_and_grad(model, params, data, seed=s, **options)) for s in range(repeats)]
+    runs = [
+        flat(*sml.value_and_grad(model, params, data, seed=s, **options)) for s in range(repeats)
+    ]
     error = np.std(runs, axis=0, ddof=1) / np.sqrt(repeats) + 2e-4 * np.abs(exact).max()
     return np.abs(np.mean(runs, axis=0) - exact) / error, error
 

@@ -58,7 +58,9 @@ class Support:
             return cls.of(constraints.real if given is None else given, layout.shape, "`support`")
         if len(given) != layout.width:
             raise ModelError(f"`support` has {len(given)} entries for {layout.width} columns.")
-        parts = [cls.of(one, (), f"The support of {layout.describe(i)}") for i, one in enumerate(given)]
+        parts = [
+            cls.of(one, (), f"The support of {layout.describe(i)}") for i, one in enumerate(given)
+        ]
         return cls(*map(np.concatenate, zip(*[vars(part).values() for part in parts], strict=True)))
 
     @classmethod
@@ -73,7 +75,9 @@ class Support:
         circular = is_circular(constraint)
         try:
             lower, upper = (
-                np.broadcast_to(far if end is None or circular else end, shape).astype(float).ravel()
+                np.broadcast_to(far if end is None or circular else end, shape)
+                .astype(float)
+                .ravel()
                 for end, far in zip(ends, (-np.inf, np.inf), strict=True)
             )
         except ValueError as error:

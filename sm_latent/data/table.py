@@ -97,7 +97,9 @@ class Table:
         """The table, once its values are known to be finite or, with `missing`, NaN."""
         incomplete = False
         for start, rows in self.chunks():
-            self.refuse(start, rows, np.isinf(rows), "which is not finite. Correct it or drop the row.")
+            self.refuse(
+                start, rows, np.isinf(rows), "which is not finite. Correct it or drop the row."
+            )
             holes = np.isnan(rows)
             incomplete |= bool(holes.any())
             if not missing:
@@ -148,7 +150,10 @@ def parse_table(data: Any, like: Layout | None) -> Table:
     if len(table) == 0 or table.layout.width == 0:
         raise DataError(f"The data have no {'columns' if len(table) else 'rows'}.")
     if like is not None:
-        if table.layout.shape not in (like.shape, (like.width,)) and table.layout.width * like.width > 1:
+        if (
+            table.layout.shape not in (like.shape, (like.width,))
+            and table.layout.width * like.width > 1
+        ):
             raise DataError(
                 f"The data have the wrong width: rows of shape {table.layout.shape}, where the "
                 f"model's columns have shape {like.shape}."

@@ -17,7 +17,9 @@ def transform_names(transform: Any, layout: Layout) -> list[str | None]:
     if isinstance(transform, Mapping):
         names = layout.select(transform, None, "transform")
     else:
-        names = list(transform) if isinstance(transform, list | tuple) else [transform] * layout.width
+        names = (
+            list(transform) if isinstance(transform, list | tuple) else [transform] * layout.width
+        )
     if len(names) != layout.width or any(name not in _TRANSFORMS for name in names):
         raise ModelError(f"`transform` takes one of {_TRANSFORMS} a column, not {transform!r}.")
     return names

@@ -78,12 +78,16 @@ def kinks(bound: BoundModel) -> Iterator[Finding]:
         return model.trace(params, x, u, jnp.ones_like(u), jnp.asarray(state))[0]
 
     u = np.zeros(sum(np.prod(shape, dtype=int) for shape in model.continuous.values()))
-    levels = dependence(terms, *as_float((bound.description.params, bound.columns.centre, u)), on=(1,))
+    levels = dependence(
+        terms, *as_float((bound.description.params, bound.columns.centre, u)), on=(1,)
+    )
     suspects = [name for name, level in levels.items() if level == Dependence.KINKED]
     if not suspects:
         return
 
-    def worst_jump(params: Params, u: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
+    def worst_jump(
+        params: Params, u: Array, start: Array, end: Array
+    ) -> tuple[Array, Array, Array]:
         """The largest change of slope that curvature does not explain, and the cell it is in."""
         step = (end - start) / _GRID
         points = start + jnp.arange(_GRID + 1)[:, None] * step

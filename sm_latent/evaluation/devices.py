@@ -20,7 +20,9 @@ class Devices:
         self.local, self.processes, self.index = max(len(own), 1), max(len(owners), 1), 0
         self.sharding = NamedSharding(Mesh(own, "rows"), PartitionSpec("rows")) if own else None
         if chosen and (not own or self.processes not in (1, jax.process_count())):
-            raise ModelError("`devices` must hold devices of this process alone, or of every process.")
+            raise ModelError(
+                "`devices` must hold devices of this process alone, or of every process."
+            )
         if self.processes > 1:
             self.index = jax.process_index()
 
@@ -65,7 +67,11 @@ def _resolve(given: int | Sequence[Any] | Mesh | None) -> list[Any]:
         return list(given.devices.flat)
     if isinstance(given, int) and 1 <= given <= jax.device_count():
         return jax.devices()[:given]
-    if isinstance(given, list | tuple) and given and all(isinstance(one, jax.Device) for one in given):
+    if (
+        isinstance(given, list | tuple)
+        and given
+        and all(isinstance(one, jax.Device) for one in given)
+    ):
         return list(given)
     raise ModelError(
         f"`devices` must be a list of JAX devices, a Mesh, or a count of at most "

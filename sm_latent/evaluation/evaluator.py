@@ -38,7 +38,9 @@ class Moments(NamedTuple):
     gradients: np.ndarray
 
 
-def batch_size(joint: Joint, engine: Engine, rows: int, numbers_per_row: int = 0, limit: int = 512) -> int:
+def batch_size(
+    joint: Joint, engine: Engine, rows: int, numbers_per_row: int = 0, limit: int = 512
+) -> int:
     """Rows in a batch: as many as fit a memory budget, in equal batches of a round size."""
     points = engine.chains * engine.draws + 2 * min(joint.size, 48) if joint.size else 1
     most = max(min(_BATCH_NUMBERS // (points * joint.cost + numbers_per_row), limit), 1)
@@ -72,10 +74,14 @@ class Evaluator:
 
         joint, probes = problem.joint, problem.probes_per_row
         passes = bound.layout.width if objective._needs_curvature and not objective._random else 1
-        per_row = len(bound.space.owners) // 16 + joint.cost * passes * (not joint.uniform_curvature or not joint.size)
+        per_row = len(bound.space.owners) // 16 + joint.cost * passes * (
+            not joint.uniform_curvature or not joint.size
+        )
         limit = (512 if joint.size or objective._random else 4096) * self.devices.local
         share = -(-self.count // self.devices.processes)
-        self.size = size or self.devices.round_up(batch_size(joint, engine, share, per_row, limit), GROUPS)
+        self.size = size or self.devices.round_up(
+            batch_size(joint, engine, share, per_row, limit), GROUPS
+        )
         self.sampler = None
         if joint.size:
             least = NOISY_EXTRA * objective._noisy
@@ -95,17 +101,25 @@ class Evaluator:
         """This process's places among the first `count` rows."""
         return np.arange(-(-len(self.table) * min(count, self.count) // self.count))
 
-    def batches(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> Iterator[tuple[Batch, int]]:
+    def batches(
+        self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0
+    ) -> Iterator[tuple[Batch, int]]:
         """Batches with up-to-date draws, and how many of each one's rows are not padding."""
         for start in range(0, len(places), self.size):
             chosen = places[start : start + self.size]
-            self.last_places, self.last_batch = chosen, self._batch(as_float(theta), chosen, warm_up)
+            self.last_places, self.last_batch = (
+                chosen,
+                self._batch(as_float(theta), chosen, warm_up),
+            )
             yield self.last_batch, len(chosen)
 
     def _batch(self, theta: np.ndarray, places: np.ndarray, warm_up: int) -> Batch:
         self.visits += 1
         keys = [random_key(self.seed, self.visits, self.devices.index, use) for use in (0, 1)]
-        rows = np.resize(self.bound.encode(self.table.rows(self.order[places])), (self.size, self.bound.layout.width))
+        rows = np.resize(
+            self.bound.encode(self.table.rows(self.order[places])),
+            (self.size, self.bound.layout.width),
+        )
         counts = self.devices.place(as_float(np.arange(self.size) < len(places)))
         probes = self._probes(keys[0], rows)
         if self.sampler is None:
@@ -115,13 +129,17 @@ class Evaluator:
         slots = np.full(self.size * each, -1)
         slots[: len(places) * each] = (places[:, None] * each + np.arange(each)).ravel()
         points = merge(np.asarray(probes.point))
-        draws, health = self.sampler.visit(theta, slots, points, keys[1], warm_up, self.devices.place)
+        draws, health = self.sampler.visit(
+            theta, slots, points, keys[1], warm_up, self.devices.place
+        )
         self.last_health = jax.tree.map(lambda a: a[slots >= 0], health)
         self.health.append(_summarise(self.last_health))
         draws = jax.tree.map(lambda a: np.asarray(a).reshape(self.size, each, *a.shape[1:]), draws)
         return Batch(probes, self.devices.place(draws), self.sampler.tuning.bend, counts)
 
-    def _map(self, kernel: Callable[[Batch], Any], theta: np.ndarray, places: np.ndarray, warm_up: int) -> Iterator[tuple[Any, int]]:
+    def _map(
+        self, kernel: Callable[[Batch], Any], theta: np.ndarray, places: np.ndarray, warm_up: int
+    ) -> Iterator[tuple[Any, int]]:
         """`kernel` on each batch. On a first visit it compiles while the chains' code does."""
         if self.sampler and not self.visits:
             with ThreadPoolExecutor(1) as thread:
@@ -135,10 +153,14 @@ class Evaluator:
     def _blank_batch(self, sampler: Sampler) -> Batch:
         """A batch of the usual shape, filled with zeros."""
         rows, engine = (self.size, self.problem.probes_per_row), self.problem.engine
-        probes = self._probes(random_key(0), as_float(np.zeros((self.size, self.bound.layout.width))))
+        probes = self._probes(
+            random_key(0), as_float(np.zeros((self.size, self.bound.layout.width)))
+        )
         frame = jax.tree.map(lambda a: np.zeros(rows + a.shape[1:], a.dtype), sampler.stored.frame)
         epsilon = as_float(np.zeros((*rows, engine.chains, engine.draws, sampler.joint.size)))
-        draws, counts = self.devices.place((Draws(frame, epsilon, np.zeros(rows, bool)), as_float(np.zeros(self.size))))  # type: ignore[arg-type]
+        draws, counts = self.devices.place(
+            (Draws(frame, epsilon, np.zeros(rows, bool)), as_float(np.zeros(self.size)))
+        )  # type: ignore[arg-type]
         return Batch(probes, draws, sampler.tuning.bend, counts)
 
     def _probes(self, key: np.ndarray, rows: np.ndarray) -> Probe:
@@ -151,7 +173,9 @@ class Evaluator:
             for batch, count in self.batches(theta, places, warm_up)
         ])  # fmt: skip
 
-    def gradient(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def gradient(
+        self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows' losses, their mean gradient, and an estimate of a row gradient's variance."""
         losses, sums, counts = [], np.zeros((GROUPS, len(theta))), np.zeros((GROUPS, 1))
         kernel = partial(kernels.group_gradients, self.problem, as_float(theta), groups=GROUPS)
@@ -164,13 +188,17 @@ class Evaluator:
         variance = ((sums - counts * mean) ** 2 / np.maximum(counts, 1)).sum(0) / (GROUPS - 1)
         return np.concatenate([[], *losses]), mean, variance
 
-    def row_gradients(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> Iterator[list[np.ndarray]]:
+    def row_gradients(
+        self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0
+    ) -> Iterator[list[np.ndarray]]:
         """For each batch, what `problem.row_gradients` gives for its rows."""
 
         def kernel(batch: Batch) -> Any:
             rng = np.random.default_rng(random_key(self.seed, self.visits, self.devices.index, 2))
             signs = as_float(2 * rng.integers(2, size=(self.size, self.bound.layout.width)) - 1)
-            return kernels.row_gradients(self.problem, as_float(theta), batch, self.devices.place(signs))
+            return kernels.row_gradients(
+                self.problem, as_float(theta), batch, self.devices.place(signs)
+            )
 
         for results, count in self._map(kernel, theta, places, warm_up):
             yield [np.asarray(result, float)[:count] for result in results]
@@ -181,14 +209,24 @@ class Evaluator:
         sums: Any = 0, 0.0, np.zeros(size), np.zeros((size, size)), np.zeros((size, size))
         watched: list[list[np.ndarray]] = []
         for losses, gradients, responses in self.row_gradients(theta, self.first(count)):
-            terms = len(losses), losses.sum(), gradients.sum(0), gradients.T @ gradients, responses.T @ responses
+            terms = (
+                len(losses),
+                losses.sum(),
+                gradients.sum(0),
+                gradients.T @ gradients,
+                responses.T @ responses,
+            )
             if sums[0] < _WATCHED_ROWS:
                 watched.append([losses, gradients])
             sums = jax.tree.map(np.add, sums, terms)
         total, *sums = self.devices.total(sums)
         loss, gradient, second, metric = (one / total for one in sums)
-        kept = [self.devices.interleave(np.concatenate(parts)) for parts in zip(*watched, strict=True)]
-        return Moments(int(total), loss, gradient, second - np.outer(gradient, gradient), metric, *kept)
+        kept = [
+            self.devices.interleave(np.concatenate(parts)) for parts in zip(*watched, strict=True)
+        ]
+        return Moments(
+            int(total), loss, gradient, second - np.outer(gradient, gradient), metric, *kept
+        )
 
     def hessian(self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0) -> np.ndarray:
         """An unbiased estimate of the mean Hessian in θ, a few columns at a time."""
@@ -196,7 +234,9 @@ class Evaluator:
         blocks = as_float(np.eye(-(-size // width) * width, size).reshape(-1, width, size))
         total = np.zeros((size, size))
         for batch, _ in self.batches(theta, places, warm_up):
-            products = [kernels.hessian_products(self.problem, as_float(theta), batch, b) for b in blocks]
+            products = [
+                kernels.hessian_products(self.problem, as_float(theta), batch, b) for b in blocks
+            ]
             total += np.concatenate(products)[:size]
         total, count = self.devices.total((total, len(places)))
         return (total + total.T) / (2 * count)
@@ -208,6 +248,8 @@ class Evaluator:
 
 
 def _summarise(health: Health) -> np.ndarray:
-    between, within = (np.minimum(np.asarray(part), 1e4).mean(0) for part in (health.between, health.within))
+    between, within = (
+        np.minimum(np.asarray(part), 1e4).mean(0) for part in (health.between, health.within)
+    )
     pooled = r_hat(between, within).max() if within.any() else np.nan
     return np.array([health.acceptance.mean(), health.diverging.mean(), pooled], float)

@@ -31,14 +31,18 @@ def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
     return objective
 
 
-def choose_engine(bound: BoundModel, given: Engine | None, objective: Objective, incomplete: bool) -> Engine:
+def choose_engine(
+    bound: BoundModel, given: Engine | None, objective: Objective, incomplete: bool
+) -> Engine:
     discrete, sampled = bound.flattened.discrete, bound.flattened.continuous
     if given is None:
         return (Enumerate if discrete else HMC)(chains=objective._chains)
     if not isinstance(given, Engine):
         raise ModelError(f"`posterior` must be an engine such as HMC(), not {given!r}.")
     if isinstance(given, Enumerate) and sampled and not discrete:
-        raise ModelError(f"Enumerate cannot sum the continuous latents {list(sampled)}. Use HMC or NUTS.")
+        raise ModelError(
+            f"Enumerate cannot sum the continuous latents {list(sampled)}. Use HMC or NUTS."
+        )
     if (sampled or incomplete) and given.chains < objective._chains:
         raise ModelError(
             f"{objective} needs at least {objective._chains} chains for an unbiased gradient, and "
@@ -49,7 +53,9 @@ def choose_engine(bound: BoundModel, given: Engine | None, objective: Objective,
 
 def context_of(bound: BoundModel, table: Table) -> Context:
     origin = np.broadcast_to(bound.description.origin, bound.layout.width)
-    return Context(bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows()))
+    return Context(
+        bound.layout, bound.columns, origin, table.incomplete, lambda: bound.encode(table.rows())
+    )
 
 
 class Batch(NamedTuple):
@@ -73,36 +79,61 @@ class Problem:
     engine: Engine = static()
 
     @classmethod
-    def of(cls, bound: BoundModel, context: Context, objective: Objective, engine: Engine) -> "Problem":
+    def of(
+        cls, bound: BoundModel, context: Context, objective: Objective, engine: Engine
+    ) -> "Problem":
         probes = objective._probes(context)
 
         def stacked(key: Array, x: Array) -> Probe:
             return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *probes(key, x))
 
-        program = stage(stacked, jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)), as_float(context.origin))
-        return cls(bound.joint(context.incomplete), bound.space.constrain, program, objective._loss, engine)
+        program = stage(
+            stacked,
+            jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)),
+            as_float(context.origin),
+        )
+        return cls(
+            bound.joint(context.incomplete), bound.space.constrain, program, objective._loss, engine
+        )
 
     @property
     def probes_per_row(self) -> int:
         return self.probes.code.jaxpr.outvars[0].aval.shape[0]
 
-    def marginal(self, params: Any, x: Array, draws: Draws | None, bend: Array, order: int = 1) -> Marginal:
+    def marginal(
+        self, params: Any, x: Array, draws: Draws | None, bend: Array, order: int = 1
+    ) -> Marginal:
         if draws is None:
             return ExactMarginal(self.joint, params, x)
-        return SampledMarginal(self.joint, params, x, draws, bend, moving=self.engine.frame, order=order)
+        return SampledMarginal(
+            self.joint, params, x, draws, bend, moving=self.engine.frame, order=order
+        )
 
     def moving_bend(self, theta: Array, batch: Batch) -> Callable[[Array], Array]:
         """The batch's bend as a function of θ, which keeps pace with the latents' scale.
 
         A change of θ that only rescales a latent then leaves the draws' weights unchanged.
         """
-        if batch.draws is None or not (any(self.joint.bent) and moves(self.joint, self.engine.frame)):
+        if batch.draws is None or not (
+            any(self.joint.bent) and moves(self.joint, self.engine.frame)
+        ):
             return lambda _: batch.bend
-        theta, x, mean = jax.lax.stop_gradient(theta), batch.probes.point[0, 0], batch.draws.frame.mean[0, 0]
+        theta, x, mean = (
+            jax.lax.stop_gradient(theta),
+            batch.probes.point[0, 0],
+            batch.draws.frame.mean[0, 0],
+        )
 
         def log_width(theta: Array, axis: Array) -> Array:
             log_density = partial(self.joint, self.constrain(theta), x)
-            return -jnp.log(jnp.maximum(sharpness(self.joint, log_density, mean, batch.bend, axis, FAR), 1e-4)) / 2
+            return (
+                -jnp.log(
+                    jnp.maximum(
+                        sharpness(self.joint, log_density, mean, batch.bend, axis, FAR), 1e-4
+                    )
+                )
+                / 2
+            )
 
         rates = jax.vmap(jax.grad(log_width), (None, 0))(theta, jnp.eye(self.joint.size))
         rates = jnp.where(jnp.isfinite(rates), rates, 0)
@@ -135,7 +166,9 @@ def row_losses(problem: Problem, theta: Array, batch: Batch) -> Array:
 
 
 @partial(compiled, static="groups")
-def group_gradients(problem: Problem, theta: Array, batch: Batch, groups: int) -> tuple[Array, Array]:
+def group_gradients(
+    problem: Problem, theta: Array, batch: Batch, groups: int
+) -> tuple[Array, Array]:
     """Each row's loss, and the gradient of their sum in each of `groups` interleaved groups."""
 
     def total(theta: Array, group: Batch) -> tuple[Array, Array]:
@@ -148,7 +181,9 @@ def group_gradients(problem: Problem, theta: Array, batch: Batch, groups: int) -
 
 
 @compiled
-def row_gradients(problem: Problem, theta: Array, batch: Batch, signs: Array) -> tuple[Array, Array, Array]:
+def row_gradients(
+    problem: Problem, theta: Array, batch: Batch, signs: Array
+) -> tuple[Array, Array, Array]:
     """Each row's loss, its gradient, and the gradient of its weighted score along `signs`.
 
     The mean outer product of the last is the Gauss-Newton metric, the mean of (∂s/∂θ)ᵀ(∂s/∂θ).

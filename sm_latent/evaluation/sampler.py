@@ -47,13 +47,21 @@ class Sampler:
 
     def __post_init__(self) -> None:
         one = new_chains(self.joint, self.engine, 1, random_key(0))
-        self.capacity = min(self.capacity, STATE_BUDGET // sum(a.nbytes for a in jax.tree.leaves(one)))
+        self.capacity = min(
+            self.capacity, STATE_BUDGET // sum(a.nbytes for a in jax.tree.leaves(one))
+        )
         self.stored = jax.tree.map(lambda a: np.zeros((self.capacity, *a.shape[1:]), a.dtype), one)
         self.extra = self.least_extra + 1.0
         self.forget()
 
     def visit(
-        self, theta: np.ndarray, slots: np.ndarray, x: Any, key: np.ndarray, warm_up: int = 0, place: Any = None
+        self,
+        theta: np.ndarray,
+        slots: np.ndarray,
+        x: Any,
+        key: np.ndarray,
+        warm_up: int = 0,
+        place: Any = None,
     ) -> tuple[Draws, Health]:
         """Draws for the points x, after at least `warm_up` transitions.
 
@@ -65,7 +73,9 @@ class Sampler:
         extra = max(warm_up, round(self.extra) if not cold else max(4 * round(self.extra), WARM_UP))
         x, chains = (x, chains) if place is None else place((x, chains))
         arguments = self.joint, self.constrain, self.engine, theta, x
-        chains, tuning, draws, health = advance(*arguments, chains, self.tuning, key, np.int32(extra))
+        chains, tuning, draws, health = advance(
+            *arguments, chains, self.tuning, key, np.int32(extra)
+        )
         chains, tuning, health = jax.device_get((chains, tuning, health))
         if not all(np.isfinite(leaf).all() for leaf in tuning):
             return draws, health

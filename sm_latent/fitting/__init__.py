@@ -7,4 +7,14 @@ from sm_latent.fitting.pure import Stepper
 from sm_latent.fitting.result import Fit, load
 from sm_latent.fitting.selection import Selection, choose_sigma, l1_path
 
-__all__ = ["L1", "Fit", "Selection", "Stepper", "choose_sigma", "fit", "l1_path", "load", "value_and_grad"]
+__all__ = [
+    "L1",
+    "Fit",
+    "Selection",
+    "Stepper",
+    "choose_sigma",
+    "fit",
+    "l1_path",
+    "load",
+    "value_and_grad",
+]

@@ -93,7 +93,9 @@ def fit(
     evaluator = Evaluator(bound, table, objective, engine, seed, devices=hardware)
     unseen = None
     if held_out is not None:
-        unseen = common_sample(own_rows(held_out, bound.layout, missing == "marginalize", hardware), hardware)
+        unseen = common_sample(
+            own_rows(held_out, bound.layout, missing == "marginalize", hardware), hardware
+        )
         bound.check(unseen)
 
     start = bound.space.free(bound.restore(init, "init"))
@@ -109,7 +111,9 @@ def fit(
 
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
     limit, runs = max_steps or search.max_steps, np.zeros((0, 2))
-    run = Run(search, search.start(theta, evaluator.count), limit, _beside(evaluator, unseen), report)
+    run = Run(
+        search, search.start(theta, evaluator.count), limit, _beside(evaluator, unseen), report
+    )
     count = restarts or (bound.model._restarts if init is None else 1)
     empty_rows = int(hardware.total(len(given) - len(table)))
 
@@ -159,4 +163,6 @@ def _beside(training: Evaluator, table: Table | None) -> Evaluator | None:
         return None
     table = replace(table, incomplete=table.incomplete or training.table.incomplete)
     objective, engine = training.objective, training.problem.engine
-    return Evaluator(training.bound, table, objective, engine, training.seed + 1, size=training.size)
+    return Evaluator(
+        training.bound, table, objective, engine, training.seed + 1, size=training.size
+    )

@@ -46,14 +46,18 @@ class Penalty:
     weights: np.ndarray
 
     @classmethod
-    def of(cls, given: Callable[[Params], Array] | None, bound: BoundModel, theta: np.ndarray) -> "Penalty":
+    def of(
+        cls, given: Callable[[Params], Array] | None, bound: BoundModel, theta: np.ndarray
+    ) -> "Penalty":
         if given is None:
             return cls(None, np.zeros_like(theta))
         if not callable(given):
             raise ModelError(f"`penalty` must be a function of the parameters, not {given!r}.")
 
         def value(theta: Array) -> Array:
-            result = jnp.asarray(given(bound.description.export(bound.space.constrain(theta))), theta.dtype)
+            result = jnp.asarray(
+                given(bound.description.export(bound.space.constrain(theta))), theta.dtype
+            )
             if result.size != 1:
                 raise ModelError(f"`penalty` must return one number, not the shape {result.shape}.")
             return result.reshape(())
@@ -63,10 +67,16 @@ class Penalty:
             raise ModelError("`penalty` is not finite at the starting values.")
         # Half the jump of the slope at zero. It stays as the gap closes only at a true kink.
         wide, narrow = (
-            (whole.smooth(np.where(bound.space.bounded, theta, gap))[1] - whole.smooth(np.where(bound.space.bounded, theta, -gap))[1]) / 2
+            (
+                whole.smooth(np.where(bound.space.bounded, theta, gap))[1]
+                - whole.smooth(np.where(bound.space.bounded, theta, -gap))[1]
+            )
+            / 2
             for gap in (1e-9, 1e-12)
         )
-        return cls(whole.program, np.where((narrow > 0) & np.isclose(wide, narrow, 0.01, 0), narrow, 0))
+        return cls(
+            whole.program, np.where((narrow > 0) & np.isclose(wide, narrow, 0.01, 0), narrow, 0)
+        )
 
     def __call__(self, theta: Array) -> Array | float:
         return 0.0 if self.program is None else self.program(theta)

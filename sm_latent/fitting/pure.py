@@ -84,26 +84,46 @@ class Stepper:
         chains = tuning = None
         if problem.joint.size:
             count = len(self._rows) * problem.probes_per_row
-            chains, tuning = new_chains(problem.joint, problem.engine, count, random_key(seed, 0)), new_tuning(problem.joint)
+            chains, tuning = (
+                new_chains(problem.joint, problem.engine, count, random_key(seed, 0)),
+                new_tuning(problem.joint),
+            )
         optimizer = self._optimizer.init(unflatten(theta, space.free_shapes))
-        return jax.tree.map(jnp.asarray, StepState(theta, optimizer, chains, tuning, random_key(seed, 1)))  # type: ignore[arg-type]
+        return jax.tree.map(
+            jnp.asarray, StepState(theta, optimizer, chains, tuning, random_key(seed, 1))
+        )  # type: ignore[arg-type]
 
     def step(self, state: StepState) -> tuple[StepState, StepInfo]:
         problem, size, theta = self._problem, self._size, state.theta
         keys = jax.random.key_data(jax.random.split(numbered_keys(state.key, (), 0), 4))
-        rows = jax.random.choice(numbered_keys(keys[0], (), 0), len(self._rows), (size,), replace=False)
-        probes = jax.vmap(problem.probes)(numbered_keys(keys[1], (size,), 0), jnp.asarray(self._rows)[rows])
+        rows = jax.random.choice(
+            numbered_keys(keys[0], (), 0), len(self._rows), (size,), replace=False
+        )
+        probes = jax.vmap(problem.probes)(
+            numbered_keys(keys[1], (size,), 0), jnp.asarray(self._rows)[rows]
+        )
         batch = Batch(probes, None, theta[:0], jnp.ones(size))
         health = jnp.array(jnp.nan), jnp.array(jnp.nan)
 
         if state.chains is not None and state.tuning is not None:
-            slots = (rows[:, None] * problem.probes_per_row + np.arange(problem.probes_per_row)).ravel()
+            slots = (
+                rows[:, None] * problem.probes_per_row + np.arange(problem.probes_per_row)
+            ).ravel()
             before = jax.tree.map(lambda stored: stored[slots], state.chains)
             extra = self._extra + WARM_UP * before.fresh.any()
             after, tuning, draws, report = visit(
-                problem.joint, problem.engine, problem.constrain(theta), merge(probes.point), before, state.tuning, keys[2], extra
+                problem.joint,
+                problem.engine,
+                problem.constrain(theta),
+                merge(probes.point),
+                before,
+                state.tuning,
+                keys[2],
+                extra,
             )
-            chains = jax.tree.map(lambda stored, new: stored.at[slots].set(new), state.chains, after)
+            chains = jax.tree.map(
+                lambda stored, new: stored.at[slots].set(new), state.chains, after
+            )
             state = state._replace(chains=chains, tuning=tuning)
             draws = jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:]), draws)
             batch = batch._replace(draws=draws, bend=tuning.bend)
@@ -113,8 +133,12 @@ class Stepper:
             return problem.losses(theta, batch).mean()
 
         value, gradient = jax.value_and_grad(loss)(theta)
-        change, optimizer = optax_update(self._optimizer, self._bound.space, theta, gradient, state.optimizer, value, loss)
-        return state._replace(theta=theta + change, optimizer=optimizer, key=keys[3]), StepInfo(value, *health)
+        change, optimizer = optax_update(
+            self._optimizer, self._bound.space, theta, gradient, state.optimizer, value, loss
+        )
+        return state._replace(theta=theta + change, optimizer=optimizer, key=keys[3]), StepInfo(
+            value, *health
+        )
 
     def params(self, state: StepState) -> Params:
         """The parameters as the model's author wrote them."""

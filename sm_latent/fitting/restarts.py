@@ -26,7 +26,9 @@ def break_symmetry(bound: BoundModel, theta: np.ndarray, seed: int) -> np.ndarra
     return theta
 
 
-def best_of(search: Search, first: np.ndarray, count: int, max_steps: int, seed: int, progress: bool) -> tuple[np.ndarray, np.ndarray]:
+def best_of(
+    search: Search, first: np.ndarray, count: int, max_steps: int, seed: int, progress: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """The end of the best of `count` runs on some of the rows, and each run's (J, log-likelihood).
 
     The likelihood ranks them, because J hardly sees the weights of well separated modes.
@@ -56,8 +58,12 @@ def _starts(bound: BoundModel, first: np.ndarray, count: int, seed: int) -> Iter
             yield space.free(bound.description.restart(rng))
         else:
             parts = unflatten(first, space.free_shapes)
-            sizes = np.concatenate([np.full(flatten(parts[n]).size, _size(flatten(parts[n]))) for n in sorted(parts)])
-            yield first + np.where(space.bounded, 0.5, np.maximum(sizes, 0.5)) * rng.normal(size=len(first))
+            sizes = np.concatenate(
+                [np.full(flatten(parts[n]).size, _size(flatten(parts[n]))) for n in sorted(parts)]
+            )
+            yield first + np.where(space.bounded, 0.5, np.maximum(sizes, 0.5)) * rng.normal(
+                size=len(first)
+            )
 
 
 def _size(values: np.ndarray) -> float:

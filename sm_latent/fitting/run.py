@@ -36,11 +36,18 @@ class Run:
     # The lowest held-out objective so far, then the θ that gave it.
     best: np.ndarray = field(default_factory=lambda: np.array([np.inf]))
 
-    def finish(self, progress: bool, between_steps: Callable[["Run"], None] = lambda _: None) -> State:
+    def finish(
+        self, progress: bool, between_steps: Callable[["Run"], None] = lambda _: None
+    ) -> State:
         """Go on until the search ends. After Ctrl-C, the result holds the progress so far."""
         latest = self.state
         # The matrices are small, and BLAS threads that wait for work would starve the compiled code.
-        with threadpool_limits(1, "blas"), tqdm(desc=self.search.name, initial=latest.steps, unit=" steps", disable=not progress) as bar:
+        with (
+            threadpool_limits(1, "blas"),
+            tqdm(
+                desc=self.search.name, initial=latest.steps, unit=" steps", disable=not progress
+            ) as bar,
+        ):
 
             def report(state: State) -> None:
                 nonlocal latest
@@ -51,7 +58,9 @@ class Run:
 
             try:
                 while self.state.status == Status.RUNNING and self.state.steps < self.max_steps:
-                    state = self.search.advance(self.state, self.max_steps - self.state.steps, report)
+                    state = self.search.advance(
+                        self.state, self.max_steps - self.state.steps, report
+                    )
                     self.state = state
                     report(state)
                     self.state = latest = self._screen(state)
@@ -84,6 +93,10 @@ class Run:
             return replace(state, status=Status.COLLAPSED)
         if self.held_out and len(state.theta) > DENSE_LIMIT and len(self.best) > 1:
             measured = np.array([row[1] for row in self.history if not np.isnan(row[1])])
-            if len(measured) > 3 and measured[-3:].min() - self.best[0] > 0.1 * abs(self.best[0]) and np.argmin(measured) > 8:
+            if (
+                len(measured) > 3
+                and measured[-3:].min() - self.best[0] > 0.1 * abs(self.best[0])
+                and np.argmin(measured) > 8
+            ):
                 return replace(state, theta=self.best[1:], status=Status.OVERFITTED)
         return state

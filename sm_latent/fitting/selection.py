@@ -33,11 +33,18 @@ class Selection:
         return self.fits[int(self.table["held_out"].argmin())]
 
     def __repr__(self) -> str:
-        return f"{self.table}\nBest: {self.table.index.name} = {self.table['held_out'].idxmin():.4g}"
+        return (
+            f"{self.table}\nBest: {self.table.index.name} = {self.table['held_out'].idxmin():.4g}"
+        )
 
 
 def l1_path(
-    model: Any, data: Any, *names: str, held_out: Any, strengths: Sequence[float] | None = None, **options: Any
+    model: Any,
+    data: Any,
+    *names: str,
+    held_out: Any,
+    strengths: Sequence[float] | None = None,
+    **options: Any,
 ) -> Selection:
     """Fits under `L1(strength, *names)`, judged by the objective on `held_out`.
 
@@ -50,13 +57,19 @@ def l1_path(
     counts = []
     for strength in grid:  # The default grid grows as it is walked.
         start = {"init": fits[-1].params, "restarts": 1} if fits else {}
-        fits.append(fit(model, data, penalty=L1(strength, *names), held_out=held_out, **options | start))
+        fits.append(
+            fit(model, data, penalty=L1(strength, *names), held_out=held_out, **options | start)
+        )
         values = flatten([fits[-1].params[name] for name in names or fits[-1].params])
         counts.append(np.count_nonzero(values))
         sparse = fits[-1]._record.penalty.weights > 0
         finished = strength and not fits[-1]._record.theta[sparse].any()
         if strengths is None and not finished and len(grid) < _LONGEST_PATH:
-            first = 2e-3 * abs(fits[0].history["objective"].iloc[-1]) / max(np.abs(values).sum(), 1e-300)
+            first = (
+                2e-3
+                * abs(fits[0].history["objective"].iloc[-1])
+                / max(np.abs(values).sum(), 1e-300)
+            )
             grid.append(_PATH_RATIO * strength or first)
     table = _rank("strength", grid, [_held_out_losses(one) for one in fits], fits)
     return Selection(table.assign(nonzero=counts), fits)
@@ -75,10 +88,17 @@ def choose_sigma(
     if sigmas is None:
         sample = read_table(data, missing=True).sample()
         units = Units.learn(transform_names(options.get("transform"), sample.layout), sample)
-        sigmas = np.median(mean_and_spread(units.encode(sample.rows()))[1]) * 0.5 ** np.arange(5, 0, -1)
+        sigmas = np.median(mean_and_spread(units.encode(sample.rows()))[1]) * 0.5 ** np.arange(
+            5, 0, -1
+        )
     options = {"progress": False} | options
-    fits = [fit(model, data, objective=Denoising(sigma), held_out=held_out, **options) for sigma in sigmas]
-    selection = Selection(_rank("sigma", sigmas, [-one.log_prob(held_out) for one in fits], fits), fits)
+    fits = [
+        fit(model, data, objective=Denoising(sigma), held_out=held_out, **options)
+        for sigma in sigmas
+    ]
+    selection = Selection(
+        _rank("sigma", sigmas, [-one.log_prob(held_out) for one in fits], fits), fits
+    )
     if len(fits) > 1 and selection.table["held_out"].idxmin() == max(sigmas):
         warn("The best σ is the largest that was tried. Pass `sigmas` that go further.")
     return selection
@@ -89,10 +109,15 @@ def _held_out_losses(one: Fit) -> np.ndarray:
     assert record.held_out is not None
     evaluator = Evaluator(one._bound, record.held_out, record.objective, record.engine, record.seed)
     places = np.arange(len(record.held_out))
-    return np.mean([evaluator.losses(record.theta, places) for _ in range(1 if evaluator.exact else _PASSES)], axis=0)
+    return np.mean(
+        [evaluator.losses(record.theta, places) for _ in range(1 if evaluator.exact else _PASSES)],
+        axis=0,
+    )
 
 
-def _rank(name: str, values: Sequence[float], losses: list[np.ndarray], fits: list[Fit]) -> pd.DataFrame:
+def _rank(
+    name: str, values: Sequence[float], losses: list[np.ndarray], fits: list[Fit]
+) -> pd.DataFrame:
     """Each mean loss, with the standard error of its paired difference from the least."""
     if not fits:
         raise ModelError(f"There is no {name} to try.")

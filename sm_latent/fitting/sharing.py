@@ -20,10 +20,14 @@ def own_rows(data: Any, like: Layout | None, missing: bool, devices: Devices) ->
         table = parse_table(data, like)
     if devices.processes > 1:
         marks = table.rows(np.linspace(0, len(table) - 1, 16).astype(int))
-        (length, first, names), *others = devices.gather((len(table), marks, np.array(table.layout.names)))
+        (length, first, names), *others = devices.gather(
+            (len(table), marks, np.array(table.layout.names))
+        )
         if any(not np.array_equal(names, other[2]) for other in others):
             raise DataError("The processes' tables must have the same columns, in the same order.")
-        if all(length == n and np.array_equal(first, rows, equal_nan=True) for n, rows, _ in others):
+        if all(
+            length == n and np.array_equal(first, rows, equal_nan=True) for n, rows, _ in others
+        ):
             ends = np.linspace(0, len(table), devices.processes + 1).astype(int)
             table = table.take(np.arange(*ends[devices.index : devices.index + 2]))
     with together(devices):

@@ -37,7 +37,9 @@ def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list
     space, status = evaluator.bound.space, Status(state.status)
     moved = np.where(space.bounded, state.theta - start, 0)
     settled = status == Status.CONVERGED and not at_edge(start, state, space.bounded).any()
-    collapsing = not settled and status != Status.INTERRUPTED and sharpness(evaluator, state.loss) > 1e5
+    collapsing = (
+        not settled and status != Status.INTERRUPTED and sharpness(evaluator, state.loss) > 1e5
+    )
     if status == Status.COLLAPSED or collapsing:
         named = f" ({_names(space.owners[np.abs(moved) > 4])})" if (np.abs(moved) > 4).any() else ""
         message = (
@@ -49,7 +51,12 @@ def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list
     findings = []
     if status != Status.CONVERGED:
         why = _WHY[status].format(steps=state.steps)
-        findings.append(Finding("not converged", f"The fit did not converge: {why} These are the last good parameters."))
+        findings.append(
+            Finding(
+                "not converged",
+                f"The fit did not converge: {why} These are the last good parameters.",
+            )
+        )
     if evaluator.sampler and status in (Status.CONVERGED, Status.RUNNING, Status.STALLED):
         transitions = _CHECK_TRANSITIONS + 4 * round(evaluator.sampler.extra)
         next(evaluator.batches(state.theta, evaluator.first(evaluator.count), transitions))
@@ -84,7 +91,9 @@ def chain_findings(evaluator: Evaluator) -> Iterator[Finding]:
     stuck = (r_hat(health.between, health.within).mean(1) > 1.5) | (health.within.min(1) == 0)
     share, diverging = evaluator.mean(stuck), evaluator.mean(health.diverging.mean(1))
     if share > 0.02 or evaluator.mean(np.ravel(evaluator.sampler.tuning.step_size)) < 1e-3:
-        places = evaluator.last_places[np.flatnonzero(stuck)[:3] // evaluator.problem.probes_per_row]
+        places = evaluator.last_places[
+            np.flatnonzero(stuck)[:3] // evaluator.problem.probes_per_row
+        ]
         rows = evaluator.table.row_labels[evaluator.order[places]]
         yield Finding(
             "stuck chains",
@@ -109,7 +118,9 @@ def refuse_non_finite_start(bound: BoundModel, table: Table, theta: np.ndarray) 
         x = bound.columns.interior(jnp.where(jnp.isnan(x), bound.columns.centre, x))
 
         def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
-            return model.trace(params, x, u, jnp.ones_like(u), jnp.asarray(bound.discrete.states[0]))[0]
+            return model.trace(
+                params, x, u, jnp.ones_like(u), jnp.asarray(bound.discrete.states[0])
+            )[0]
 
         def along_ones(*point: Array) -> tuple[dict[str, Array], dict[str, Array]]:
             return jax.jvp(terms, point, jax.tree.map(jnp.ones_like, point))

@@ -49,7 +49,9 @@ class BoundModel:
 
     def joint(self, incomplete: bool = False) -> Joint:
         if incomplete not in self._joints:
-            self._joints[incomplete] = build_joint(self.flattened, self.discrete, self.columns, incomplete)
+            self._joints[incomplete] = build_joint(
+                self.flattened, self.discrete, self.columns, incomplete
+            )
         return self._joints[incomplete]
 
     @cached_property
@@ -60,7 +62,9 @@ class BoundModel:
         """Stacked random values of (params, x, u), at which nothing vanishes by coincidence."""
         rng = np.random.default_rng(0)
         start = self.space.free(self.description.params)
-        params = [self.space.params(start + 0.5 * rng.normal(size=start.shape)) for _ in range(count)]
+        params = [
+            self.space.params(start + 0.5 * rng.normal(size=start.shape)) for _ in range(count)
+        ]
         x = self.typical_rows(rng.integers(len(self.sample), size=count))
         x[::2] += ~self.columns.support.bounded * rng.normal(size=x[::2].shape)
         u = rng.normal(size=(count, len(self.flattened.where(is_half_line))))
@@ -89,7 +93,9 @@ class BoundModel:
             if outside.any():
                 column = np.argwhere(outside)[0, 1]
                 with np.errstate(invalid="ignore"):  # Angles have no ends.
-                    low, high = self.units.decode(np.stack([support.lower, support.upper]))[:, column]
+                    low, high = self.units.decode(np.stack([support.lower, support.upper]))[
+                        :, column
+                    ]
                 complaint = f"outside the support [{low:g}, {high:g}]. Correct one or the other."
                 table.refuse(start, rows, outside, complaint)
 
@@ -108,7 +114,9 @@ class BoundModel:
         exported = in_double(self.description.export(in_double(params)))
         return {name: exported[name] for name in self.description.params}
 
-    def draw(self, key: Array, params: Params, x: Array, u: Array, bend: Array) -> tuple[Array, dict[str, Array]]:
+    def draw(
+        self, key: Array, params: Params, x: Array, u: Array, bend: Array
+    ) -> tuple[Array, dict[str, Array]]:
         """The completed row and the latents that one u stands for, with discrete ones drawn."""
         size = len(self.flattened.where(is_half_line))
         if len(u) > size:
@@ -116,7 +124,9 @@ class BoundModel:
         h = jnp.zeros(0, x.dtype)
         if self.flattened.discrete:
             h = self.discrete.draw(key, lambda h: self.flattened(params, x, u, bend, h))
-        return x, self.description.export_latents(params, self.flattened.trace(params, x, u, bend, h)[1])
+        return x, self.description.export_latents(
+            params, self.flattened.trace(params, x, u, bend, h)[1]
+        )
 
 
 def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
@@ -131,7 +141,9 @@ def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
         raise ModelError("The model has no parameters. Declare them with `numpyro.param`.")
 
     given = Support.parse(description.support, layout)
-    support = replace(given, lower=given.lower - description.origin, upper=given.upper - description.origin)
+    support = replace(
+        given, lower=given.lower - description.origin, upper=given.upper - description.origin
+    )
     if any(name for name, angular in zip(names, support.circular, strict=True) if angular):
         raise ModelError("`transform` cannot apply to a circular column. Name the other columns.")
     from_zero = (rows > np.pi + 1e-5).any(axis=0)
@@ -189,4 +201,6 @@ def _explain(error: Exception, layout: Layout) -> Exception:
             f"The model does not fit rows of shape {layout.shape}. Check that the data have the "
             f"width that it expects ({layout.width} columns were given). JAX said: {error}"
         )
-    return ModelError(f"The model cannot be traced by JAX on one row. {type(error).__name__}: {error}")
+    return ModelError(
+        f"The model cannot be traced by JAX on one row. {type(error).__name__}: {error}"
+    )

@@ -24,7 +24,9 @@ def describe_log_joint(
     """The description of `fn(params, x, z)`, for rows of `shape`."""
     declared, constraints = dict(latents or {}), dict(constraints or {})
     if not isinstance(params, Mapping):
-        raise ModelError(f"`params` must be a dict of starting values, not {type(params).__name__}.")
+        raise ModelError(
+            f"`params` must be a dict of starting values, not {type(params).__name__}."
+        )
     if unknown := [name for name in constraints if name not in params]:
         raise ModelError(f"`constraints` has {unknown}, but the parameters are {list(params)}.")
     if wrong := [name for name, one in declared.items() if not isinstance(one, Latent)]:

@@ -80,7 +80,11 @@ class Model:
 
         >>> laplace = Model.from_log_joint(lambda p, x, z: -abs(x - p["m"]).sum(), {"m": 0.0})
         """
-        options: dict[str, Any] = {"latents": latents, "constraints": constraints, "support": support}
+        options: dict[str, Any] = {
+            "latents": latents,
+            "constraints": constraints,
+            "support": support,
+        }
         return Model(lambda _, layout: describe_log_joint(fn, params, layout.shape, **options))
 
 
@@ -89,5 +93,7 @@ def as_model(model: Any) -> Model:
     if isinstance(model, Model):
         return model
     if isinstance(model, type) or not callable(model):
-        raise ModelError(f"The model must be a NumPyro function or a Model instance, not {model!r}.")
+        raise ModelError(
+            f"The model must be a NumPyro function or a Model instance, not {model!r}."
+        )
     return Model.from_numpyro(model)

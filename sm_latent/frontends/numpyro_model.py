@@ -37,7 +37,12 @@ class _Run(Messenger):
     def sites(self, model: Callable[..., Any], rows: Array) -> dict[str, Site]:
         self.row_count = len(rows)
         # The key serves only to draw starting values: each latent gets its value from this handler.
-        with numpyro.validation_enabled(False), handlers.trace() as sites, handlers.seed(rng_seed=0), self:
+        with (
+            numpyro.validation_enabled(False),
+            handlers.trace() as sites,
+            handlers.seed(rng_seed=0),
+            self,
+        ):
             model(rows if self.plate else rows[0])
         if self.plate and self.plate_size is None:
             plates = [name for name, site in sites.items() if site["type"] == "plate"]
@@ -180,7 +185,9 @@ def _observed(sites: dict[str, Site]) -> dict[str, tuple[Array, Any]]:
     }
 
 
-def _check_sites(sites_at: Callable[..., dict[str, Site]], params: Params, x: np.ndarray) -> list[str]:
+def _check_sites(
+    sites_at: Callable[..., dict[str, Site]], params: Params, x: np.ndarray
+) -> list[str]:
     """Refuse sites that score matching cannot handle. Returns those that observe x."""
 
     def inspect(*args: Any) -> dict[str, dict[str, Any]]:
@@ -248,7 +255,9 @@ def _check_rows_are_independent(
 
         return jax.jacrev(terms)(rows[0])
 
-    alone, paired = evaluate(lambda rows: (gradients(rows[:1]), gradients(rows)), np.stack([x, x / 3]))
+    alone, paired = evaluate(
+        lambda rows: (gradients(rows[:1]), gradients(rows)), np.stack([x, x / 3])
+    )
     for name, gradient in alone.items():
         size = np.abs(np.nan_to_num(gradient)).max()
         if not np.allclose(gradient, paired[name], rtol=1e-3, atol=1e-4 * size, equal_nan=True):

@@ -54,7 +54,9 @@ class DiscreteSum:
         if not self.units.any():
             return log_weight(h), jnp.zeros_like(h)
         off, gains = self._gains(log_weight, h)
-        return off + (softplus(gains) if self.units.all() else softplus(gains) * self.units).sum(), gains
+        return off + (
+            softplus(gains) if self.units.all() else softplus(gains) * self.units
+        ).sum(), gains
 
     def _gains(self, log_weight: LogWeight, h: Array) -> tuple[Array, Array]:
         if self.linear:
@@ -64,12 +66,16 @@ class DiscreteSum:
         return off, jax.vmap(log_weight)(h + np.diag(self.units)) - off
 
 
-def plan_sum(model: Flattened, trials: Callable[[], tuple[Params, np.ndarray, np.ndarray]]) -> DiscreteSum:
+def plan_sum(
+    model: Flattened, trials: Callable[[], tuple[Params, np.ndarray, np.ndarray]]
+) -> DiscreteSum:
     """The cheapest exact sum. `trials()` gives stacked random values of (params, x, u)."""
     latents = model.discrete
     ranges = [values for name, one in latents.items() for values in _ranges(name, one)]
     owners = np.array([name for name, one in latents.items() for _ in range(one.size)], object)
-    binary = sorted((n for n in latents if is_binary(latents[n].support)), key=lambda n: -latents[n].size)
+    binary = sorted(
+        (n for n in latents if is_binary(latents[n].support)), key=lambda n: -latents[n].size
+    )
 
     plan = DiscreteSum(np.zeros((1, len(ranges))), np.zeros(len(ranges), bool))
     groups = [binary, *([name] for name in binary if len(binary) > 1)] if binary else []
@@ -98,16 +104,26 @@ def _ranges(name: str, latent: Latent) -> list[range]:
             f"Latent {name!r} is discrete with the support {support}. An exact sum needs a boolean "
             f"or an integer interval, within a limit of {MAX_STATES} joint states."
         )
-    ends = (np.broadcast_to(end, latent.shape).flat for end in (support.lower_bound, support.upper_bound))
+    ends = (
+        np.broadcast_to(end, latent.shape).flat
+        for end in (support.lower_bound, support.upper_bound)
+    )
     return [range(int(low), int(high) + 1) for low, high in zip(*ends, strict=True)]
 
 
 def _is_exact(
-    plan: DiscreteSum, model: Flattened, ranges: list[range], params: Params, x: np.ndarray, u: np.ndarray
+    plan: DiscreteSum,
+    model: Flattened,
+    ranges: list[range],
+    params: Params,
+    x: np.ndarray,
+    u: np.ndarray,
 ) -> bool:
     """Whether the units' gains predict ℓ at random states, to double precision."""
     rng = np.random.default_rng(0)
-    states = np.array([rng.integers(values.start, values.stop, len(x)) for values in ranges], float).T
+    states = np.array(
+        [rng.integers(values.start, values.stop, len(x)) for values in ranges], float
+    ).T
     states[0, plan.units] = 1
 
     def error(params: Params, x: Array, u: Array, h: Array) -> Array:

@@ -109,14 +109,18 @@ class Space:
             free = _convert(params, self.constraints, lambda t: t.inv)
             return free, _convert(free, self.constraints, lambda t: t)
 
-        free, back = evaluate(there_and_back, as_float(params)) if self.constraints else [params] * 2
+        free, back = (
+            evaluate(there_and_back, as_float(params)) if self.constraints else [params] * 2
+        )
         for name in params:
             given, constraint = flatten(params[name]), self.constraints.get(name, constraints.real)
             ends = [getattr(constraint, end, np.nan) for end in ("lower_bound", "upper_bound")]
             inside = (
                 all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(free[name]))
                 and np.allclose(flatten(back[name]), given, rtol=1e-3, atol=1e-4 * abs(given).max())
-                and not any(np.any(leaf == end) for leaf in jax.tree.leaves(params[name]) for end in ends)
+                and not any(
+                    np.any(leaf == end) for leaf in jax.tree.leaves(params[name]) for end in ends
+                )
             )
             if not inside:
                 raise ModelError(

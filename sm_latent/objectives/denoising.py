@@ -117,7 +117,9 @@ class ParzenExplicit(_Parzen):
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
         _refuse_boundaries(self, context)
         if context.incomplete or context.columns.support.circular.any():
-            raise ModelError("ParzenExplicit needs complete rows and no circular columns. Use Denoising.")
+            raise ModelError(
+                "ParzenExplicit needs complete rows and no circular columns. Use Denoising."
+            )
         noise, sigma = _gaussian_noise(self.sigma, context), context.per_column("sigma", self.sigma)
         rows = context.rows() / sigma
         count = -(-len(rows) // _PARZEN_BLOCK)
@@ -125,7 +127,9 @@ class ParzenExplicit(_Parzen):
         counted = (np.arange(count * _PARZEN_BLOCK) < len(rows)).reshape(count, -1)
 
         def probe(point: Array) -> Probe:
-            return Probe(point, jnp.ones_like(point), _parzen_score(point / sigma, blocks, counted) / sigma)
+            return Probe(
+                point, jnp.ones_like(point), _parzen_score(point / sigma, blocks, counted) / sigma
+            )
 
         return lambda key, x: [probe(x + e) for e, _ in noise(key)]
 
@@ -137,7 +141,9 @@ class ParzenExplicit(_Parzen):
 def _parzen_score(point: Array, blocks: np.ndarray, counted: np.ndarray) -> Array:
     """The score of a mixture of unit normals: a weighted mean, kept up one block at a time."""
 
-    def add(state: tuple[Array, Array], block: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
+    def add(
+        state: tuple[Array, Array], block: tuple[Array, Array]
+    ) -> tuple[tuple[Array, Array], None]:
         (log_total, score), offsets = state, block[0] - point
         log_weights = jnp.where(block[1], -(offsets**2).sum(1) / 2, -jnp.inf)
         log_new = jnp.logaddexp(log_total, jax.nn.logsumexp(log_weights))

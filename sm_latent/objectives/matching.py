@@ -41,7 +41,9 @@ class Implicit(Objective):
     def __post_init__(self) -> None:
         check_scale(self.scale)
         if not (isinstance(self.regularization, Real) and 0 <= self.regularization < np.inf):
-            raise ModelError(f"`regularization` (λ) must be 0 or more, not {self.regularization!r}.")
+            raise ModelError(
+                f"`regularization` (λ) must be 0 or more, not {self.regularization!r}."
+            )
 
     @property
     def _chains(self) -> int:  # type: ignore[override]
@@ -102,14 +104,18 @@ class Explicit(Objective):
 
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
         if context.incomplete:
-            raise ModelError("Explicit needs complete rows: a target score has no marginal. Use Implicit.")
+            raise ModelError(
+                "Explicit needs complete rows: a target score has no marginal. Use Implicit."
+            )
 
         def probes(_: Array, x: Array) -> list[Probe]:
             x = context.columns.interior(x)
             row = (x + context.origin).reshape(context.layout.shape)
             target = jnp.asarray(self.score(row), x.dtype)
             if target.shape != row.shape and target.size * row.size != 1:
-                raise ModelError(f"The target `score` has shape {target.shape}; a row has {row.shape}.")
+                raise ModelError(
+                    f"The target `score` has shape {target.shape}; a row has {row.shape}."
+                )
             return [Probe(x, jnp.ones_like(x), target.ravel())]
 
         return probes
@@ -135,4 +141,8 @@ def _regularised_loss(marginal: Marginal, probe: Probe) -> Array:
 
 def _sliced_loss(marginal: Marginal, probe: Probe) -> Array:
     trace = marginal.curvature(probe.inputs["signs"] * jnp.sqrt(probe.weight)).mean()
-    return (probe.weight * marginal.squared_error(0.0)).sum() / 2 + trace + boundary_term(marginal, probe)
+    return (
+        (probe.weight * marginal.squared_error(0.0)).sum() / 2
+        + trace
+        + boundary_term(marginal, probe)
+    )

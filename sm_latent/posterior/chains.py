@@ -57,7 +57,9 @@ class Health(NamedTuple):
 
 def new_chains(joint: Joint, engine: Engine, rows: int, key: np.ndarray) -> Chains:
     """Chains at dispersed starts, as NumPy arrays."""
-    frames = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(unit_frame(joint.size)))
+    frames = jax.tree.map(
+        lambda leaf: np.repeat(leaf[None], rows, 0), as_float(unit_frame(joint.size))
+    )
     starts = np.random.default_rng(key).uniform(-2, 2, (rows, engine.chains, joint.size))
     return Chains(frames, as_float(starts), np.ones(rows, bool))  # type: ignore[arg-type]
 
@@ -112,7 +114,9 @@ def visit(
             x, frame, keys, walk.epsilon, walk.pace, falling
         )
         surplus = (index >= settling) * (acceptance.mean() - engine.target_acceptance)
-        step_size = (walk.step_size * jnp.exp(min(1, acceptance.size / 200) * surplus)).clip(1e-4, 2)
+        step_size = (walk.step_size * jnp.exp(min(1, acceptance.size / 200) * surplus)).clip(
+            1e-4, 2
+        )
         kept = jnp.concatenate([walk.kept[:, :, 1:], epsilon[:, :, None]], axis=2)
         counts = (index >= total - measured) / measured
         terms = acceptance, diverging, epsilon, epsilon**2
@@ -145,15 +149,17 @@ def _fit_frames(
     def unfinished(state: tuple[Array, Frame, Array, Array]) -> Array:
         count, _, _, misfit = state
         patience = jnp.where(count < 8, 0.01, 0.1)
-        return (count < jnp.where(chains.fresh.any(), _MAX_REFINEMENTS, 10)) & ((misfit > 0.5).mean() > patience)
+        return (count < jnp.where(chains.fresh.any(), _MAX_REFINEMENTS, 10)) & (
+            (misfit > 0.5).mean() > patience
+        )
 
     def improve(state: tuple[Array, Frame, Array, Array]) -> tuple[Array, Frame, Array, Array]:
         count, frame, bend, _ = state
         if any(joint.bent):
             few = slice(_BEND_ROWS)
-            wanted = jax.vmap(lambda x, mean: choose_bend(joint, partial(log_density, x), mean, bend))(
-                x[few], frame.mean[few]
-            )
+            wanted = jax.vmap(
+                lambda x, mean: choose_bend(joint, partial(log_density, x), mean, bend)
+            )(x[few], frame.mean[few])
             change = jnp.nan_to_num(jnp.log(wanted / bend)).clip(-2, 2).mean(0)
             rate = jnp.where(cold, (count > 0) * (count < 8), 0.3 * (count == 0))
             bend *= jnp.exp(rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0))
@@ -212,10 +218,14 @@ def _jump(
     It carries chains between nearby modes. One that is stranded so far below the proposal that a
     stationary chain would never be there always jumps.
     """
-    scale = _JUMP_SCALES.astype(noise.dtype) @ (np.arange(3) == (noise[0] > np.array([-0.43, 0.43])).sum())
+    scale = _JUMP_SCALES.astype(noise.dtype) @ (
+        np.arange(3) == (noise[0] > np.array([-0.43, 0.43])).sum()
+    )
     pair = jnp.stack([epsilon, scale * noise[3:]])
     radii = (pair**2).sum(1, keepdims=True)
-    proposal = jax.nn.logsumexp(-radii / (2 * _JUMP_SCALES**2) - joint.size * np.log(_JUMP_SCALES), 1)
+    proposal = jax.nn.logsumexp(
+        -radii / (2 * _JUMP_SCALES**2) - joint.size * np.log(_JUMP_SCALES), 1
+    )
     heights = jax.vmap(log_density)(pair)
     old, new = heights - proposal
     stranded = heights[1] - heights[0] > 30 + 5 * joint.size

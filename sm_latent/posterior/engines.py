@@ -109,8 +109,12 @@ class NUTS(Engine):
         momentum = jax.random.normal(first, position.shape, position.dtype)
         start, leapfrog, ones = _integrator(log_density, position, momentum)
         limits = _DIVERGENCE, self.max_tree_depth
-        tree = build_tree(leapfrog, euclidean_kinetic_energy, start, ones, step_size, second, *limits)
-        return Transition(tree.z_proposal, tree.sum_accept_probs / tree.num_proposals, tree.diverging)
+        tree = build_tree(
+            leapfrog, euclidean_kinetic_energy, start, ones, step_size, second, *limits
+        )
+        return Transition(
+            tree.z_proposal, tree.sum_accept_probs / tree.num_proposals, tree.diverging
+        )
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,9 @@ class Enumerate(HMC):
     """
 
 
-def _integrator(log_density: LogDensity, position: Array, momentum: Array) -> tuple[Any, Any, Array]:
+def _integrator(
+    log_density: LogDensity, position: Array, momentum: Array
+) -> tuple[Any, Any, Array]:
     initialise, leapfrog = velocity_verlet(lambda z: -log_density(z), euclidean_kinetic_energy)
     return initialise(position, momentum), leapfrog, jnp.ones_like(position)
 

@@ -139,20 +139,31 @@ def choose_bend(
     latent is straight far out, so it gets a wide bend, which is the exponential map.
     """
     measure = partial(sharpness, joint, log_density, mean, bend)
-    near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(np.eye(joint.size), np.array([_NEAR, FAR]))
+    near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(
+        np.eye(joint.size), np.array([_NEAR, FAR])
+    )
     typical = bend * softplus(mean / bend)
-    return jnp.where(np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(1 / 200)), 1)
+    return jnp.where(
+        np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(1 / 200)), 1
+    )
 
 
 def sharpness(
-    joint: Joint, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array, axis: Array, multiples: Array
+    joint: Joint,
+    log_density: Callable[[Array, Array], Array],
+    mean: Array,
+    bend: Array,
+    axis: Array,
+    multiples: Array,
 ) -> Array:
     """-z² ∂²ℓ/∂z² for the latent that `axis` marks, from a second difference at `multiples` of z."""
     bent, typical = np.array(joint.bent), bend * softplus(mean / bend)
 
     def height(multiple: Array) -> Array:
         z = typical * (1 + (multiple - 1) * axis * bent)
-        return log_density(jnp.where(bent, z * np.log(np.e - 1), mean), z)  # The softplus is then 1.
+        return log_density(
+            jnp.where(bent, z * np.log(np.e - 1), mean), z
+        )  # The softplus is then 1.
 
     heights = jax.vmap(height)(jnp.asarray(multiples, mean.dtype))
     return (2 * heights[1] - heights[0] - heights[2]) / (multiples[1] - multiples[0]) ** 2

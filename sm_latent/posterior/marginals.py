@@ -106,7 +106,15 @@ class SampledMarginal:
     """
 
     def __init__(
-        self, joint: Joint, params: Params, x: Array, draws: Draws, bend: Array, *, moving: bool, order: int = 1
+        self,
+        joint: Joint,
+        params: Params,
+        x: Array,
+        draws: Draws,
+        bend: Array,
+        *,
+        moving: bool,
+        order: int = 1,
     ) -> None:
         self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
         self.epsilon, self.centre = draws.epsilon, draws.frame.mean

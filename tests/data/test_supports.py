@@ -34,7 +34,9 @@ def test_unweighted_score_matching_misses_the_gamma():
     x = np.random.default_rng(0).gamma(1.5, 1 / 2, N)
 
     def fitted_shape(support):
-        model = sml.Model.from_statistics(lambda x, z: jnp.stack([jnp.log(x), -x]), [1.0, 1.0], support=support)
+        model = sml.Model.from_statistics(
+            lambda x, z: jnp.stack([jnp.log(x), -x]), [1.0, 1.0], support=support
+        )
         return fit(model, x).params["theta"][0] + 1
 
     assert abs(fitted_shape(constraints.positive) - 1.5) < 0.1
@@ -46,7 +48,9 @@ def mixed(x):
     bounded = dist.TruncatedNormal(numpyro.param("mean", 0.0), positive("scale"), low=0.0)
     numpyro.sample("size", bounded, obs=x[0])
     numpyro.sample("share", dist.Beta(positive("a"), positive("b")), obs=x[1])
-    numpyro.sample("angle", dist.VonMises(numpyro.param("direction", 1.0), positive("kappa")), obs=x[2])
+    numpyro.sample(
+        "angle", dist.VonMises(numpyro.param("direction", 1.0), positive("kappa")), obs=x[2]
+    )
 
 
 def mixed_rows():
@@ -70,7 +74,8 @@ def test_truncated_interval_and_circular_columns_together():
 
 
 @pytest.mark.parametrize(
-    ("cell", "message"), [((7, 0, -0.1), "Row 7, column 0.*outside the support"), ((8, 2, 270.0), "Row 8.*radians")]
+    ("cell", "message"),
+    [((7, 0, -0.1), "Row 7, column 0.*outside the support"), ((8, 2, 270.0), "Row 8.*radians")],
 )
 def test_a_row_outside_the_support_is_named(cell, message):
     x = mixed_rows()[:50]
@@ -98,7 +103,12 @@ def test_a_bounded_model_with_a_latent_against_quadrature(objective):
     def value(p):
         def joint(x, z):
             z = z[:, 0]
-            return p["shape"] * z + (p["shape"] - 1) * np.log(x) - np.exp(z) * x - (z / p["spread"]) ** 2 / 2
+            return (
+                p["shape"] * z
+                + (p["shape"] - 1) * np.log(x)
+                - np.exp(z) * x
+                - (z / p["spread"]) ** 2 / 2
+            )
 
         _, s, c = exact.quadrature_marginal(joint, x[:, None], [(-6, 6)], step=3e-4)
         return (weight * (s[:, 0] ** 2 / 2 + c[:, 0]) + slope * s[:, 0]).mean()

@@ -104,7 +104,9 @@ def test_a_fit_on_logs_answers_in_the_original_columns():
     x = np.exp(CLEAN / 10)
     result = fit(natural_gaussian(2), x, transform="log")
     logs = np.log(x)
-    np.testing.assert_allclose(result.score(x), ((logs.mean(0) - logs) / logs.var(0) - 1) / x, atol=1e-4)
+    np.testing.assert_allclose(
+        result.score(x), ((logs.mean(0) - logs) / logs.var(0) - 1) / x, atol=1e-4
+    )
     with pytest.raises(sml.DataError, match=r"Row 0, column 0.*no logarithm"):
         fit(natural_gaussian(2), -x, transform="log")
 

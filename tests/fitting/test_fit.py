@@ -15,7 +15,15 @@ from numpyro.distributions import constraints
 import sm_latent as sml
 from sm_latent.evaluation import sampler
 from tests import closed_forms as exact
-from tests.example_models import LINEAR, as_closed_form, fit, gaussian, linear, natural_gaussian, rectified
+from tests.example_models import (
+    LINEAR,
+    as_closed_form,
+    fit,
+    gaussian,
+    linear,
+    natural_gaussian,
+    rectified,
+)
 
 X = np.random.default_rng(0).normal([3, -1], [2, 0.5], (1003, 2))
 CASE_A = exact.rectified_simulate(exact.CASES["a"], 2000, 0)
@@ -44,18 +52,24 @@ def test_any_optax_optimiser_with_chains():
     assert distance_to_minimiser(result.params, CASE_A) < 0.01
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.adam(0.05), optax.lbfgs()], ids=["default", "adam", "lbfgs"])
+@pytest.mark.parametrize(
+    "optimizer", [None, optax.adam(0.05), optax.lbfgs()], ids=["default", "adam", "lbfgs"]
+)
 def test_an_exact_objective_ends_at_its_minimiser(optimizer):
     result = fit(gaussian, X, optimizer=optimizer)
     assert result.converged
-    np.testing.assert_allclose([*result.params.values()], [X.mean(0), X.std(0)], atol=0.01 if optimizer else 1e-3)
+    np.testing.assert_allclose(
+        [*result.params.values()], [X.mean(0), X.std(0)], atol=0.01 if optimizer else 1e-3
+    )
 
 
 def test_an_exponential_family_takes_one_linear_solve_and_counts_every_row_once():
     x = np.random.default_rng(0).normal(3, 2, (9001, 2))
     result = fit(natural_gaussian(2), x)
     assert len(result.history) == 1
-    np.testing.assert_allclose(result.params["theta"], np.append(x.mean(0), [1, 1]) / np.tile(x.var(0), 2), rtol=2e-5)
+    np.testing.assert_allclose(
+        result.params["theta"], np.append(x.mean(0), [1, 1]) / np.tile(x.var(0), 2), rtol=2e-5
+    )
 
 
 @pytest.mark.parametrize("objective", [sml.Implicit(), sml.Sliced()], ids=["L-BFGS", "Adam"])
@@ -66,7 +80,11 @@ def test_many_parameters(objective):
         return -0.5 * (((x - p["mean"]) / p["scale"]) ** 2).sum()
 
     start = {"mean": np.zeros(260), "scale": np.ones(260)}
-    result = fit(sml.Model.from_log_joint(joint, start, constraints={"scale": constraints.positive}), x, objective=objective)
+    result = fit(
+        sml.Model.from_log_joint(joint, start, constraints={"scale": constraints.positive}),
+        x,
+        objective=objective,
+    )
     assert result.converged
     np.testing.assert_allclose([*result.params.values()], [x.mean(0), x.std(0)], atol=0.03)
 
@@ -188,8 +206,12 @@ def test_restarts_leave_a_local_optimum():
 
 
 def test_the_pure_step_can_be_scanned():
-    stepper = sml.Stepper(rectified, CASE_A, optimizer=optax.adam(optax.cosine_decay_schedule(0.05, 600)))
-    state, info = jax.jit(lambda s: jax.lax.scan(lambda s, _: stepper.step(s), s, length=600))(stepper.init())
+    stepper = sml.Stepper(
+        rectified, CASE_A, optimizer=optax.adam(optax.cosine_decay_schedule(0.05, 600))
+    )
+    state, info = jax.jit(lambda s: jax.lax.scan(lambda s, _: stepper.step(s), s, length=600))(
+        stepper.init()
+    )
     assert distance_to_minimiser(jax.device_get(stepper.params(state)), CASE_A) < 0.015
     assert info.acceptance[-100:].mean() > 0.7
 

@@ -20,7 +20,9 @@ def shifted(columns, latent=False):
 
 
 def rows(columns, count=1000, seed=0):
-    return np.random.default_rng(seed).normal(np.resize([1, 0, 0, -2, 0, 0], columns), 1, (count, columns))
+    return np.random.default_rng(seed).normal(
+        np.resize([1, 0, 0, -2, 0, 0], columns), 1, (count, columns)
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,12 @@ def rows(columns, count=1000, seed=0):
 )
 def test_l1_gives_exact_zeros(columns, latent, options):
     x, strength = rows(columns), 0.3 / (4 if latent else 1)
-    result = fit(shifted(columns, latent), x, penalty=lambda p: strength * jnp.abs(p["mean"]).sum(), **options)
+    result = fit(
+        shifted(columns, latent),
+        x,
+        penalty=lambda p: strength * jnp.abs(p["mean"]).sum(),
+        **options,
+    )
     expected = np.sign(x.mean(0)) * np.maximum(np.abs(x.mean(0)) - 0.3, 0)
     np.testing.assert_array_equal(result.params["mean"] == 0, expected == 0)
     np.testing.assert_allclose(result.params["mean"], expected, atol=0.01)

@@ -12,7 +12,9 @@ import numpy as np
 port, index, folder, last = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:]
 jax.config.update("jax_num_cpu_devices", 3 if port == "0" else 1)
 if port != "0":
-    jax.distributed.initialize(f"127.0.0.1:{port}", 2, index, coordinator_bind_address=f"127.0.0.1:{port}")
+    jax.distributed.initialize(
+        f"127.0.0.1:{port}", 2, index, coordinator_bind_address=f"127.0.0.1:{port}"
+    )
 
 from tests.example_models import fit, linear  # noqa: E402
 
@@ -28,7 +30,9 @@ def watch(step, params):
 
 try:
     rows = np.load(folder / "rows.npy", mmap_mode="r")
-    result = fit(linear, rows, devices=jax.devices(), checkpoint=folder / f"{port != '0'}.nc", callback=watch)
+    result = fit(
+        linear, rows, devices=jax.devices(), checkpoint=folder / f"{port != '0'}.nc", callback=watch
+    )
     report = {"first": steps[0], **{name: value.tolist() for name, value in result.params.items()}}
 except ConnectionError as error:
     report = {"error": str(error)}

@@ -39,7 +39,9 @@ def test_a_model_over_the_whole_data_set_is_taken_unchanged(size):
 
 def test_a_row_may_be_an_image():
     def model(patch):
-        numpyro.sample("x", dist.Normal(numpyro.param("mean", np.zeros((2, 3)))).to_event(2), obs=patch)
+        numpyro.sample(
+            "x", dist.Normal(numpyro.param("mean", np.zeros((2, 3)))).to_event(2), obs=patch
+        )
 
     patches = np.random.default_rng(0).normal(size=(50, 2, 3))
     result = fit(model, patches)
@@ -77,15 +79,29 @@ def ordered_parameters(x):
     [
         (lambda x: numpyro.sample("x", dist.Normal(), obs=x), None, "no parameters"),
         (lambda x: numpyro.sample("y", dist.Normal(mean())), None, "never uses x.*'y'"),
-        (lambda x: numpyro.sample("n", dist.Poisson(jnp.exp(mean())), obs=x), None, "'n' is discrete"),
+        (
+            lambda x: numpyro.sample("n", dist.Poisson(jnp.exp(mean())), obs=x),
+            None,
+            "'n' is discrete",
+        ),
         (lambda x: numpyro.sample("u", dist.Uniform(mean() - 9, 9), obs=x), None, "'u' depends on"),
         (
-            lambda x: numpyro.sample("u", dist.Uniform(numpyro.sample("z", dist.Normal(mean())), 9), obs=x),
+            lambda x: numpyro.sample(
+                "u", dist.Uniform(numpyro.sample("z", dist.Normal(mean())), 9), obs=x
+            ),
             None,
             "'u' depends on",
         ),
-        (lambda x: numpyro.sample("e", dist.Exponential(1 + mean()), obs=x + 9), None, "'e' observes a function"),
-        (lambda x: numpyro.factor("root", jnp.sqrt(x + 1 + mean())), None, r"row \d+ at site 'root'"),
+        (
+            lambda x: numpyro.sample("e", dist.Exponential(1 + mean()), obs=x + 9),
+            None,
+            "'e' observes a function",
+        ),
+        (
+            lambda x: numpyro.factor("root", jnp.sqrt(x + 1 + mean())),
+            None,
+            r"row \d+ at site 'root'",
+        ),
         (lambda x: numpyro.factor("f", mean() if x > 0 else x), None, "cannot be traced"),
         (ordered_parameters, None, "constraint of parameter 'high'"),
         (global_latent, "rows", "'shift' lies outside the plate"),

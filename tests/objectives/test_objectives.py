@@ -42,9 +42,15 @@ def denoising(f, sigma=SIGMA):
 
 OBJECTIVES = {
     "implicit, scaled": (sml.Implicit(scale="data"), lambda f: implicit(f(X), X.var(0)).mean()),
-    "regularised": (sml.Implicit(0.1), lambda f: f(X).objective + 0.1 * (f(X).curvature ** 2).sum(1).mean()),
+    "regularised": (
+        sml.Implicit(0.1),
+        lambda f: f(X).objective + 0.1 * (f(X).curvature ** 2).sum(1).mean(),
+    ),
     "sliced": (sml.Sliced(), lambda f: f(X).objective),
-    "explicit": (sml.Explicit(lambda x: 1 - 2 * x), lambda f: ((f(X).score - 1 + 2 * X) ** 2).sum(1).mean() / 2),
+    "explicit": (
+        sml.Explicit(lambda x: 1 - 2 * x),
+        lambda f: ((f(X).score - 1 + 2 * X) ** 2).sum(1).mean() / 2,
+    ),
     "denoising": (sml.Denoising(SIGMA), denoising),
     "parzen implicit": (sml.ParzenImplicit(SIGMA), lambda f: smoothed(lambda x, _: implicit(f(x)))),
     "parzen explicit": (
@@ -61,11 +67,24 @@ def rbm(x):
     numpyro.factor("x", (x @ W @ h - 0.5 * ((x - b) ** 2).sum()) / sigma**2)
 
 
-RBM = {"W": np.array([[0.8, -0.3, 0.2], [0.1, 0.6, -0.5]]), "b": np.array([0.3, 0.5]), "c": np.array([-1, 0.2, 0.5]), "sigma": np.array(0.7)}
+RBM = {
+    "W": np.array([[0.8, -0.3, 0.2], [0.1, 0.6, -0.5]]),
+    "b": np.array([0.3, 0.5]),
+    "c": np.array([-1, 0.2, 0.5]),
+    "sigma": np.array(0.7),
+}
 RECTIFIED = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": np.array(0.35), "r": np.array(0.2)}
 ENGINES = {
-    sml.HMC: (examples.rectified, RECTIFIED, lambda p, x: exact.rectified_marginal(examples.as_closed_form(p), x)),
-    sml.NUTS: (examples.rectified, RECTIFIED, lambda p, x: exact.rectified_marginal(examples.as_closed_form(p), x)),
+    sml.HMC: (
+        examples.rectified,
+        RECTIFIED,
+        lambda p, x: exact.rectified_marginal(examples.as_closed_form(p), x),
+    ),
+    sml.NUTS: (
+        examples.rectified,
+        RECTIFIED,
+        lambda p, x: exact.rectified_marginal(examples.as_closed_form(p), x),
+    ),
     sml.Enumerate: (rbm, RBM, exact.rbm_marginal),
 }
 
@@ -93,12 +112,17 @@ def test_the_four_objectives_share_a_gradient():
     truth = answer(denoising, RBM, exact.rbm_marginal)
     for kind in (sml.Denoising, sml.ParzenImplicit, sml.ParzenExplicit):
         assert z_scores(rbm, RBM, ROWS, truth, objective=kind(SIGMA))[0][1:].max() < Z_LIMIT
-    assert z_scores(rbm, RBM, ROWS, truth, objective=sml.Implicit(scale="data"))[0][1:].max() > Z_LIMIT
+    assert (
+        z_scores(rbm, RBM, ROWS, truth, objective=sml.Implicit(scale="data"))[0][1:].max() > Z_LIMIT
+    )
 
 
 def test_several_noise_levels_average_their_objectives():
     truth = answer(lambda f: (denoising(f) + denoising(f, 2 * SIGMA)) / 2, RBM, exact.rbm_marginal)
-    assert z_scores(rbm, RBM, ROWS, truth, objective=sml.Denoising(SIGMA, levels=(1, 2)))[0].max() < Z_LIMIT
+    assert (
+        z_scores(rbm, RBM, ROWS, truth, objective=sml.Denoising(SIGMA, levels=(1, 2)))[0].max()
+        < Z_LIMIT
+    )
 
 
 def test_any_noise_distribution_gives_the_smoothed_density():
@@ -112,14 +136,18 @@ def test_chains_catch_up_with_the_noise():
     x = exact.linear_simulate(examples.LINEAR | {"sigma": 0.2}, 2000, 0)
     result = fit(examples.linear, x, objective=sml.Denoising(0.5), posterior=sml.HMC(frame=False))
     W, sigma = result.params["W"], result.params["sigma"]
-    np.testing.assert_allclose(W @ W.T + sigma**2 * np.eye(2), x.T @ x / len(x) + 0.25 * np.eye(2), atol=0.04)
+    np.testing.assert_allclose(
+        W @ W.T + sigma**2 * np.eye(2), x.T @ x / len(x) + 0.25 * np.eye(2), atol=0.04
+    )
 
 
 def test_sigma_is_chosen_on_held_out_rows():
     """Thirty rows underestimate the spread of wider held-out rows, and smoothing makes up for it."""
     rng = np.random.default_rng(0)
     train, test = rng.normal(size=(400, 2)), np.sqrt(2) * rng.normal(size=(2000, 2))
-    choice = sml.choose_sigma(examples.natural_gaussian(2), train, held_out=test, sigmas=[0.3, 1.0, 3.0])
+    choice = sml.choose_sigma(
+        examples.natural_gaussian(2), train, held_out=test, sigmas=[0.3, 1.0, 3.0]
+    )
     assert choice.best is choice.fits[1]
     assert "sigma = 1" in str(choice)
 

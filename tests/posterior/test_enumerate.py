@@ -21,7 +21,9 @@ X = RNG.normal(size=(16, 2))
 def binary_model(joint, units, scale=1.0):
     params = {"W": scale * RNG.normal(size=(2, units)) / np.sqrt(units)}
     latents = {"h": sml.Latent(units, constraints.boolean)}
-    return sml.Model.from_log_joint(lambda p, x, z: joint(p["W"], x, z["h"]), params, latents=latents)
+    return sml.Model.from_log_joint(
+        lambda p, x, z: joint(p["W"], x, z["h"]), params, latents=latents
+    )
 
 
 def interacting(W, x, h):
@@ -29,12 +31,18 @@ def interacting(W, x, h):
 
 
 @pytest.mark.parametrize(
-    "joint", [lambda W, x, h: x @ W @ h - x @ x / 2, lambda W, x, h: x @ W @ h**2 - x @ x / 2], ids=["linear", "squared"]
+    "joint",
+    [lambda W, x, h: x @ W @ h - x @ x / 2, lambda W, x, h: x @ W @ h**2 - x @ x / 2],
+    ids=["linear", "squared"],
 )
 def test_hundreds_of_independent_units(joint):
     W = RNG.normal(size=(2, 200)) / 14
-    expected = exact.rbm_marginal({"W": W, "b": np.zeros(2), "c": np.zeros(200), "sigma": 1.0}, X).objective
-    assert sml.value_and_grad(binary_model(joint, 200), {"W": W}, X)[0] == pytest.approx(expected, rel=1e-4)
+    expected = exact.rbm_marginal(
+        {"W": W, "b": np.zeros(2), "c": np.zeros(200), "sigma": 1.0}, X
+    ).objective
+    assert sml.value_and_grad(binary_model(joint, 200), {"W": W}, X)[0] == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_units_that_interact_are_enumerated_even_if_they_start_apart():
@@ -61,7 +69,9 @@ def test_discrete_and_continuous_latents_together():
         variance = p["a"] ** 2 + 0.64
         slopes = ((p["means"][:, None] + [0, 1]).ravel() - X[:, :1]) / variance
         posterior = special.softmax(np.log(weights) - slopes**2 * variance / 2, 1)
-        return ((posterior * slopes**2).sum(1) - 1 / variance - (posterior * slopes).sum(1) ** 2 / 2).mean()
+        return (
+            (posterior * slopes**2).sum(1) - 1 / variance - (posterior * slopes).sum(1) ** 2 / 2
+        ).mean()
 
     params = {"means": np.array([-1.5, 0.0, 1.0]), "a": np.array(0.5)}
     truth = flat(objective(params), exact.central_differences(objective, params))
@@ -74,6 +84,8 @@ def test_a_sum_too_large_is_refused_with_its_limit():
 
 
 def test_enumerate_refuses_a_model_with_nothing_to_sum():
-    model = sml.Model.from_log_joint(lambda p, x, z: p["a"] * x @ z["z"], {"a": 1.0}, latents={"z": sml.Latent(2)})
+    model = sml.Model.from_log_joint(
+        lambda p, x, z: p["a"] * x @ z["z"], {"a": 1.0}, latents={"z": sml.Latent(2)}
+    )
     with pytest.raises(sml.ModelError, match=r"continuous latents \['z'\]"):
         sml.fit(model, X, posterior=sml.Enumerate())

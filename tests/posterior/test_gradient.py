@@ -68,14 +68,26 @@ def rectified_case():
     latents = {"z": sml.Latent((2,), constraints.positive)}
     models = {
         "numpyro": examples.rectified,
-        "statistics": sml.Model.from_statistics(quadratic_statistics, RECTIFIED, latents=latents, natural=quadratic_natural),
-        "log joint": sml.Model.from_log_joint(rectified_joint, RECTIFIED, latents=latents, constraints=POSITIVE),
+        "statistics": sml.Model.from_statistics(
+            quadratic_statistics, RECTIFIED, latents=latents, natural=quadratic_natural
+        ),
+        "log joint": sml.Model.from_log_joint(
+            rectified_joint, RECTIFIED, latents=latents, constraints=POSITIVE
+        ),
     }
-    return models, RECTIFIED, x, lambda p: exact.rectified_marginal(examples.as_closed_form(p), x).objective
+    return (
+        models,
+        RECTIFIED,
+        x,
+        lambda p: exact.rectified_marginal(examples.as_closed_form(p), x).objective,
+    )
 
 
 def linear_case():
-    x, params = exact.linear_simulate(examples.LINEAR, 256, 0), examples.LINEAR | {"sigma": np.array(0.7)}
+    x, params = (
+        exact.linear_simulate(examples.LINEAR, 256, 0),
+        examples.LINEAR | {"sigma": np.array(0.7)},
+    )
     latents = {"z": sml.Latent(1)}
 
     def joint(p, x, z):
@@ -83,7 +95,9 @@ def linear_case():
 
     models = {
         "numpyro": examples.linear,
-        "statistics": sml.Model.from_statistics(quadratic_statistics, params, latents=latents, natural=quadratic_natural),
+        "statistics": sml.Model.from_statistics(
+            quadratic_statistics, params, latents=latents, natural=quadratic_natural
+        ),
         "log joint": sml.Model.from_log_joint(joint, params, latents=latents, constraints=POSITIVE),
     }
     return models, params, x, lambda p: exact.linear_marginal(p, x).objective
@@ -94,12 +108,18 @@ def warped_case():
     latents = {"z": sml.Latent(())}
     models = {
         "numpyro": warped,
-        "statistics": sml.Model.from_statistics(warped_statistics, params, latents=latents, natural=warped_natural),
-        "log joint": sml.Model.from_log_joint(lambda p, x, z: warped_joint(p, x, z["z"]), params, latents=latents),
+        "statistics": sml.Model.from_statistics(
+            warped_statistics, params, latents=latents, natural=warped_natural
+        ),
+        "log joint": sml.Model.from_log_joint(
+            lambda p, x, z: warped_joint(p, x, z["z"]), params, latents=latents
+        ),
     }
 
     def objective(p):
-        return exact.quadrature_marginal(lambda x, z: warped_joint(p, x, z[:, 0], np), x[:, None], [(-25, 25)], 1200).objective
+        return exact.quadrature_marginal(
+            lambda x, z: warped_joint(p, x, z[:, 0], np), x[:, None], [(-25, 25)], 1200
+        ).objective
 
     return models, params, np.tile(x, 4), objective
 
@@ -125,7 +145,11 @@ def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
     scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=False))
     assert scores.max() < Z_LIMIT
 
-    monkeypatch.setattr(CrossChainMeans, "mean", lambda s, f: (s.weights[..., None] * f).sum((0, 1)) / s.weights.sum())
+    monkeypatch.setattr(
+        CrossChainMeans,
+        "mean",
+        lambda s, f: (s.weights[..., None] * f).sum((0, 1)) / s.weights.sum(),
+    )
     monkeypatch.setattr(CrossChainMeans, "product", lambda s, f, g: s.mean(f) * s.mean(g))
     scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=SameDraws(frame=False))
     assert scores.max() > 2 * Z_LIMIT
@@ -134,7 +158,10 @@ def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
 def test_the_moving_frame_cuts_the_noise():
     models, params, x, objective = rectified_case()
     answer = truth(objective, params)
-    moving, frozen = (z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=f))[1] for f in (True, False))
+    moving, frozen = (
+        z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=f))[1]
+        for f in (True, False)
+    )
     assert (frozen**2).sum() > 10 * (moving**2).sum()
 
 
@@ -196,7 +223,9 @@ def test_hard_posteriors_against_quadrature(name):
     x, params = np.linspace(-1.5, 2, 16), {"a": np.array(0.9), "b": np.array(0.8)}
 
     def objective(p):
-        return exact.quadrature_marginal(lambda x, z: joint(p, x, z), x[:, None], bounds, 80).objective
+        return exact.quadrature_marginal(
+            lambda x, z: joint(p, x, z), x[:, None], bounds, 80
+        ).objective
 
     answer = truth(objective, params)
     scores, errors = z_scores(model, params, np.tile(x, 16), answer)
@@ -210,11 +239,15 @@ def test_many_latents_use_the_cheap_frame_and_stay_right():
     x = exact.linear_simulate({"W": loadings, "sigma": 1.0}, 256, 0)
 
     def joint(p, x, z):
-        return -0.5 * (z["z"] @ z["z"] + ((x - p["a"] * loadings @ z["z"]) ** 2).sum() / p["sigma"] ** 2)
+        return -0.5 * (
+            z["z"] @ z["z"] + ((x - p["a"] * loadings @ z["z"]) ** 2).sum() / p["sigma"] ** 2
+        )
 
     params = {"a": np.array(0.7), "sigma": np.array(0.8)}
     model = sml.Model.from_log_joint(joint, params, latents={"z": sml.Latent(60)})
-    answer = truth(lambda p: exact.linear_marginal(p | {"W": p["a"] * loadings}, x).objective, params)
+    answer = truth(
+        lambda p: exact.linear_marginal(p | {"W": p["a"] * loadings}, x).objective, params
+    )
     assert z_scores(model, params, x, answer)[0].max() < Z_LIMIT
 
 
@@ -231,5 +264,7 @@ class RandomWalk(sml.Engine):
 
 def test_a_user_can_plug_in_an_engine():
     models, params, x, objective = rectified_case()
-    scores, _ = z_scores(models["numpyro"], params, x, truth(objective, params), posterior=RandomWalk())
+    scores, _ = z_scores(
+        models["numpyro"], params, x, truth(objective, params), posterior=RandomWalk()
+    )
     assert scores.max() < Z_LIMIT

@@ -39,12 +39,20 @@ def improvement_is_negligible(improvement: float, spread: float, rows: int) -> b
 
 def check_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not isinstance(optimizer, optax.GradientTransformation):
-        raise ModelError(f"`optimizer` must be an Optax transformation such as optax.adam(0.01), not {optimizer!r}.")
+        raise ModelError(
+            f"`optimizer` must be an Optax transformation such as optax.adam(0.01), not {optimizer!r}."
+        )
     return optax.with_extra_args_support(optimizer)
 
 
 def optax_update(
-    optimizer: Any, space: Space, theta: Array, gradient: Array, state: Any, value: Array, objective: Callable[[Array], Array]
+    optimizer: Any,
+    space: Space,
+    theta: Array,
+    gradient: Array,
+    state: Any,
+    value: Array,
+    objective: Callable[[Array], Array],
 ) -> tuple[Array, Any]:
     """The change in θ. The optimiser sees a dict of parameters, and a line search the objective."""
 
@@ -82,7 +90,9 @@ class FirstOrder(Search):
         state = evaluate(self.optimizer.init, unflatten(as_float(theta), self.space.free_shapes))
         leaves, self.structure = jax.tree.flatten(state)
         sums, losses = np.zeros((4, len(theta))), np.zeros((0, 3))
-        return _State(theta=theta, point=theta, rows=rows, optimiser=leaves, sums=sums, losses=losses)
+        return _State(
+            theta=theta, point=theta, rows=rows, optimiser=leaves, sums=sums, losses=losses
+        )
 
     def advance(self, state: State, steps_left: int, report: Callable[[State], None]) -> State:
         assert isinstance(state, _State)
@@ -92,7 +102,9 @@ class FirstOrder(Search):
         places = evaluator.first(state.rows)
         places = np.array_split(np.roll(places, turn * (evaluator.size // 3)), period)[position]
         losses, gradient, variance = evaluator.gradient(point, places)
-        count, total, squares = evaluator.devices.total(np.array([len(losses), losses.sum(), losses @ losses]))
+        count, total, squares = evaluator.devices.total(
+            np.array([len(losses), losses.sum(), losses @ losses])
+        )
         value, slope = self.penalty.smooth(point)
         gradient = gradient + slope + self.penalty.weights * np.sign(point)
         value += self.penalty.weights @ np.abs(point) + total / count
@@ -108,7 +120,12 @@ class FirstOrder(Search):
         sums = state.sums + count * np.stack([point, point**2, gradient, variance])
         window = np.vstack([state.losses, [count, value * count, squares - total**2 / count]])
         state = replace(
-            state, point=point + state.rate * change, optimiser=optimiser, sums=sums, losses=window, loss=total / count
+            state,
+            point=point + state.rate * change,
+            optimiser=optimiser,
+            sums=sums,
+            losses=window,
+            loss=total / count,
         )
         if state.rate == 1:
             state = replace(state, theta=point, averaged=int(count))
@@ -117,16 +134,29 @@ class FirstOrder(Search):
             return self._close_window(state, passes)
         return state
 
-    def _update(self, state: _State, gradient: np.ndarray, value: float) -> tuple[np.ndarray, list[np.ndarray]]:
-        def update(problem: Problem, batch: Batch, theta: Array, gradient: Array, value: Array, leaves: Any) -> Any:
+    def _update(
+        self, state: _State, gradient: np.ndarray, value: float
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        def update(
+            problem: Problem, batch: Batch, theta: Array, gradient: Array, value: Array, leaves: Any
+        ) -> Any:
             def objective(theta: Array) -> Array:
-                return problem.losses(theta, batch) @ batch.counts / batch.counts.sum() + self.penalty(theta)
+                return problem.losses(
+                    theta, batch
+                ) @ batch.counts / batch.counts.sum() + self.penalty(theta)
 
             before = jax.tree.unflatten(self.structure, leaves)
-            change, after = optax_update(self.optimizer, self.space, theta, gradient, before, value, objective)
+            change, after = optax_update(
+                self.optimizer, self.space, theta, gradient, before, value, objective
+            )
             return change, jax.tree.leaves(after)
 
-        inputs = self.evaluator.problem, self.evaluator.last_batch, *as_float((state.point, gradient, value)), state.optimiser
+        inputs = (
+            self.evaluator.problem,
+            self.evaluator.last_batch,
+            *as_float((state.point, gradient, value)),
+            state.optimiser,
+        )
         self.update = self.update or stage(update, *inputs)
         return self.update.run(*inputs)
 
@@ -134,16 +164,24 @@ class FirstOrder(Search):
         visits, total, scatter = state.losses.sum(0)
         mean, square, gradient, variance = state.sums / visits
         hovering = (self.penalty.weights > 0) & (2 * mean**2 <= square)
-        blocks = np.array([part.sum(0) for part in np.array_split(state.losses, min(passes, len(state.losses)))])
+        blocks = np.array(
+            [part.sum(0) for part in np.array_split(state.losses, min(passes, len(state.losses)))]
+        )
         noise = np.std(blocks[:, 1] / blocks[:, 0]) / np.sqrt(max(passes - 1, 1))
         gain = state.previous - total / visits - 2 * noise
 
         rate, status = state.rate, Status.RUNNING
         if improvement_is_negligible(gain, np.sqrt(scatter / visits), state.rows):
             enough = self.evaluator.exact or visits >= min(10 * state.rows, 200_000)
-            if rate < _FINAL_RATE and enough and gradient_is_noise(gradient, variance / state.rows, 0.05):
+            if (
+                rate < _FINAL_RATE
+                and enough
+                and gradient_is_noise(gradient, variance / state.rows, 0.05)
+            ):
                 status = Status.CONVERGED
-            elif rate > _LEAST_RATE and gradient_is_noise(gradient, variance / state.rows, 1 if rate > _FINAL_RATE else 0.05):
+            elif rate > _LEAST_RATE and gradient_is_noise(
+                gradient, variance / state.rows, 1 if rate > _FINAL_RATE else 0.05
+            ):
                 rate *= _DECAY
         return replace(
             state,

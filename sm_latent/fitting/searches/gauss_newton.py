@@ -63,7 +63,13 @@ class GaussNewton(Search):
             new = self.evaluator.moments(state.trial, state.sample)
         loss, (value, slope, curvature) = new.loss, self.penalty.expand(state.trial)
         new = Moments(
-            new.count, loss + value, new.gradient + slope, new.covariance, new.metric + curvature, new.losses + value, new.gradients + slope
+            new.count,
+            loss + value,
+            new.gradient + slope,
+            new.covariance,
+            new.metric + curvature,
+            new.losses + value,
+            new.gradients + slope,
         )
         old = Moments(*state.seen) if state.seen else None  # type: ignore[arg-type]
         finite = all(np.isfinite(part).all() for part in new)
@@ -76,16 +82,28 @@ class GaussNewton(Search):
     def _is_worse(self, new: Moments, old: Moments, deviations: float) -> bool:
         """Whether the loss rose, on the rows that both visits saw, by more than noise would."""
         changes = _changes(new.losses, old.losses)
-        rise, count = (new.loss - old.loss, new.count) if new.count == old.count else (changes.mean(), len(changes))
+        rise, count = (
+            (new.loss - old.loss, new.count)
+            if new.count == old.count
+            else (changes.mean(), len(changes))
+        )
         allowance = 2e-6 * np.abs(old.losses).mean()
         if not self.evaluator.exact:
-            allowance += deviations * min(np.std(changes), 1.5 * np.std(old.losses)) / np.sqrt(count)
+            allowance += (
+                deviations * min(np.std(changes), 1.5 * np.std(old.losses)) / np.sqrt(count)
+            )
         return rise > allowance
 
     def _reject(self, state: _State, old: Moments | None, finite: bool) -> _State:
         state = replace(state, failures=state.failures + 1, tail=state.tail[:0])
         if state.failures > (25 if old else 2):
-            status = Status.NOT_FINITE if not finite else Status.CONVERGED if state.flat else Status.STALLED
+            status = (
+                Status.NOT_FINITE
+                if not finite
+                else Status.CONVERGED
+                if state.flat
+                else Status.STALLED
+            )
             return replace(state, status=status)
         if self.evaluator.sampler and not finite:
             self.evaluator.sampler.forget()
@@ -110,7 +128,9 @@ class GaussNewton(Search):
         if not np.isfinite(state.radius):
             state = replace(state, radius=np.sqrt(np.abs(new.losses).mean()) / 2)
         errors = np.sqrt(np.diag(inverse_of(metric, 0 * scales)) * sizes.error / len(scales))
-        state = replace(state, anchor=state.trial, seen=[np.asarray(part) for part in new], errors=errors)
+        state = replace(
+            state, anchor=state.trial, seen=[np.asarray(part) for part in new], errors=errors
+        )
 
         left = self._distance_left(state, state.anchor, new.gradient, metric)
         curved = with_secants(metric, state.secants)
@@ -125,11 +145,17 @@ class GaussNewton(Search):
             flat = (state.flat + 1) * int(left <= TOLERANCE**2 * sizes.error / 4)
             done = flat >= 10 or left <= _EXACT_TOLERANCE**2 * sizes.error
             return replace(state, flat=flat, status=Status(done))
-        if old is None or left > (10 if len(state.tail) else 1) * (sizes.error / 4 + 4 * sizes.noise):
-            return replace(state, tail=state.tail[:0], theta=ahead if left < 4 * sizes.error else state.theta)
+        if old is None or left > (10 if len(state.tail) else 1) * (
+            sizes.error / 4 + 4 * sizes.noise
+        ):
+            return replace(
+                state, tail=state.tail[:0], theta=ahead if left < 4 * sizes.error else state.theta
+            )
         return self._average(state, new, sizes, metric, curved)
 
-    def _average(self, state: _State, new: Moments, sizes: _Sizes, metric: np.ndarray, curved: np.ndarray) -> _State:
+    def _average(
+        self, state: _State, new: Moments, sizes: _Sizes, metric: np.ndarray, curved: np.ndarray
+    ) -> _State:
         """Take shorter steps, and answer with a Newton step from the mean of the path's end."""
         tail = np.concatenate([state.tail, [[state.anchor, new.gradient]]])
         points, gradients = tail[len(tail) // 4 :].swapaxes(0, 1)
@@ -155,7 +181,9 @@ class GaussNewton(Search):
             changes = _changes(new.gradients, old.gradients)
             changes -= changes.mean(0)
             noise = min(((changes @ inverse) * changes).sum(1).mean() / 2, total)
-        rounding = (1e-5 * _length(np.abs(state.trial) + 1e-3, state.scales) / _EXACT_TOLERANCE**0.5) ** 2
+        rounding = (
+            1e-5 * _length(np.abs(state.trial) + 1e-3, state.scales) / _EXACT_TOLERANCE**0.5
+        ) ** 2
         return _Sizes(max(total - noise, total / 20) / new.count + rounding, noise / new.count)
 
     def _floor(self, state: _State, sizes: _Sizes) -> np.ndarray:
@@ -166,26 +194,46 @@ class GaussNewton(Search):
     def _learn(self, state: _State, new: Moments, old: Moments) -> _State:
         """Update the trust radius and the secants from the step that was just accepted."""
         step, changes = state.trial - state.anchor, _changes(new.gradients, old.gradients)
-        change, count = (new.gradient - old.gradient, new.count) if new.count == old.count else (changes.mean(0), len(changes))
+        change, count = (
+            (new.gradient - old.gradient, new.count)
+            if new.count == old.count
+            else (changes.mean(0), len(changes))
+        )
         blur = 0 if self.evaluator.exact else np.std(changes @ step) / np.sqrt(count)
-        length, slope = _length(step, state.scales), -step @ self.penalty.steepest(state.anchor, old.gradient)
+        length, slope = (
+            _length(step, state.scales),
+            -step @ self.penalty.steepest(state.anchor, old.gradient),
+        )
         overshot = step @ change > 1.5 * slope + 2 * blur
         radius = length / 2 if overshot else max(state.radius, 2 * length)
         secants = state.secants
         if max(step @ state.metric @ step, step @ change) > 3 * blur:
-            secants = np.concatenate([secants, [[step, change]]])[-_SECANTS if self.evaluator.exact else -3 :]
+            secants = np.concatenate([secants, [[step, change]]])[
+                -_SECANTS if self.evaluator.exact else -3 :
+            ]
         return replace(state, radius=radius, secants=secants)
 
-    def _distance_left(self, state: _State, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray) -> float:
+    def _distance_left(
+        self, state: _State, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray
+    ) -> float:
         step = minimise_quadratic(self.penalty, theta, gradient, metric) - theta
         return float(step @ metric @ step)
 
-    def _step(self, state: _State, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray, radius: float) -> np.ndarray:
+    def _step(
+        self,
+        state: _State,
+        theta: np.ndarray,
+        gradient: np.ndarray,
+        metric: np.ndarray,
+        radius: float,
+    ) -> np.ndarray:
         """The least damped step within `radius` that moves no constrained entry by more than 1."""
         bounded, extra = self.evaluator.bound.space.bounded, np.zeros(len(theta))
         damping = 0.0
         for _ in range(100):
-            ahead = minimise_quadratic(self.penalty, theta, gradient, metric + np.diag(damping * state.scales + extra))
+            ahead = minimise_quadratic(
+                self.penalty, theta, gradient, metric + np.diag(damping * state.scales + extra)
+            )
             far = bounded & (np.abs(ahead - theta) > 1)
             if _length(ahead - theta, state.scales) > radius:
                 damping = max(2.5 * damping, 1e-4)

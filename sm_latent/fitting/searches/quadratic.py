@@ -7,7 +7,9 @@ from sm_latent.fitting.penalty import Penalty
 _ORTHANTS = 30
 
 
-def minimise_quadratic(penalty: Penalty, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray) -> np.ndarray:
+def minimise_quadratic(
+    penalty: Penalty, theta: np.ndarray, gradient: np.ndarray, metric: np.ndarray
+) -> np.ndarray:
     """Newton's step. With an L1 penalty, one in each orthant until the signs settle."""
     weights = penalty.weights
     if not weights.any():
@@ -56,5 +58,9 @@ def with_secants(metric: np.ndarray, secants: np.ndarray) -> np.ndarray:
             share = 0.8 * predicted / (predicted - observed)
             change = share * change + (1 - share) * expected
         if predicted > 0:
-            curved = curved + np.outer(change, change) / (step @ change) - np.outer(expected, expected) / predicted
+            curved = (
+                curved
+                + np.outer(change, change) / (step @ change)
+                - np.outer(expected, expected) / predicted
+            )
     return curved + np.diag(1e-9 * np.diag(metric))

@@ -65,7 +65,9 @@ class LimitedMemory(_Exact):
         def took(theta: np.ndarray) -> None:
             if len(path) > 1:
                 report(path[-1])
-            path.append(replace(state, theta=theta, steps=path[-1].steps + 1, loss=float(latest["loss"])))
+            path.append(
+                replace(state, theta=theta, steps=path[-1].steps + 1, loss=float(latest["loss"]))
+            )
 
         before = objective(state.theta)[0] + weights @ np.abs(state.theta)
         if not latest:
@@ -118,7 +120,9 @@ def _minimise(
 
     def split(parts: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = function(join(parts))
-        return value + costs @ parts, np.concatenate([gradient * unit, -(gradient * unit)[sparse]]) + costs
+        return value + costs @ parts, np.concatenate(
+            [gradient * unit, -(gradient * unit)[sparse]]
+        ) + costs
 
     scaled = start / unit
     parts = np.concatenate([np.where(sparse, scaled.clip(0), scaled), (-scaled[sparse]).clip(0)])
