@@ -59,7 +59,7 @@ def main() -> None:
     for ax, (share, table) in zip(figure.subplots(1, 2), groups, strict=True):
         for place, name in enumerate(table):
             ax.plot(place + np.linspace(-0.15, 0.15, DATA_SETS), table[name], "o", markersize=4)
-        labels = [name + f"\n({n} refused)" * bool(n := table[name].isna().sum()) for name in table]
+        labels = [name + f"\n({n} refused)" * bool(n) for name, n in table.isna().sum().items()]
         ax.set_xticks(range(table.shape[1]), labels)
         ax.set(title=f"{share:.0%} missing", ylabel="relative error of the precision", yscale="log")
         rivals = table[["fill in means", "drop rows"]].min(axis=1)

@@ -16,13 +16,16 @@ class Dependence(IntEnum):
     KINKED = 2
 
 
-_KINKS = frozenset(
-    ["abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt", "max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "rem", "round", "sign", "sort", "top_k"]
-)
+_KINKS = {
+    "abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt",
+    "max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "rem",
+    "round", "sign", "sort", "top_k",
+}  # fmt: skip
 # Smooth functions that use the operations above for numerical safety.
-_SMOOTH = frozenset(
-    ["_logsumexp_impl", "_softmax", "log_ndtr", "log_sigmoid", "log_softmax", "logaddexp", "logsumexp", "softmax", "softplus", "xlog1py", "xlogy"]
-)
+_SMOOTH = {
+    "_logsumexp_impl", "_softmax", "log_ndtr", "log_sigmoid", "log_softmax", "logaddexp",
+    "logsumexp", "softmax", "softplus", "xlog1py", "xlogy",
+}  # fmt: skip
 
 
 def dependence(function: Callable[..., Any], *args: Any, on: Sequence[int]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     # The YNNPACK kernels are slow on tiny axes, and crash on some of our sums in jaxlib 0.10.
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_use_fusion_emitters": False,

@@ -17,8 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.typing import ArrayLike
 
 from sm_latent._compiling import compiled
+
+Numbers = jax.Array | np.ndarray
 
 
 def float_type() -> np.dtype:
@@ -41,14 +44,14 @@ def random_key(*numbers: int) -> np.ndarray:
     return np.random.SeedSequence([int(n) % 2**64 for n in numbers]).generate_state(2)
 
 
-def numbered_keys(key: jax.Array, shape: tuple[int, ...], use: jax.Array | int) -> jax.Array:
+def numbered_keys(key: Numbers, shape: tuple[int, ...], use: ArrayLike) -> jax.Array:
     """An array of independent keys for each `use`.
 
     Threefry is a counter-based generator, so keys need only differ. Splitting would compile
     another copy of it.
     """
     numbers = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(*shape, 1)
-    words = key + jnp.where(np.array([True, False]), numbers, jnp.asarray(use, jnp.uint32))
+    words = jnp.where(np.array([True, False]), numbers, jnp.asarray(use, jnp.uint32)) + key
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 

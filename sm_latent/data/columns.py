@@ -58,7 +58,7 @@ class Columns:
         return jax.jvp(weigh, (x,), (jnp.ones_like(x),))
 
     def from_free(self, u: Array) -> tuple[Array, Array]:
-        """A row from unconstrained coordinates in which the data are of order one, and log dx/du."""
+        """A row from unconstrained coordinates in which the data are of order 1, and log dx/du."""
         support = self.support
         x = np.where(support.circular, 0, self.centre) + self.spread * u
         log_slope = jnp.zeros_like(u) + np.log(self.spread)

@@ -32,7 +32,7 @@ class Layout:
             return [str(label) for label in self.labels]
         return [f"x{list(index)}" if index else "x" for index in np.ndindex(self.shape)]
 
-    def describe(self, column: int) -> str:
+    def describe(self, column: int | np.integer) -> str:
         """A column as error messages refer to it."""
         return f"column {self.labels[column]!r}" if self.labels else f"column {column}"
 
@@ -198,7 +198,7 @@ def _numbers(label: Hashable, column: pd.Series) -> np.ndarray:
 
 def _from_array(data: Any, like: Layout | None) -> Table:
     if np.ma.isMaskedArray(data):
-        data = data.astype(np.float64).filled(np.nan)
+        data = np.ma.filled(data.astype(np.float64), np.nan)
     try:
         values = np.asarray(data)
     except ValueError as error:

@@ -100,15 +100,6 @@ class RowChains:
         self._calls += 1
         return random_key(*self._seeds, self._calls)
 
-    def _rescue(self) -> bool:
-        """Bring back chains left far below their frame's centre. Returns whether there were any."""
-        depths = np.asarray(
-            _depths(self.joint, self.params, self.x, self.frame, self._epsilon, self.bend)
-        )
-        stranded = depths > 30 + 3 * self.joint.size
-        self._epsilon = np.where(stranded[..., None], 0, self._epsilon)
-        return bool(stranded.any())
-
     def tune(self, most_memory: float) -> None:
         """Shorten the steps of rows that reject many, and thin until draws are worth keeping."""
         for _ in range(_TUNING_BLOCKS):

@@ -19,7 +19,7 @@ def exchange(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:
         received = process_allgather(np.resize(message, 1 << max(longest.bit_length(), 12)))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         raise ConnectionError(
-            "Another process of this fit was lost. Start all of them again: with `checkpoint=`, the "
+            "Another process of this fit was lost. Start them all again: with `checkpoint=`, the "
             "fit goes on from its last saved step."
         ) from error
     streams = [io.BytesIO(row.tobytes()) for row in received]

@@ -29,7 +29,7 @@ _WATCHED_ROWS = 2048
 class Moments(NamedTuple):
     """Means over rows. The first rows' own values are kept, to compare between visits."""
 
-    count: int
+    rows: int
     loss: float
     gradient: np.ndarray
     covariance: np.ndarray  # Of the rows' gradients.

@@ -63,7 +63,7 @@ class Batch(NamedTuple):
 
     probes: Probe
     draws: Draws | None
-    bend: Array
+    bend: Any
     counts: Array
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import as_float, numbered_keys, random_key
+from sm_latent._staging import Numbers, as_float, numbered_keys, random_key
 from sm_latent.data import read_table
 from sm_latent.errors import require_count
 from sm_latent.evaluation import Problem, choose_engine, choose_objective
@@ -31,7 +31,7 @@ class StepState(NamedTuple):
     optimizer: Any
     chains: Chains | None
     tuning: Tuning | None
-    key: Array
+    key: Numbers
 
 
 class StepInfo(NamedTuple):

@@ -41,7 +41,7 @@ class Run:
     ) -> State:
         """Go on until the search ends. After Ctrl-C, the result holds the progress so far."""
         latest = self.state
-        # The matrices are small, and BLAS threads that wait for work would starve the compiled code.
+        # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
         with (
             threadpool_limits(1, "blas"),
             tqdm(
@@ -88,7 +88,7 @@ class Run:
             self.callback(state.steps, state.theta)
 
     def _screen(self, state: State) -> State:
-        """End a search whose objective runs off to -∞, or whose large model has begun to overfit."""
+        """End a search whose objective runs to -∞, or whose large model has begun to overfit."""
         if sharpness(self.search.evaluator, state.loss) > np.finfo(float_type()).eps ** -1.2:
             return replace(state, status=Status.COLLAPSED)
         if self.held_out and len(state.theta) > DENSE_LIMIT and len(self.best) > 1:

@@ -56,7 +56,7 @@ def l1_path(
     grid = [0.0] if strengths is None else sorted(strengths)
     counts = []
     for strength in grid:  # The default grid grows as it is walked.
-        start = {"init": fits[-1].params, "restarts": 1} if fits else {}
+        start: dict[str, Any] = {"init": fits[-1].params, "restarts": 1} if fits else {}
         fits.append(
             fit(model, data, penalty=L1(strength, *names), held_out=held_out, **options | start)
         )

@@ -1,5 +1,6 @@
 """A model bound to a table's shape, units and support."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -103,7 +104,7 @@ class BoundModel:
         """Flat rows as the joint takes them."""
         return as_float(self.units.encode(rows))
 
-    def restore(self, given: Params | None, argument: str = "params") -> Params:
+    def restore(self, given: Mapping[str, Any] | None, argument: str = "params") -> Params:
         """The model's own parameters, from some or all of them in the user's form."""
         start = self.description.params
         if given is None:

@@ -105,7 +105,7 @@ class _Run(Messenger):
         for name, site in sites.items():
             if site["type"] == "sample":
                 scale = 1 if site["scale"] is None else site["scale"]
-                if any(frame.name == self.plate for frame in site["cond_indep_stack"]):
+                if self.plate_size and any(f.name == self.plate for f in site["cond_indep_stack"]):
                     scale = scale * self.row_count / self.plate_size  # Undo NumPyro's correction.
                 with numpyro.validation_enabled(False):  # Its masks would look like kinks.
                     log_prob = site["fn"].log_prob(site["value"])
@@ -207,7 +207,7 @@ def _check_sites(
     for name in observed:
         if name in discrete:
             raise ModelError(
-                f"The observed site {name!r} is discrete. Score matching differentiates in x, so it "
+                f"Observed site {name!r} is discrete. Score matching differentiates in x, so it "
                 "needs a continuous distribution."
             )
         if any(on_others["support"][name]):
@@ -262,6 +262,6 @@ def _check_rows_are_independent(
         size = np.abs(np.nan_to_num(gradient)).max()
         if not np.allclose(gradient, paired[name], rtol=1e-3, atol=1e-4 * size, equal_nan=True):
             raise ModelError(
-                f"Site {name!r} links the rows of plate {plate!r}, for instance through a mean over "
+                f"Site {name!r} links the rows of plate {plate!r}, perhaps through a mean over "
                 "rows or a summed factor inside the plate. Each row's terms must be its own."
             )

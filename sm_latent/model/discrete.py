@@ -88,8 +88,9 @@ def plan_sum(
     listed = [range(1) if unit else values for unit, values in zip(plan.units, ranges, strict=True)]
     if (count := math.prod(map(len, listed))) > MAX_STATES:
         raise ModelError(
-            f"The discrete latents {sorted(set(owners[~plan.units]))} have 2^{math.log2(count):.1f} "
-            f"joint states, and the limit is {MAX_STATES}. Any number of binary units can be summed "
+            f"The discrete latents {sorted(set(owners[~plan.units]))} have "
+            f"2^{math.log2(count):.1f} joint states, and the limit is {MAX_STATES}. "
+            "Any number of binary units can be summed "
             "if they are independent given x; otherwise use fewer, or make them continuous."
         )
     return replace(plan, states=np.array(list(itertools.product(*listed)), float))

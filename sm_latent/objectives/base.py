@@ -33,7 +33,8 @@ class Context:
         values = positive(name, given)
         if values.shape not in ((), self.layout.shape, (self.layout.width,)):
             raise ModelError(
-                f"`{name}` has the wrong length: {values.size} values for {self.layout.width} columns."
+                f"`{name}` has the wrong length: {values.size} values "
+                f"for {self.layout.width} columns."
             )
         return np.broadcast_to(values.ravel(), self.layout.width)
 

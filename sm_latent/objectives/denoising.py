@@ -55,7 +55,7 @@ class Denoising(Objective):
             positive("sigma", self.sigma)
         elif not is_real(self.sigma.support):
             raise ModelError(
-                f"The noise `sigma` has the support {self.sigma.support}. It needs a differentiable "
+                f"The noise `sigma` has the support {self.sigma.support}. It needs a smooth "
                 "density on all reals, such as a Normal, StudentT or Logistic."
             )
 
@@ -141,9 +141,7 @@ class ParzenExplicit(_Parzen):
 def _parzen_score(point: Array, blocks: np.ndarray, counted: np.ndarray) -> Array:
     """The score of a mixture of unit normals: a weighted mean, kept up one block at a time."""
 
-    def add(
-        state: tuple[Array, Array], block: tuple[Array, Array]
-    ) -> tuple[tuple[Array, Array], None]:
+    def add(state: tuple[Array, Array], block: Any) -> tuple[tuple[Array, Array], None]:
         (log_total, score), offsets = state, block[0] - point
         log_weights = jnp.where(block[1], -(offsets**2).sum(1) / 2, -jnp.inf)
         log_new = jnp.logaddexp(log_total, jax.nn.logsumexp(log_weights))

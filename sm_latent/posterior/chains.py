@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ class Draws(NamedTuple):
 
     frame: Frame
     epsilon: Array  # (chains, draws, latents)
-    trusted: Array
+    trusted: Any
 
 
 class Health(NamedTuple):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._staging import Numbers
 from sm_latent.model import Joint
 from sm_latent.model.latents import softplus
 
@@ -31,15 +32,15 @@ class Frame(NamedTuple):
     mean: Array
     root: Array
 
-    def stretch(self, epsilon: Array) -> Array:
+    def stretch(self, epsilon: Numbers) -> Array:
         """root · ε, along the last axis."""
-        return epsilon * self.root if self.root.ndim == 1 else times(epsilon, self.root.T)
+        return self.root * epsilon if self.root.ndim == 1 else times(epsilon, self.root.T)
 
     def pull_back(self, gradient: Array) -> Array:
         """A gradient in u as one in ε."""
         return gradient * self.root if self.root.ndim == 1 else times(gradient, self.root)
 
-    def position(self, epsilon: Array) -> Array:
+    def position(self, epsilon: Numbers) -> Array:
         return self.mean + self.stretch(epsilon)
 
     def whiten(self, u: Array) -> Array:
@@ -49,9 +50,9 @@ class Frame(NamedTuple):
         return jax.scipy.linalg.solve_triangular(self.root, (u - self.mean).T).T
 
 
-def times(a: Array, b: Array) -> Array:
+def times(a: Numbers, b: Numbers) -> Array:
     """a @ b. Tiny products are written out, as a batch of library calls would be slower."""
-    return (a[..., None] * b).sum(-2) if len(b) <= 4 else a @ b
+    return jnp.sum(a[..., None] * b, -2) if len(b) <= 4 else jnp.matmul(a, b)
 
 
 def unit_frame(size: int) -> Frame:
@@ -153,10 +154,10 @@ def sharpness(
     log_density: Callable[[Array, Array], Array],
     mean: Array,
     bend: Array,
-    axis: Array,
-    multiples: Array,
+    axis: Numbers,
+    multiples: Numbers,
 ) -> Array:
-    """-z² ∂²ℓ/∂z² for the latent that `axis` marks, from a second difference at `multiples` of z."""
+    """-z² ∂²ℓ/∂z² for the latent that `axis` marks, by a second difference at `multiples` of z."""
     bent, typical = np.array(joint.bent), bend * softplus(mean / bend)
 
     def height(multiple: Array) -> Array:

@@ -10,7 +10,7 @@ from tests.example_models import fit
 
 
 def shifted(columns, latent=False):
-    """A Gaussian of variance 1, or of variance 2 through a latent. J is ½‖x - mean‖² / variance²."""
+    """A Gaussian of variance 1, or of 2 through a latent. J is ½‖x - mean‖² / variance²."""
 
     def joint(p, x, z):
         return -0.5 * ((x - p["mean"] - z.get("z", 0)) ** 2 + z.get("z", 0) ** 2).sum()

@@ -108,7 +108,7 @@ def test_each_objective_with_each_engine(name, engine):
 
 
 def test_the_four_objectives_share_a_gradient():
-    """Equation (5.1). The fourth is the autoencoder's, which the families' tests tie to Denoising."""
+    """Equation (5.1). The fourth is the autoencoder's, which its own tests tie to Denoising."""
     truth = answer(denoising, RBM, exact.rbm_marginal)
     for kind in (sml.Denoising, sml.ParzenImplicit, sml.ParzenExplicit):
         assert z_scores(rbm, RBM, ROWS, truth, objective=kind(SIGMA))[0][1:].max() < Z_LIMIT
@@ -142,7 +142,7 @@ def test_chains_catch_up_with_the_noise():
 
 
 def test_sigma_is_chosen_on_held_out_rows():
-    """Thirty rows underestimate the spread of wider held-out rows, and smoothing makes up for it."""
+    """Thirty rows underestimate the spread of wider held-out rows, and smoothing mends that."""
     rng = np.random.default_rng(0)
     train, test = rng.normal(size=(400, 2)), np.sqrt(2) * rng.normal(size=(2000, 2))
     choice = sml.choose_sigma(

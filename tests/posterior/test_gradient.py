@@ -200,21 +200,29 @@ def bounded_joint(p, x, t):
 HARD = {
     "a kink in z": (
         laplace_prior,
-        lambda p, x, z: np.logaddexp(*(-z[:, 0] / p["b"] - (x - p["a"] * (0.2 + s * z[:, 0])) ** 2 / 0.98 for s in (1, -1))),
+        lambda p, x, z: np.logaddexp(
+            *(-z[:, 0] / p["b"] - (x - p["a"] * (0.2 + s * z[:, 0])) ** 2 / 0.98 for s in (1, -1))
+        ),
         [(0, 15)],
     ),
     "bounds that move": (bounded_by_x_and_theta, bounded_joint, [(0, 1)]),
     "two modes": (
         two_modes,
-        lambda p, x, z: -0.5 * (z[:, 0] - 0.3 * p["b"]) ** 2 - (x - p["a"] * z[:, 0] ** 2 + 1.5) ** 2 / 1.28,
+        lambda p, x, z: (
+            -0.5 * (z[:, 0] - 0.3 * p["b"]) ** 2 - (x - p["a"] * z[:, 0] ** 2 + 1.5) ** 2 / 1.28
+        ),
         [(-6, 6)],
     ),
     "a scale and an angle": (
         two_sites,
-        lambda p, x, z: 2.5 * np.log(z[:, 0]) + np.cos(z[:, 1] - 3) - z[:, 0] * (2 * p["b"] + (x - p["a"] * np.sin(z[:, 1])) ** 2 / 2),
+        lambda p, x, z: (
+            2.5 * np.log(z[:, 0])
+            + np.cos(z[:, 1] - 3)
+            - z[:, 0] * (2 * p["b"] + (x - p["a"] * np.sin(z[:, 1])) ** 2 / 2)
+        ),
         [(0, 15), (-np.pi, np.pi)],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", HARD)

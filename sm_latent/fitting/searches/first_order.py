@@ -40,7 +40,8 @@ def improvement_is_negligible(improvement: float, spread: float, rows: int) -> b
 def check_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ModelError(
-            f"`optimizer` must be an Optax transformation such as optax.adam(0.01), not {optimizer!r}."
+            f"`optimizer` must be an Optax transformation such as optax.adam(0.01), "
+            f"not {optimizer!r}."
         )
     return optax.with_extra_args_support(optimizer)
 

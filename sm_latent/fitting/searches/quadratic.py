@@ -57,7 +57,7 @@ def with_secants(metric: np.ndarray, secants: np.ndarray) -> np.ndarray:
         if observed < 0.2 * predicted:
             share = 0.8 * predicted / (predicted - observed)
             change = share * change + (1 - share) * expected
-        if predicted > 0:
+        if predicted > 1e-10 * step**2 @ np.diag(curved):  # Less would be rounding error.
             curved = (
                 curved
                 + np.outer(change, change) / (step @ change)
