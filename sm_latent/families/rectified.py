@@ -72,8 +72,11 @@ class RectifiedGaussian(Model):
             latents={"z": Latent((self.latents,), constraints.positive)},
             constraints={"Sigma": constraints.corr_cholesky, "sigma": constraints.positive},
         )
+        # A column's own noise can vanish and take J to -∞. The floor falls away as rows are added.
+        floor = description.params["sigma"] * min(0.5, 10 / np.sqrt(len(rows)))
         return replace(
             description,
+            floors={} if shared else {"sigma": floor},
             origin=data.origin,
             export=form.export,
             restore=afresh(form.restore),

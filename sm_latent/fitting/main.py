@@ -131,7 +131,7 @@ def fit(
             rows=evaluator.count,
             empty_rows=empty_rows,
             averaged=0 if evaluator.exact else state.averaged,
-            at_edge=at_edge(start, state, bound.space.bounded),
+            at_edge=at_edge(bound, start, state),
             penalty=cost,
             restarts=runs,
             held_out=unseen,

@@ -15,13 +15,16 @@ from sm_latent.evaluation import Evaluator
 from sm_latent.evaluation.sampler import r_hat
 from sm_latent.fitting.run import sharpness
 from sm_latent.fitting.searches import State, Status
+from sm_latent.fitting.searches.base import on_floor
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
+from sm_latent.model.parameters import entry_names
 
 FATAL = frozenset({"not converged", "collapsing scale", "stuck chains"})
 _CHECK_TRANSITIONS = 40
 _WHY = {
-    Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
+    Status.RUNNING: "it reached max_steps={steps}. Raise that, start nearer with `init=`, or, "
+    "if the objective in `history` is noisy, give the engine more `draws`.",
     Status.STALLED: "no step lowers the objective, though its gradient is not zero. Look for a "
     'kink in the parameters, try transform="standardize", or turn on float64.',
     Status.NOT_FINITE: "the gradient turned non-finite at step {steps}. Constrain any parameter "
@@ -36,7 +39,7 @@ _WHY = {
 def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list[Finding]:
     space, status = evaluator.bound.space, Status(state.status)
     moved = np.where(space.bounded, state.theta - start, 0)
-    settled = status == Status.CONVERGED and not at_edge(start, state, space.bounded).any()
+    settled = status == Status.CONVERGED and not _far_out(start, state, space.bounded).any()
     collapsing = (
         not settled and status != Status.INTERRUPTED and sharpness(evaluator, state.loss) > 1e5
     )
@@ -61,17 +64,29 @@ def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list
         transitions = _CHECK_TRANSITIONS + 4 * round(evaluator.sampler.extra)
         next(evaluator.batches(state.theta, evaluator.first(evaluator.count), transitions))
         findings += chain_findings(evaluator)
-    if (edge := at_edge(start, state, space.bounded)).any():
+    if (edge := _far_out(start, state, space.bounded)).any():
         message = (
             f"The optimum is at the edge of the constraint of {_names(space.owners[edge])}: the "
             "objective flattens on the way there. The density may be sound, but do not interpret "
             "that estimate. A simpler model may fit as well."
         )
         findings.append(Finding("edge", message))
+    if (low := on_floor(state.theta, evaluator.bound.floor)).any():
+        names = np.array(entry_names(space.free_shapes), object)[low]
+        message = (
+            f"The optimum is at the edge: the objective keeps falling as {_names(names)} shrink, "
+            "so they are held at a floor. The density may be sound, but do not interpret those "
+            "estimates. Share the noise between columns, or use Denoising."
+        )
+        findings.append(Finding("edge", message))
     return findings
 
 
-def at_edge(start: np.ndarray, state: State, bounded: np.ndarray) -> np.ndarray:
+def at_edge(bound: BoundModel, start: np.ndarray, state: State) -> np.ndarray:
+    return _far_out(start, state, bound.space.bounded) | on_floor(state.theta, bound.floor)
+
+
+def _far_out(start: np.ndarray, state: State, bounded: np.ndarray) -> np.ndarray:
     """Constrained entries of θ that went far outwards, to where the data no longer hold them."""
     outward = bounded & (np.abs(state.theta) - np.abs(start) > 1) & (np.abs(state.theta) > 2)
     if state.errors.size:

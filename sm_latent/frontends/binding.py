@@ -59,6 +59,13 @@ class BoundModel:
     def discrete(self) -> DiscreteSum:
         return plan_sum(self.flattened, self.trials)
 
+    @cached_property
+    def floor(self) -> np.ndarray:
+        """The description's floors as entries of θ, and -∞ where there is none."""
+        floors = self.description.floors
+        theta = self.space.free(self.description.params | floors)
+        return np.where(np.isin(self.space.owners, list(floors)), theta, -np.inf)
+
     def trials(self, count: int = 12) -> tuple[Params, np.ndarray, np.ndarray]:
         """Stacked random values of (params, x, u), at which nothing vanishes by coincidence."""
         rng = np.random.default_rng(0)

@@ -68,5 +68,7 @@ class Description:
     export_latents: Callable[[Params, dict[str, Array]], dict[str, Array]] = lambda _, z: z
     # Another starting point, for restarts. By default the first is perturbed.
     restart: Callable[[np.random.Generator], Params] | None = None
+    # The least values that a search gives to scales on whose way to zero J may have no minimum.
+    floors: Params = field(default_factory=dict)
     # log ∫ p̃(x, z) in NumPy, where a closed form is known.
     log_normaliser: Callable[[Params], float] | None = None

@@ -28,7 +28,7 @@ def in_double(params: Any) -> Any:
 
 def flatten(tree: Any) -> np.ndarray:
     """Every entry of a pytree of arrays, in the order of `entry_names`."""
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)] or [np.zeros(0)])
 
 
 def unflatten(vector: Any, like: Any) -> Any:

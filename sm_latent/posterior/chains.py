@@ -135,7 +135,7 @@ def visit(
     return (
         Chains(frame, walk.epsilon, jnp.zeros_like(chains.fresh)),
         Tuning(walk.step_size, bend, excess),
-        Draws(frame, walk.kept, settled & (excess < 4)),
+        Draws(frame, walk.kept, settled & (excess < 2)),
         Health(acceptance, diverging, between, within, _correlation(epsilon, walk.epsilon)),
     )
 

@@ -15,7 +15,7 @@ from jax.lax import stop_gradient
 from sm_latent.model import Joint, Params
 from sm_latent.model.joint import second_derivative
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.frame import FULL_FRAME_LIMIT, Frame, secants, sigma_points, times
+from sm_latent.posterior.frame import FULL_FRAME_LIMIT, RADIUS, Frame, secants, sigma_points, times
 
 
 def _curvatures(log_density: Callable[[Array], Array], x: Array, directions: Array | None) -> Array:
@@ -136,11 +136,18 @@ class SampledMarginal:
         return jax.value_and_grad(self._log_joint, (0, 1))(self.x, u)
 
     def _follow(self, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
-        """The same frame, now a function of θ, and its drift. An untrusted frame stays still."""
+        """The same frame, now a function of θ, and its drift.
+
+        It stays still if it is not trusted, or if the posterior falls along some axis by less than
+        half or more than twice what a Gaussian would. Moving it there adds noise.
+        """
         size = self.joint.size
         probe = Frame(frame.mean, trusted * frame.root)
-        _, (slopes, latent_slopes) = jax.vmap(self._derivatives)(probe.position(sigma_points(size)))
-        pulls = probe.pull_back(latent_slopes)
+        points = probe.position(sigma_points(size))
+        heights, (slopes, latent_slopes) = jax.vmap(self._derivatives)(points)
+        falls = (heights[0] - heights[1:]).reshape(2, size).sum(0) / RADIUS**2
+        bell_shaped = ((falls > 0.5) & (falls < 2)).all()
+        slopes, pulls = bell_shaped * slopes, bell_shaped * probe.pull_back(latent_slopes)
         precision = -secants(pulls)
         precision = (precision + precision.T) / 2
         covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.

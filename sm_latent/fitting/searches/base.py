@@ -56,6 +56,14 @@ class Search(ABC):
         All but the last are passed to `report` as they are taken.
         """
 
+    def above_floor(self, theta: np.ndarray, ahead: np.ndarray) -> np.ndarray:
+        """The step from θ to `ahead`, stopped at the model's floor."""
+        return np.maximum(ahead, np.minimum(self.evaluator.bound.floor, theta))
+
+
+def on_floor(theta: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    return theta < floor + 0.05
+
 
 def tail_average(path: np.ndarray, sparse: np.ndarray) -> np.ndarray:
     """The mean of iterates. An L1-penalised entry that hovers about zero is exactly zero."""

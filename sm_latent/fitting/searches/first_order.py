@@ -19,7 +19,7 @@ from sm_latent.errors import ModelError
 from sm_latent.evaluation import Evaluator
 from sm_latent.evaluation.problem import Batch, Problem
 from sm_latent.fitting.penalty import Penalty
-from sm_latent.fitting.searches.base import Search, State, Status
+from sm_latent.fitting.searches.base import Search, State, Status, on_floor
 from sm_latent.model import Space
 from sm_latent.model.parameters import unflatten
 
@@ -122,7 +122,7 @@ class FirstOrder(Search):
         window = np.vstack([state.losses, [count, value * count, squares - total**2 / count]])
         state = replace(
             state,
-            point=point + state.rate * change,
+            point=self.above_floor(point, point + state.rate * change),
             optimiser=optimiser,
             sums=sums,
             losses=window,
@@ -164,6 +164,7 @@ class FirstOrder(Search):
     def _close_window(self, state: _State, passes: int) -> _State:
         visits, total, scatter = state.losses.sum(0)
         mean, square, gradient, variance = state.sums / visits
+        gradient[on_floor(mean, self.evaluator.bound.floor) & (gradient > 0)] = 0
         hovering = (self.penalty.weights > 0) & (2 * mean**2 <= square)
         blocks = np.array(
             [part.sum(0) for part in np.array_split(state.losses, min(passes, len(state.losses)))]

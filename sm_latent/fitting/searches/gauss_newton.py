@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sm_latent.evaluation import Moments
-from sm_latent.fitting.searches.base import Search, State, Status, tail_average
+from sm_latent.fitting.searches.base import Search, State, Status, on_floor, tail_average
 from sm_latent.fitting.searches.quadratic import minimise_quadratic, with_secants
 from sm_latent.fitting.searches.yardstick import Yardstick
 
@@ -30,6 +30,7 @@ class _State(State):
     yardstick: list[np.ndarray]
     sample: int
     radius: float = np.inf
+    ceiling: float = np.inf  # A loss far above that at the best point so far.
     ridge: float = _RIDGES[0]
     held_back: bool = False  # Whether the step to `trial` was shortened.
     failures: int = 0
@@ -65,8 +66,9 @@ class GaussNewton(Search):
         )
         old = Moments._make(state.seen) if state.seen else None
         finite = all(np.isfinite(part).all() for part in new)
-        if finite and not (old and self._is_worse(new, old, 5 if len(state.tail) else 2.5)):
-            return self._accept(replace(state, loss=loss), new, old, curvature)
+        if finite and not (old and self._is_worse(state, new, old)):
+            state = replace(state, loss=loss, ceiling=min(state.ceiling, _upper_bound(new, 12)))
+            return self._accept(state, self._hold_at_floor(state, new), old, curvature)
         if old and old.rows < new.rows:  # Steps are now judged on more rows, from the anchor.
             return replace(state, trial=state.anchor, seen=[])
         return self._reject(state, old, finite)
@@ -79,9 +81,26 @@ class GaussNewton(Search):
         spread = 0 if self.evaluator.exact else min(np.std(changes), 1.5 * np.std(old.losses))
         return fall, spread / np.sqrt(count)
 
-    def _is_worse(self, new: Moments, old: Moments, deviations: float) -> bool:
+    def _is_worse(self, state: _State, new: Moments, old: Moments) -> bool:
+        """Whether the loss rose, or grew so noisy that a fall in it would mean nothing."""
         fall, noise = self._fall(new, old)
-        return -fall > 2e-6 * np.abs(old.losses).mean() + deviations * noise
+        if not self.evaluator.exact and _upper_bound(new, 2.5) > state.ceiling:
+            return True
+        return -fall > 2e-6 * np.abs(old.losses).mean() + (5 if len(state.tail) else 2.5) * noise
+
+    def _hold_at_floor(self, state: _State, seen: Moments) -> Moments:
+        """What was seen, without the entries that press against the model's floor."""
+        resting = on_floor(state.trial, self.evaluator.bound.floor)
+        if not resting.any():
+            return seen
+        free = ~resting | (seen.gradient < 0)
+        kept = np.outer(free, free)
+        return seen._replace(
+            gradient=free * seen.gradient,
+            gradients=free * seen.gradients,
+            covariance=kept * seen.covariance,
+            metric=(kept | np.eye(len(free), dtype=bool)) * seen.metric,
+        )
 
     def _reject(self, state: _State, old: Moments | None, finite: bool) -> _State:
         tail = state.tail[:0] if state.failures else state.tail
@@ -124,11 +143,14 @@ class GaussNewton(Search):
         left = yardstick.distance_left(self.penalty, state.anchor, new.gradient)
         error, noise = yardstick.error, yardstick.noise
         curved = with_secants(yardstick.metric, state.secants)
-        state = replace(self._propose(state, new.gradient, curved), theta=state.anchor, averaged=new.rows)
+        state = replace(
+            self._propose(state, new.gradient, curved), theta=state.anchor, averaged=new.rows
+        )
         if state.sample < state.rows:
             if left < error / 2 + 4 * noise:
                 larger = state.sample * 4 if state.sample * 8 <= state.rows else state.rows
-                return replace(state, sample=larger, ridge=max(state.ridge / 4, _RIDGES[0]))
+                ridge = max(state.ridge / 4, _RIDGES[0])
+                return replace(state, sample=larger, ridge=ridge, ceiling=np.inf)
             return state
         if self.evaluator.exact:
             flat = (state.flat + 1) * int(left <= TOLERANCE**2 * error / 4)
@@ -174,7 +196,9 @@ class GaussNewton(Search):
 
         fall, noise = self._fall(new, old)
         gaining = fall > yardstick.error / 10 + 2.5 * noise
-        ridge = np.clip(state.ridge * (0.3 if gaining else 1.4 if state.held_back else 0.95), *_RIDGES)
+        ridge = np.clip(
+            state.ridge * (0.3 if gaining else 1.4 if state.held_back else 0.95), *_RIDGES
+        )
 
         secants, kept = state.secants, _SECANTS if self.evaluator.exact else 3
         if max(step @ state.metric @ step, step @ change) > 3 * blur:
@@ -203,8 +227,12 @@ class GaussNewton(Search):
             elif (excess > 1).any():
                 extra = np.where(excess > 1, 3 * extra + 0.01 * np.diag(metric), extra)
             else:
-                return ahead, attempt > 0
+                return self.above_floor(theta, ahead), attempt > 0
         return theta, True
+
+
+def _upper_bound(seen: Moments, deviations: float) -> float:
+    return seen.loss + deviations * np.std(seen.losses) / np.sqrt(seen.rows)
 
 
 def _slack(state: _State) -> float:

@@ -55,14 +55,18 @@ class Yardstick(NamedTuple):
         shares = each / pooled * (total - noise) / size
         metric = metric + np.diag(ridge * holds * each + bounded * shares / 4)
         axes, widths = _principal_axes(squares, metric)
-        weights = _LEAST_SHARE * pooled / _at_most(pooled, widths, (seen.metric @ axes * axes).sum(0))
+        weights = (
+            _LEAST_SHARE * pooled / _at_most(pooled, widths, (seen.metric @ axes * axes).sum(0))
+        )
         errors = np.sqrt((axes**2).sum(1) * shares)
         axes *= np.sqrt(np.maximum(weights, 1))
 
         total, noise = _split(seen, repeat, axes @ axes.T)
         most = _MOST_ERROR * np.abs(seen.losses).mean() * size / seen.rows
         rounding = 2e3 * np.finfo(float_type()).eps * (np.abs(theta) + 1e-3)
-        error = min(total - noise, most) + rounding**2 @ (diagonal * np.maximum(_LEAST_SHARE * pooled / each, 1))
+        error = min(total - noise, most) + rounding**2 @ (
+            diagonal * np.maximum(_LEAST_SHARE * pooled / each, 1)
+        )
         return cls(error, noise, metric, axes, errors, holds * each, holds)
 
     @property
@@ -94,7 +98,9 @@ def _split(seen: Moments, repeat: np.ndarray | None, norm: np.ndarray) -> tuple[
 def _at_most(limit: float, variance: np.ndarray, curvature: np.ndarray) -> np.ndarray:
     """variance / curvature, which is `limit` where that is more or has no value."""
     known = (variance > 0) & (variance < limit * curvature)
-    return np.maximum(np.divide(variance, curvature, np.full(len(known), limit), where=known), 1e-12 * limit)
+    return np.maximum(
+        np.divide(variance, curvature, np.full(len(known), limit), where=known), 1e-12 * limit
+    )
 
 
 def _principal_axes(matrix: np.ndarray, metric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
