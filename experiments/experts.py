@@ -1,8 +1,11 @@
 """An overcomplete product of Student-t experts on 8×8 patches of scikit-image's photographs.
 
-It is fitted twice with the same start and optimiser: by MCMC over its Gamma latents, and with
-those integrated out by hand. Both are scored by the exact objective on held-out patches. The model
-is that of Welling, Hinton and Osindero (2003).
+It is fitted twice from the same random start: by Adam with MCMC over its Gamma latents, and by
+L-BFGS with those integrated out by hand. Both are scored by the exact objective on held-out
+patches. The model is that of Welling, Hinton and Osindero (2003).
+
+The half of the patches with least contrast is left out, as those would dominate the objective.
+Weight decay keeps the filters from sharpening until the density has no normaliser.
 """
 
 import time
@@ -20,7 +23,7 @@ from ._output import new_figure, save
 
 PHOTOGRAPHS = ("astronaut", "camera", "chelsea", "coffee", "grass", "gravel", "rocket")
 SIDE, EXPERTS, ROWS, HELD_OUT = 8, 96, 30_000, 10_000
-STEPS = 1200
+STEPS, DECAY = 4000, 0.05
 
 
 def patches(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -45,6 +48,16 @@ def whitened(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return tuple(
         ((x - mean).reshape(len(x), -1) @ whitening).reshape(x.shape) for x in (train, test)
     )
+
+
+def with_contrast(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The patches that are longer, once whitened, than the median training patch."""
+    lengths = [np.linalg.norm(x, axis=(1, 2)) for x in whitened(train, test)]
+    return train[lengths[0] > np.median(lengths[0])], test[lengths[1] > np.median(lengths[0])]
+
+
+def weight_decay(params: dict) -> jnp.ndarray:
+    return DECAY * (params["W"] ** 2).sum()
 
 
 def integrated(params: dict, x: jnp.ndarray, _: dict) -> jnp.ndarray:
@@ -79,7 +92,7 @@ def show(ax: Axes, title: str, W: np.ndarray, across: int = 12) -> None:
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    train, test = patches(ROWS // len(PHOTOGRAPHS) + 1, rng)
+    train, test = with_contrast(*patches(2 * ROWS // len(PHOTOGRAPHS) + 1, rng))
     train, test = whitened(train[:ROWS], test[:HELD_OUT])
     frame = np.linalg.qr(rng.normal(size=(EXPERTS, SIDE**2)))[0].T
     start = {"W": frame, "alpha": np.full(EXPERTS, 1.5), "mean": np.zeros(SIDE**2)}
@@ -89,14 +102,14 @@ def main() -> None:
             integrated, start, constraints={"alpha": constraints.positive}
         ),
     }
+    optimizers = optax.adam(optax.cosine_decay_schedule(0.02, STEPS)), None
 
     figure, fits = new_figure(13, 4.7), {}
-    for ax, (name, model) in zip(figure.subplots(1, 2), models.items(), strict=True):
+    axes = figure.subplots(1, 2)
+    for ax, (name, model), optimizer in zip(axes, models.items(), optimizers, strict=True):
         began = time.perf_counter()
-        optimizer = optax.adam(optax.cosine_decay_schedule(0.05, STEPS))
-        fit = sml.fit(
-            model, train, init=start, optimizer=optimizer, max_steps=STEPS, progress=False
-        )
+        options = {"init": start, "penalty": weight_decay, "max_steps": STEPS, "progress": False}
+        fit = sml.fit(model, train, optimizer=optimizer, **options)
         fits[name] = {
             "seconds": time.perf_counter() - began,
             "steps": len(fit.history),

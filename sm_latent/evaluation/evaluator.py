@@ -20,6 +20,7 @@ from sm_latent.model import Joint
 from sm_latent.objectives import Objective, Probe
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Draws, Health
+from sm_latent.posterior.frame import sigma_points
 
 GROUPS = 4
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time.
@@ -42,7 +43,7 @@ def batch_size(
     joint: Joint, engine: Engine, rows: int, numbers_per_row: int = 0, limit: int = 512
 ) -> int:
     """Rows in a batch: as many as fit a memory budget, in equal batches of a round size."""
-    points = engine.chains * engine.draws + 2 * min(joint.size, 48) if joint.size else 1
+    points = engine.chains * engine.draws + len(sigma_points(joint.size)) if joint.size else 1
     most = max(min(_BATCH_NUMBERS // (points * joint.cost + numbers_per_row), limit), 1)
     size = -(-rows // -(-rows // most))
     step = max(GROUPS, 2 ** (size.bit_length() - 3))

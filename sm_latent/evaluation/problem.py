@@ -21,7 +21,8 @@ from sm_latent.objectives.base import Loss
 from sm_latent.posterior import HMC, Engine, Enumerate
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import FAR, sharpness
-from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal, moves
+from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal
+from sm_latent.posterior.motion import moves
 
 
 def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:

@@ -77,7 +77,7 @@ class Sampler:
             *arguments, chains, self.tuning, key, np.int32(extra)
         )
         chains, tuning, health = jax.device_get((chains, tuning, health))
-        if not all(np.isfinite(leaf).all() for leaf in tuning):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tuning)):
             return draws, health
 
         self.tuning = tuning

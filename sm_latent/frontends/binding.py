@@ -51,7 +51,7 @@ class BoundModel:
     def joint(self, incomplete: bool = False) -> Joint:
         if incomplete not in self._joints:
             self._joints[incomplete] = build_joint(
-                self.flattened, self.discrete, self.columns, incomplete
+                self.flattened, self.discrete, self.columns, incomplete, self.trials
             )
         return self._joints[incomplete]
 

@@ -23,6 +23,7 @@ from sm_latent.model.latents import Flattened, is_binary, softplus
 
 MAX_STATES = 4096
 LogWeight = Callable[[Array], Array]
+Trials = Callable[[], tuple[Params, np.ndarray, np.ndarray]]  # Stacked random (params, x, u).
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,8 @@ class DiscreteSum:
         return off, jax.vmap(log_weight)(h + np.diag(self.units)) - off
 
 
-def plan_sum(
-    model: Flattened, trials: Callable[[], tuple[Params, np.ndarray, np.ndarray]]
-) -> DiscreteSum:
-    """The cheapest exact sum. `trials()` gives stacked random values of (params, x, u)."""
+def plan_sum(model: Flattened, trials: Trials) -> DiscreteSum:
+    """The cheapest sum that is exact at the `trials`."""
     latents = model.discrete
     ranges = [values for name, one in latents.items() for values in _ranges(name, one)]
     owners = np.array([name for name, one in latents.items() for _ in range(one.size)], object)

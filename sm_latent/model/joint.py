@@ -10,12 +10,14 @@ from jax import Array
 from scipy.special import i0
 
 from sm_latent._analysis import Dependence, dependence
-from sm_latent._staging import Program, as_float, stage, static
+from sm_latent._staging import Program, as_float, evaluate, stage, static
 from sm_latent.data import Columns
 from sm_latent.data.support import is_circular
 from sm_latent.model.description import Params
-from sm_latent.model.discrete import DiscreteSum
+from sm_latent.model.discrete import DiscreteSum, Trials
 from sm_latent.model.latents import Flattened, is_half_line
+
+FULL_FRAME_LIMIT = 48  # With more latents, a row's frame is diagonal.
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +36,7 @@ class Joint:
     periodic: tuple[bool, ...] = static()  # Those that are angles, integrated over one turn.
     smooth: bool = static()  # Whether ℓ is certain to have no kinks in u.
     uniform_curvature: bool = static()  # Whether ∇²ₓℓ is the same for all u.
+    separable: bool = static()  # Whether the entries of u are many, and independent given x.
     cost: int = static()  # Roughly how many numbers one evaluation computes.
 
     def __call__(self, params: Params, x: Array, u: Array, bend: Array) -> Array:
@@ -46,7 +49,7 @@ class Joint:
 
 
 def build_joint(
-    model: Flattened, discrete: DiscreteSum, columns: Columns, incomplete: bool
+    model: Flattened, discrete: DiscreteSum, columns: Columns, incomplete: bool, trials: Trials
 ) -> Joint:
     bent, periodic = model.where(is_half_line), model.where(is_circular)
     params, x, u, h = as_float(
@@ -78,8 +81,22 @@ def build_joint(
         tuple(periodic.tolist()),
         smooth=bool(smooth and not periodic.any()),
         uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, x, on=(2,)),
+        separable=len(u) > FULL_FRAME_LIMIT and not incomplete and _separable(program, trials),
         cost=sum(var.aval.size for eqn in program.code.jaxpr.eqns for var in eqn.outvars),
     )
+
+
+def _separable(program: Program, trials: Trials) -> bool:
+    """Whether, at random points, half of the slopes in u ignore the other half of u."""
+
+    def slopes(params: Params, x: Array, u: Array, kept: Array) -> Array:
+        pair = jnp.stack([u, u + 1 - kept])
+        return kept * jax.vmap(jax.grad(lambda u: program(params, x, u, jnp.ones_like(u))))(pair)
+
+    params, x, u = trials()
+    kept = np.random.default_rng(0).integers(2, size=u.shape)
+    found = evaluate(jax.vmap(slopes), *as_float((params, x, u, kept)))
+    return np.allclose(found[:, 0], found[:, 1], rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 def fill(columns: Columns, x: Array, u: Array) -> tuple[Array, Array]:

@@ -30,11 +30,13 @@ class Chains(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """What all rows share. `excess` is the mean of ε², which is 1 if the frames fit."""
+    """What all rows share."""
 
     step_size: Array
     bend: Array
-    excess: Array
+    excess: Array  # The mean of ε², which is 1 if the frames fit.
+    typical: Frame  # Where a new row's frame starts.
+    untried: Array  # 1 until the first visit, then 0.
 
 
 class Draws(NamedTuple):
@@ -65,7 +67,8 @@ def new_chains(joint: Joint, engine: Engine, rows: int, key: np.ndarray) -> Chai
 
 
 def new_tuning(joint: Joint) -> Tuning:
-    return as_float(Tuning(0.6 * min(1, 2 * joint.size**-0.25), np.ones(joint.size), 1.0))  # type: ignore[arg-type]
+    step_size, typical = 0.6 * min(1, 2 * joint.size**-0.25), unit_frame(joint.size)
+    return as_float(Tuning(step_size, np.ones(joint.size), 1.0, typical, 1.0))  # type: ignore[arg-type]
 
 
 class _Walk(NamedTuple):
@@ -90,17 +93,18 @@ def visit(
 
     The draws go with the `bend` of the tuning that is returned.
     """
-    bend = tuning.bend
 
     def log_density(x: Array, u: Array, bend: Array) -> Array:
         return joint(params, x, u, bend)
 
-    frame, bend, misfit = _fit_frames(joint, log_density, x, chains, bend)
+    frame, bend, misfit = _fit_frames(joint, log_density, x, chains, tuning)
     settled = misfit < 1
+    dispersed = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * chains.epsilon
     stayed = jax.vmap(Frame.position)(chains.frame, chains.epsilon)
+    stayed = _pick(chains.fresh, dispersed, stayed)
     # Chains ride a good frame, which keeps them current. They stay put under any other.
-    rides = settled & ~chains.fresh & (frame.root.ndim == 3)
-    epsilon = jnp.where(rides[:, None, None], chains.epsilon, jax.vmap(Frame.whiten)(frame, stayed))
+    rides = settled & ~chains.fresh & (frame.root.ndim == 3 or joint.separable)
+    epsilon = _pick(rides, chains.epsilon, jax.vmap(Frame.whiten)(frame, stayed))
 
     settling = _SETTLING * chains.fresh.any()
     total = settling + extra + engine.draws
@@ -132,19 +136,19 @@ def visit(
     within = (second - first**2).mean(1) * measured / jnp.maximum(measured - 1, 1)
     between = first.var(1, ddof=1) - within / measured
     excess = (tuning.excess + jnp.minimum(second, 100).mean()) / 2
+    typical = jax.tree.map(lambda *a: _pick(settled, *a).mean(0), frame, tuning.typical)
     return (
         Chains(frame, walk.epsilon, jnp.zeros_like(chains.fresh)),
-        Tuning(walk.step_size, bend, excess),
-        Draws(frame, walk.kept, settled & (excess < 2)),
+        Tuning(walk.step_size, bend, excess, typical, 0 * tuning.untried),
+        Draws(frame, walk.kept, settled & ((excess < 4) | joint.separable)),
         Health(acceptance, diverging, between, within, _correlation(epsilon, walk.epsilon)),
     )
 
 
 def _fit_frames(
-    joint: Joint, log_density: Callable[..., Array], x: Array, chains: Chains, bend: Array
+    joint: Joint, log_density: Callable[..., Array], x: Array, chains: Chains, tuning: Tuning
 ) -> tuple[Frame, Array, Array]:
-    """Refine the frames until nearly all fit. In a batch of new rows, the bend moves with them."""
-    cold = chains.fresh.all()
+    """Refine the frames until nearly all fit. At the first visit, the bend moves with them."""
 
     def unfinished(state: tuple[Array, Frame, Array, Array]) -> Array:
         count, _, _, misfit = state
@@ -161,7 +165,7 @@ def _fit_frames(
                 lambda x, mean: choose_bend(joint, partial(log_density, x), mean, bend)
             )(x[few], frame.mean[few])
             change = jnp.nan_to_num(jnp.log(wanted / bend)).clip(-2, 2).mean(0)
-            rate = jnp.where(cold, (count > 0) * (count < 8), 0.3 * (count == 0))
+            rate = jnp.where(tuning.untried, (count > 0) * (count < 8), 0.3 * (count == 0))
             bend *= jnp.exp(rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0))
         damping = jnp.where(count % 3 == 2, 0.5, 1)  # Full steps alone can cycle.
         frame, misfit = jax.vmap(
@@ -169,7 +173,8 @@ def _fit_frames(
         )(x, frame)
         return count + 1, frame, bend, misfit
 
-    start = jnp.array(0), chains.frame, bend, jnp.full(len(x), jnp.inf, x.dtype)
+    frame = jax.tree.map(partial(_pick, chains.fresh), tuning.typical, chains.frame)
+    start = jnp.array(0), frame, tuning.bend, jnp.full(len(x), jnp.inf, x.dtype)
     return jax.lax.while_loop(unfinished, improve, start)[1:]
 
 
@@ -233,6 +238,11 @@ def _jump(
     if any(joint.periodic):
         accepted &= (jnp.abs(frame.stretch(pair)) * np.array(joint.periodic) <= np.pi).all()
     return jnp.where(accepted, pair[1], epsilon)
+
+
+def _pick(rows: Array, marked: Array, others: Array) -> Array:
+    """`marked` in those `rows`, and `others` in the rest. One of the two may serve for all rows."""
+    return jnp.where(rows.reshape(-1, *[1] * (max(marked.ndim, others.ndim) - 1)), marked, others)
 
 
 def _correlation(before: Array, after: Array) -> Array:

@@ -16,9 +16,9 @@ from jax import Array
 
 from sm_latent._staging import Numbers
 from sm_latent.model import Joint
+from sm_latent.model.joint import FULL_FRAME_LIMIT
 from sm_latent.model.latents import softplus
 
-FULL_FRAME_LIMIT = 48  # With more latents the root is diagonal, and is not differentiated.
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
 _STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
 _SET_LENGTHS = np.array([1, 1 / 30])
@@ -31,6 +31,11 @@ class Frame(NamedTuple):
 
     mean: Array
     root: Array
+
+    @property
+    def widths(self) -> Array:
+        """The deviation of each entry of u."""
+        return self.root if self.root.ndim == 1 else jnp.linalg.norm(self.root, axis=1)
 
     def stretch(self, epsilon: Numbers) -> Array:
         """root · ε, along the last axis."""
@@ -100,7 +105,7 @@ def refine(
     else:
         root = frame.root + damping * (times(frame.root, change) - frame.root)
     if any(joint.periodic):  # A flat angle has no curvature, and must not widen for ever.
-        widths = root if root.ndim == 1 else jnp.linalg.norm(root, axis=1)
+        widths = Frame(frame.mean, root).widths
         root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
     keep = (misfit < 0.03) | ~(jnp.abs(root).max() < 1e15)
     mean = jnp.where(keep, frame.mean, frame.mean + steps[best])

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,14 @@ from jax.lax import stop_gradient
 from sm_latent.model import Joint, Params
 from sm_latent.model.joint import second_derivative
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.frame import FULL_FRAME_LIMIT, RADIUS, Frame, secants, sigma_points, times
+from sm_latent.posterior.frame import times
+from sm_latent.posterior.motion import follow, moves
 
 
 def _curvatures(log_density: Callable[[Array], Array], x: Array, directions: Array | None) -> Array:
     """Second derivatives in x, along the axes or the given directions."""
     directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
     return jax.vmap(lambda v: second_derivative(log_density, x, v))(directions)
-
-
-def moves(joint: Joint, wanted: bool) -> bool:
-    """Whether the frame is differentiated. At a kink in u, that would lose a term."""
-    return wanted and joint.smooth and joint.size <= FULL_FRAME_LIMIT
 
 
 class ExactMarginal:
@@ -121,9 +117,11 @@ class SampledMarginal:
         self.moving = moves(joint, moving)
         frame = draws.frame
         if self.moving:
-            frame, self.drift = self._follow(frame, draws.trusted)
+            frame, self.drift = follow(self._derivatives, x, frame, draws.trusted)
         self.u = frame.position(self.epsilon)
-        self.log_joint, (self.slope, latent_slope) = jax.vmap(jax.vmap(self._derivatives))(self.u)
+        self.log_joint, (self.slope, latent_slope) = jax.vmap(
+            jax.vmap(partial(self._derivatives, x))
+        )(self.u)
         self.g = self.slope
         if self.moving:
             self.g += times(frame.pull_back(latent_slope), self.drift)
@@ -132,31 +130,8 @@ class SampledMarginal:
         """ℓ, with u stretched along with the bend wherever that moves with θ."""
         return self.joint(self.params, x, u * (self.bend / stop_gradient(self.bend)), self.bend)
 
-    def _derivatives(self, u: Array) -> tuple[Array, tuple[Array, Array]]:
-        return jax.value_and_grad(self._log_joint, (0, 1))(self.x, u)
-
-    def _follow(self, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
-        """The same frame, now a function of θ, and its drift.
-
-        It stays still if it is not trusted, or if the posterior falls along some axis by less than
-        half or more than twice what a Gaussian would. Moving it there adds noise.
-        """
-        size = self.joint.size
-        probe = Frame(frame.mean, trusted * frame.root)
-        points = probe.position(sigma_points(size))
-        heights, (slopes, latent_slopes) = jax.vmap(self._derivatives)(points)
-        falls = (heights[0] - heights[1:]).reshape(2, size).sum(0) / RADIUS**2
-        bell_shaped = ((falls > 0.5) & (falls < 2)).all()
-        slopes, pulls = bell_shaped * slopes, bell_shaped * probe.pull_back(latent_slopes)
-        precision = -secants(pulls)
-        precision = (precision + precision.T) / 2
-        covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
-        pull = pulls[0] + (pulls[1:] - pulls[0]).sum(0) / 6  # The mean, by Gauss-Hermite rules.
-
-        shift = times(pull - stop_gradient(pull), covariance)
-        stretch = np.eye(size) - (precision - stop_gradient(precision)) / 2
-        drift = times(times(stretch, covariance), secants(slopes))
-        return Frame(frame.position(shift), times(frame.root, stretch)), drift
+    def _derivatives(self, x: Array, u: Array) -> tuple[Array, tuple[Array, Array]]:
+        return jax.value_and_grad(self._log_joint, (0, 1))(x, u)
 
     @cached_property
     def _means(self) -> CrossChainMeans:

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from sklearn.decomposition import PCA
 
 import sm_latent as sml
+from experiments.pollution import split
 from sm_latent.data import Layout
 from sm_latent.families import RectifiedGaussian
 from tests import closed_forms as exact
@@ -71,3 +73,13 @@ def test_latents_are_on_the_scale_of_the_reported_parameters():
     reported = density.params
     expected = x + reported["sigma"] ** 2 * exact.rectified_marginal(reported, x).score
     assert relative_error(z @ reported["W"].T, expected - reported["mean"]) < 0.05
+
+
+def test_a_column_whose_noise_vanishes_is_held_at_a_floor_and_named():
+    """On these pollutants the exact J falls without end as the noise of O3 and NO shrinks."""
+    train, test = split()
+    with pytest.warns(sml.FitWarning) as caught:
+        result = sml.fit(RectifiedGaussian(2), train, progress=False)
+    assert any("'sigma[0]', 'sigma[2]' shrink" in str(one.message) for one in caught)
+    assert result.converged
+    assert result.log_prob(test).mean() > PCA(2).fit(train).score(test)

@@ -195,14 +195,13 @@ def test_ctrl_c_keeps_the_progress():
 
 def test_restarts_leave_a_local_optimum():
     def model(x):
-        numpyro.sample("x", dist.VonMises(0.0, 1.0), obs=x)
-        numpyro.factor("wave", 2 * jnp.cos(x - 3 * jnp.sin(a := numpyro.param("a", 4.5)) - a / 4))
+        a = numpyro.param("a", -0.8)
+        numpyro.sample("x", dist.Normal(a**3 - a, 1.0), obs=x)
 
-    rng = np.random.default_rng(0)
-    x = rng.vonmises(0, 3, 500)
-    once, often = (fit(model, x, restarts=count) for count in (1, 8))
-    assert often.log_prob(x).mean() >= once.log_prob(x).mean() - 1e-3
-    assert often._record.restarts.shape == (8, 2)
+    x = np.random.default_rng(0).normal(2, 1, 500)
+    once, often = (float(fit(model, x, restarts=count).params["a"]) for count in (1, 60))
+    assert once == pytest.approx(-(3**-0.5), abs=0.05)
+    assert often**3 - often == pytest.approx(x.mean(), abs=0.01)
 
 
 def test_the_pure_step_can_be_scanned():

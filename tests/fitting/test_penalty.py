@@ -43,6 +43,13 @@ def test_l1_gives_exact_zeros(columns, latent, options):
     np.testing.assert_allclose(result.params["mean"], expected, atol=0.01)
 
 
+def test_l1_moves_from_the_unpenalised_optimum_with_fewer_rows_than_parameters():
+    x = rows(60, 30)
+    result = fit(shifted(60), x, penalty=sml.L1(0.3), init={"mean": x.mean(0)})
+    expected = np.sign(x.mean(0)) * np.maximum(np.abs(x.mean(0)) - 0.3, 0)
+    np.testing.assert_allclose(result.params["mean"], expected, atol=0.01)
+
+
 def test_any_smooth_function_is_a_penalty():
     x = rows(6)
     result = fit(shifted(6), x, penalty=lambda p: 50 * (p["mean"] ** 2).sum())

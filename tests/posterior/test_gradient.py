@@ -104,7 +104,7 @@ def linear_case():
 
 
 def warped_case():
-    x, params = np.linspace(-1.5, 2, 64), {"a": np.array(1.2), "sigma": np.array(0.5)}
+    x, params = np.linspace(-2.5, 3, 64), {"a": np.array(0.8), "sigma": np.array(0.6)}
     latents = {"z": sml.Latent(())}
     models = {
         "numpyro": warped,
@@ -225,6 +225,7 @@ HARD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The chains are stuck")  # A few rows have far-apart modes.
 @pytest.mark.parametrize("name", HARD)
 def test_hard_posteriors_against_quadrature(name):
     model, joint, bounds = HARD[name]
@@ -236,7 +237,7 @@ def test_hard_posteriors_against_quadrature(name):
         ).objective
 
     answer = truth(objective, params)
-    scores, errors = z_scores(model, params, np.tile(x, 16), answer)
+    scores, errors = z_scores(model, params, np.tile(x, 512 if name == "two modes" else 96), answer)
     assert scores.max() < Z_LIMIT
     assert errors.max() < 0.1 * np.abs(answer).max()
 

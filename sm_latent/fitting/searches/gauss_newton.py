@@ -122,7 +122,7 @@ class GaussNewton(Search):
     def _accept(
         self, state: _State, new: Moments, old: Moments | None, curvature: np.ndarray | float
     ) -> _State:
-        metric = _blend(state.metric, new.metric, min(0.7, new.rows / (10 * len(state.theta))))
+        metric = _blend(state.metric, new.metric, new.rows / len(state.theta))
         repeat = None if self.evaluator.exact or not old else _changes(new.gradients, old.gradients)
         last = Yardstick._make(state.yardstick) if state.yardstick else None
         bounded = self.evaluator.bound.space.bounded
@@ -153,7 +153,10 @@ class GaussNewton(Search):
                 return replace(state, sample=larger, ridge=ridge, ceiling=np.inf)
             return state
         if self.evaluator.exact:
-            flat = (state.flat + 1) * int(left <= TOLERANCE**2 * error / 4)
+            # Where the metric vanishes at the optimum, only the secants show that it is near.
+            step = minimise_quadratic(self.penalty, state.anchor, new.gradient, curved) - state.anchor
+            still = (np.abs(step) <= 1e-5 * np.abs(state.anchor)).all()
+            flat = (state.flat + 1) * int(still or left <= TOLERANCE**2 * error / 4)
             done = flat >= 10 or left <= (_EXACT_TOLERANCE**2 + _slack(state)) * error
             return replace(state, flat=flat, status=Status(done))
         if old is None or left > (10 if len(state.tail) else 1) * (error / 4 + 4 * noise):
@@ -240,11 +243,16 @@ def _slack(state: _State) -> float:
     return min(100 * state.ridge, 0.15) * (state.ridge > 2e-4)
 
 
-def _blend(old: np.ndarray, new: np.ndarray, weight: float) -> np.ndarray:
-    """A running mean of the metric. It forgets at once what it had of an entry that shrank a lot."""
+def _blend(old: np.ndarray, new: np.ndarray, rows_per_entry: float) -> np.ndarray:
+    """A running mean of the metric, which soon forgets an entry that has shrunk a lot.
+
+    Each row adds one to the rank of `new`, so with few rows the mean starts near its diagonal.
+    """
+    if not old.any():
+        return new if rows_per_entry > 3 else (new + np.diag(np.diag(new))) / 2
     ratio = np.divide(3 * np.diag(new), np.diag(old), np.ones(len(new)), where=np.diag(old) > 0)
-    kept = np.sqrt(np.minimum(ratio, 1))
-    return weight * new + (1 - weight) * kept * old * kept[:, None] if old.any() else new
+    kept, weight = np.sqrt(np.minimum(ratio, 1)), min(0.7, rows_per_entry / 10)
+    return weight * new + (1 - weight) * kept * old * kept[:, None]
 
 
 def _arrays(parts: tuple) -> list[np.ndarray]:

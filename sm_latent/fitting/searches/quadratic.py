@@ -20,6 +20,8 @@ def minimise_quadratic(
 
     point = theta
     for _ in range(_ORTHANTS):
+        before = value(point)
+        point = _sweep(point, gradient + metric @ (point - theta), metric, weights)
         slope = penalty.steepest(point, gradient + metric @ (point - theta))
         signs = np.sign(np.where(point == 0, -slope, point))
         free, step = (signs != 0) | (weights == 0), np.zeros_like(theta)
@@ -28,12 +30,22 @@ def minimise_quadratic(
             ahead = point - length * step
             ahead[(weights > 0) & (np.sign(ahead) != signs)] = 0
             if value(ahead) < value(point):
+                point = ahead
                 break
-        else:
-            return point
-        point, gain = ahead, value(point) - value(ahead)
-        if gain < 1e-6 * (value(theta) - value(point)):
+        if before - value(point) <= 1e-6 * (value(theta) - value(point)):
             break
+    return point
+
+
+def _sweep(
+    point: np.ndarray, slope: np.ndarray, metric: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """One round of coordinate descent, which gains even where the metric is nearly singular."""
+    point = point.copy()
+    for i, (row, weight) in enumerate(zip(metric, weights, strict=True)):
+        pull = row[i] * point[i] - slope[i]
+        best = (pull - min(max(pull, -weight), weight)) / row[i]
+        slope, point[i] = slope + (best - point[i]) * row, best
     return point
 
 

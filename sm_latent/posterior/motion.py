@@ -1,0 +1,78 @@
+"""A frame as a function of θ, and its drift in x. Any motion is unbiased; a good one is quiet.
+
+Each function takes `derivatives(x, u)`, which gives ℓ with its gradients in x and u. It returns a
+frame whose value is that of the one given, and the drift C = ∂⟨ε⟩/∂x, latents × columns.
+"""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from sm_latent.model import Joint
+from sm_latent.model.joint import FULL_FRAME_LIMIT
+from sm_latent.posterior.frame import RADIUS, Frame, secants, sigma_points, times
+
+Derivatives = Callable[[Array, Array], tuple[Array, tuple[Array, Array]]]
+
+
+def moves(joint: Joint, wanted: bool) -> bool:
+    """Whether the frame is differentiated. At a kink in u, that would lose a term."""
+    return wanted and joint.smooth and (joint.size <= FULL_FRAME_LIMIT or joint.separable)
+
+
+def follow(derivatives: Derivatives, x: Array, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
+    """The moving frame and its drift. One that is not trusted stays still."""
+    probe = Frame(frame.mean, trusted * frame.root)
+    shift, root, drift = (_diagonal if frame.root.ndim == 1 else _full)(derivatives, x, probe)
+    stretched = frame.root * root if root.ndim == 1 else times(frame.root, root)
+    return Frame(frame.position(shift), stretched), drift
+
+
+def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Array, Array]:
+    """A Newton step on the mean and the precision, from secants along each axis.
+
+    There is none if the posterior falls along some axis by less than half, or more than twice,
+    what a Gaussian would. Moving the frame there adds noise.
+    """
+    size = len(frame.mean)
+    points = frame.position(sigma_points(size))
+    heights, (slopes, latent_slopes) = jax.vmap(derivatives, (None, 0))(x, points)
+    falls = (heights[0] - heights[1:]).reshape(2, size).sum(0) / RADIUS**2
+    bell_shaped = ((falls > 0.5) & (falls < 2)).all()
+    slopes, pulls = bell_shaped * slopes, bell_shaped * frame.pull_back(latent_slopes)
+    precision = -secants(pulls)
+    precision = (precision + precision.T) / 2
+    covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
+
+    stretch = np.eye(size) - _change(precision) / 2
+    drift = times(times(stretch, covariance), secants(slopes))
+    return times(_change(_gauss_hermite(pulls)), covariance), stretch, drift
+
+
+def _diagonal(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Array, Array]:
+    """The same for independent latents, which three points measure all at once."""
+
+    def measure(x: Array, shift: Array | float) -> tuple[Array, Array]:
+        points = frame.position(shift + sigma_points(1))
+        pulls = frame.pull_back(jax.vmap(derivatives, (None, 0))(x, points)[1][1])
+        return _gauss_hermite(pulls), -secants(pulls)[0]
+
+    pull, precision = measure(x, 0.0)
+    variance = 1 / stop_gradient(precision).clip(0.25)
+    shift = variance * _change(pull)
+    response, precision = jax.jacfwd(measure, has_aux=True)(x, shift)
+    stretch = 1 - variance * _change(precision) / 2
+    return shift, stretch, (stretch * variance)[:, None] * response
+
+
+def _gauss_hermite(values: Array) -> Array:
+    """The mean under N(0, I) of a function, from its values at the sigma points."""
+    return values[0] + (values[1:] - values[0]).sum(0) / 6
+
+
+def _change(value: Array) -> Array:
+    """Zero, with the derivatives of `value`."""
+    return value - stop_gradient(value)
