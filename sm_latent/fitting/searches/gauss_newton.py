@@ -154,7 +154,9 @@ class GaussNewton(Search):
             return state
         if self.evaluator.exact:
             # Where the metric vanishes at the optimum, only the secants show that it is near.
-            step = minimise_quadratic(self.penalty, state.anchor, new.gradient, curved) - state.anchor
+            step = (
+                minimise_quadratic(self.penalty, state.anchor, new.gradient, curved) - state.anchor
+            )
             still = (np.abs(step) <= 1e-5 * np.abs(state.anchor)).all()
             flat = (state.flat + 1) * int(still or left <= TOLERANCE**2 * error / 4)
             done = flat >= 10 or left <= (_EXACT_TOLERANCE**2 + _slack(state)) * error

@@ -50,10 +50,12 @@ class Yardstick(NamedTuple):
         pooled = max((inverse * squares).sum() / size, _TINY)
         each = _at_most(pooled, np.diag(squares), np.diag(seen.metric))
         holds = np.maximum(0.95 * last.holds if last else 0, diagonal / each)
+        typical = np.abs(seen.losses).mean()
+        scales = np.maximum(holds * np.minimum(each, 1e3 * typical), diagonal)
 
         total, noise = _split(seen, repeat, inverse)
         shares = each / pooled * (total - noise) / size
-        metric = metric + np.diag(ridge * holds * each + bounded * shares / 4)
+        metric = metric + np.diag(ridge * scales + bounded * shares / 4)
         axes, widths = _principal_axes(squares, metric)
         weights = (
             _LEAST_SHARE * pooled / _at_most(pooled, widths, (seen.metric @ axes * axes).sum(0))
@@ -62,12 +64,12 @@ class Yardstick(NamedTuple):
         axes *= np.sqrt(np.maximum(weights, 1))
 
         total, noise = _split(seen, repeat, axes @ axes.T)
-        most = _MOST_ERROR * np.abs(seen.losses).mean() * size / seen.rows
+        most = _MOST_ERROR * typical * size / seen.rows
         rounding = 2e3 * np.finfo(float_type()).eps * (np.abs(theta) + 1e-3)
         error = min(total - noise, most) + rounding**2 @ (
             diagonal * np.maximum(_LEAST_SHARE * pooled / each, 1)
         )
-        return cls(error, noise, metric, axes, errors, holds * each, holds)
+        return cls(error, noise, metric, axes, errors, scales, holds)
 
     @property
     def total(self) -> float:
