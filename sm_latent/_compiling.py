@@ -1,6 +1,7 @@
 """`jit`, with the compiler's options set for many small arrays and a short wait."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ _CPU_OPTIONS: dict[str, Any] = {
     # The YNNPACK kernels are slow on tiny axes, and crash on some of our sums in jaxlib 0.10.
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_use_fusion_emitters": False,
+    # More parts than cores only repeat the compiler's work.
+    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
 }
 
 

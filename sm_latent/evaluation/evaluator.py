@@ -65,7 +65,7 @@ class Evaluator:
         devices: Devices | None = None,
     ) -> None:
         self.bound, self.table, self.objective, self.seed = bound, table, objective, seed
-        self.context = context_of(bound, table)
+        self.engine, self.context = engine, context_of(bound, table)
         self.problem = problem = Problem.of(bound, self.context, objective, engine)
         self.devices = devices or Devices()
         self.order = np.random.default_rng(random_key(seed)).permutation(len(table))
@@ -153,7 +153,7 @@ class Evaluator:
 
     def _blank_batch(self, sampler: Sampler) -> Batch:
         """A batch of the usual shape, filled with zeros."""
-        rows, engine = (self.size, self.problem.probes_per_row), self.problem.engine
+        rows, engine = (self.size, self.problem.probes_per_row), self.engine
         probes = self._probes(
             random_key(0), as_float(np.zeros((self.size, self.bound.layout.width)))
         )

@@ -77,7 +77,7 @@ class Problem:
     constrain: Program
     probes: Program
     loss: Loss = static()
-    engine: Engine = static()
+    moving: bool = static()  # Whether the frame is to move. All engines share the rest.
 
     @classmethod
     def of(
@@ -93,9 +93,8 @@ class Problem:
             jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)),
             as_float(context.origin),
         )
-        return cls(
-            bound.joint(context.incomplete), bound.space.constrain, program, objective._loss, engine
-        )
+        joint = bound.joint(context.incomplete)
+        return cls(joint, bound.space.constrain, program, objective._loss, engine.frame)
 
     @property
     def probes_per_row(self) -> int:
@@ -107,7 +106,7 @@ class Problem:
         if draws is None:
             return ExactMarginal(self.joint, params, x)
         return SampledMarginal(
-            self.joint, params, x, draws, bend, moving=self.engine.frame, order=order
+            self.joint, params, x, draws, bend, moving=self.moving, order=order
         )
 
     def moving_bend(self, theta: Array, batch: Batch) -> Callable[[Array], Array]:
@@ -116,7 +115,7 @@ class Problem:
         A change of θ that only rescales a latent then leaves the draws' weights unchanged.
         """
         if batch.draws is None or not (
-            any(self.joint.bent) and moves(self.joint, self.engine.frame)
+            any(self.joint.bent) and moves(self.joint, self.moving)
         ):
             return lambda _: batch.bend
         theta, x, mean = (

@@ -54,7 +54,7 @@ class ProductOfExperts(Model):
             afresh(form.log_joint),
             self._start(layout.width, np.random.default_rng(0)),
             (layout.width,),
-            latents={"z": Latent((self.experts,), constraints.positive)},
+            latents={"z": Latent((self.experts,))},
             constraints={"alpha": constraints.positive},
         )
         return replace(
@@ -62,6 +62,7 @@ class ProductOfExperts(Model):
             origin=data.origin,
             export=form.export,
             restore=afresh(form.restore),
+            export_latents=lambda _, logs: {"z": jnp.exp(logs["z"])},
             restart=lambda rng: self._start(layout.width, rng),
             log_normaliser=form.log_normaliser if self.experts == layout.width else None,
         )
@@ -76,15 +77,18 @@ class ProductOfExperts(Model):
 
 @dataclass(frozen=True)
 class _Form:
-    """The model on white rows, (x - origin) @ `whiten`. `colour` is the inverse of `whiten`."""
+    """The model on white rows, (x - origin) @ `whiten`. `colour` is the inverse of `whiten`.
+
+    Here "z" holds log z. A Gamma variable of small shape would underflow in float32.
+    """
 
     origin: np.ndarray
     whiten: np.ndarray
     colour: np.ndarray
 
     def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
-        z, y = latents["z"], (x @ self.whiten - params["mean"]) @ params["W"]
-        return ((params["alpha"] - 1) * jnp.log(z) - z * (1 + y**2 / 2)).sum()
+        log_z, y = latents["z"], (x @ self.whiten - params["mean"]) @ params["W"]
+        return (params["alpha"] * log_z - jnp.exp(log_z) * (1 + y**2 / 2)).sum()
 
     def export(self, params: Params) -> Params:
         mean = self.origin + params["mean"] @ self.colour

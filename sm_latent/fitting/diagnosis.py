@@ -60,14 +60,7 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
     findings += sampling_findings(density, seed)
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
-    if distance.above_floor:
-        remedy = "less noise or a richer model" if record.objective._noisy else "a richer model"
-        message = (
-            f"The model's draws differ from the {which} rows by more than chance, most in "
-            f"{', '.join(distance.worst)}. Deal with any other finding first, then try {remedy}, "
-            "a `transform=` or `restarts=`."
-        )
-        findings.append(Finding("poor fit", message))
+    findings += poor_fit(record, distance, which)
     first = {finding.name: finding for finding in reversed(findings)}
     findings = [finding for finding in findings if first[finding.name] is finding]
 
@@ -82,6 +75,18 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     count = f"{len(findings)} finding{'s' * (len(findings) > 1)}" if findings else "no findings"
     page = Page(f"Diagnosis: {count}", facts, findings)
     return Diagnosis(record.converged, findings, chains, distance, page)
+
+
+def poor_fit(record: Record, distance: TotalVariation, which: str) -> list[Finding]:
+    if not distance.above_floor:
+        return []
+    remedy = "less noise or a richer model" if record.objective._noisy else "a richer model"
+    message = (
+        f"The model's draws differ from the {which} rows by more than chance, most in "
+        f"{', '.join(distance.worst)}. Deal with any other finding first, then try {remedy}, "
+        "a `transform=` or `restarts=`."
+    )
+    return [Finding("poor fit", message)]
 
 
 def sampling_findings(density: Density, seed: int = 0) -> list[Finding]:

@@ -162,7 +162,7 @@ def _beside(training: Evaluator, table: Table | None) -> Evaluator | None:
     if table is None:
         return None
     table = replace(table, incomplete=table.incomplete or training.table.incomplete)
-    objective, engine = training.objective, training.problem.engine
+    objective, engine = training.objective, training.engine
     return Evaluator(
         training.bound, table, objective, engine, training.seed + 1, size=training.size
     )

@@ -70,7 +70,7 @@ class Stepper:
         self._bound = bound = bind(model, table.sample())
         bound.check(table)
         objective = choose_objective(bound, objective)
-        engine = choose_engine(bound, posterior, objective, table.incomplete)
+        self._engine = engine = choose_engine(bound, posterior, objective, table.incomplete)
         self._problem = Problem.of(bound, context_of(bound, table), objective, engine)
         self._optimizer = check_optimizer(optimizer or DEFAULT_OPTIMIZER)
         self._rows, self._size = bound.encode(table.rows()), min(batch_size, len(table))
@@ -85,7 +85,7 @@ class Stepper:
         if problem.joint.size:
             count = len(self._rows) * problem.probes_per_row
             chains, tuning = (
-                new_chains(problem.joint, problem.engine, count, random_key(seed, 0)),
+                new_chains(problem.joint, self._engine, count, random_key(seed, 0)),
                 new_tuning(problem.joint),
             )
         optimizer = self._optimizer.init(unflatten(theta, space.free_shapes))
@@ -113,7 +113,7 @@ class Stepper:
             extra = self._extra + WARM_UP * before.fresh.any()
             after, tuning, draws, report = visit(
                 problem.joint,
-                problem.engine,
+                self._engine,
                 problem.constrain(theta),
                 merge(probes.point),
                 before,

@@ -18,7 +18,7 @@ from sm_latent.diagnostics.standard_errors import (
 )
 from sm_latent.diagnostics.total_variation import TotalVariation, total_variation_report
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
-from sm_latent.fitting.diagnosis import Diagnosis, diagnose, sampling_findings
+from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit, sampling_findings
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
@@ -147,8 +147,9 @@ class Fit(Density):
                 try:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore", FitWarning)  # It is shown as a finding.
-                        distance = describe_distance(self.total_variation(), "held-out")
-                    findings += sampling_findings(self)
+                        found = self.total_variation()
+                    distance = describe_distance(found, "held-out")
+                    findings += sampling_findings(self) + poor_fit(self._record, found, "held-out")
                 except (ModelError, DataError) as error:
                     distance = f"unknown. {error}"
         return fit_page(self._bound, self._record, self.params, distance, findings)

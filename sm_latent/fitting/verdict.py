@@ -64,19 +64,20 @@ def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list
         transitions = _CHECK_TRANSITIONS + 4 * round(evaluator.sampler.extra)
         next(evaluator.batches(state.theta, evaluator.first(evaluator.count), transitions))
         findings += chain_findings(evaluator)
-    if (edge := _far_out(start, state, space.bounded)).any():
+    low = on_floor(state.theta, evaluator.bound.floor)
+    if (edge := _far_out(start, state, space.bounded) & ~low).any():
         message = (
             f"The optimum is at the edge of the constraint of {_names(space.owners[edge])}: the "
             "objective flattens on the way there. The density may be sound, but do not interpret "
             "that estimate. A simpler model may fit as well."
         )
         findings.append(Finding("edge", message))
-    if (low := on_floor(state.theta, evaluator.bound.floor)).any():
+    if low.any():
         names = np.array(entry_names(space.free_shapes), object)[low]
         message = (
-            f"The optimum is at the edge: the objective keeps falling as {_names(names)} shrink, "
-            "so they are held at a floor. The density may be sound, but do not interpret those "
-            "estimates. Share the noise between columns, or use Denoising."
+            f"The optimum is at the edge: a floor holds up {_names(names)}, as the objective keeps "
+            "falling towards zero noise. The density may be sound, but do not interpret that "
+            "estimate. Share the noise between columns, or use Denoising."
         )
         findings.append(Finding("edge", message))
     return findings

@@ -13,7 +13,7 @@ from sm_latent._staging import as_float, numbered_keys
 from sm_latent.data.columns import wrap
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.engines import Engine
-from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame
+from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable
 
 _MAX_REFINEMENTS = 30
 _SETTLING = 6  # Transitions in which new chains fall from their dispersed starts.
@@ -102,11 +102,15 @@ def visit(
     dispersed = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * chains.epsilon
     stayed = jax.vmap(Frame.position)(chains.frame, chains.epsilon)
     stayed = _pick(chains.fresh, dispersed, stayed)
-    # Chains ride a good frame, which keeps them current. They stay put under any other.
-    rides = settled & ~chains.fresh & (frame.root.ndim == 3 or joint.separable)
+    # Chains ride a good frame, which keeps them current. They stay put under any other, unless
+    # it has left them far behind. Then they ride it, and the batch takes time to settle.
+    can_ride = ~chains.fresh & (frame.root.ndim == 3 or joint.separable)
+    far = jnp.abs(frame.mean - chains.frame.mean) > 2 * jax.vmap(lambda one: one.widths)(frame)
+    behind = can_ride & ~settled & far.any(1)
+    rides = (can_ride & settled) | behind
     epsilon = _pick(rides, chains.epsilon, jax.vmap(Frame.whiten)(frame, stayed))
 
-    settling = _SETTLING * chains.fresh.any()
+    settling = _SETTLING * (chains.fresh | behind).any()
     total = settling + extra + engine.draws
     measured = jnp.maximum((total - settling) // 2, engine.draws)
 
@@ -152,7 +156,7 @@ def _fit_frames(
 
     def unfinished(state: tuple[Array, Frame, Array, Array]) -> Array:
         count, _, _, misfit = state
-        patience = jnp.where(count < 8, 0.01, 0.1)
+        patience = jnp.where(count < 8, 0 if joint.separable else 0.01, 0.1)
         return (count < jnp.where(chains.fresh.any(), _MAX_REFINEMENTS, 10)) & (
             (misfit > 0.5).mean() > patience
         )
@@ -197,7 +201,7 @@ def move_chain(
     """
 
     def whitened(epsilon: Array) -> Array:
-        return log_density(x, frame.position(epsilon))
+        return usable(log_density(x, frame.position(epsilon)))
 
     second = numbered_keys(jax.random.key_data(key), (), np.uint32(1 << 31))
     noise = jax.random.normal(key, (joint.size + 4,), x.dtype)

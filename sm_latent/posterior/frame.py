@@ -60,6 +60,11 @@ def times(a: Numbers, b: Numbers) -> Array:
     return jnp.sum(a[..., None] * b, -2) if len(b) <= 4 else jnp.matmul(a, b)
 
 
+def usable(height: Array) -> Array:
+    """A log-density, with -∞ for what is not finite. A latent that underflows to 0 can give +∞."""
+    return jnp.where(jnp.isfinite(height), height, -jnp.inf)
+
+
 def unit_frame(size: int) -> Frame:
     root = np.eye(size) if size <= FULL_FRAME_LIMIT else np.ones(size)
     return Frame(np.zeros(size), root)  # type: ignore[arg-type]
@@ -86,7 +91,7 @@ def refine(
     points = frame.position(sigma_points(joint.size).astype(frame.mean.dtype))
     gradients = frame.pull_back(jax.vmap(jax.grad(log_density))(points))
     slope = jnp.nan_to_num(gradients[0], posinf=0, neginf=0)
-    update = _rescale if frame.root.ndim == 1 else _rewhiten
+    update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten
     change, misfit = update(-secants(gradients))
 
     newton = Frame(frame.mean, change)
@@ -95,7 +100,7 @@ def refine(
     lengths = jnp.append(_STEP_LENGTHS, _SET_LENGTHS / jnp.maximum(jnp.abs(step).max(), 1))
     steps = lengths[:, None] * frame.stretch(step)
     heights = jax.vmap(log_density)(frame.mean + steps)
-    best = jnp.argmax(jnp.where(jnp.isnan(heights), -jnp.inf, heights))
+    best = jnp.argmax(usable(heights))
     # At a kink the slope stays large, so the gain in height is what measures the distance left.
     distance = jnp.sqrt(2 * (heights[best] - heights[0]) / joint.size)
     misfit = jnp.nan_to_num(jnp.maximum(misfit, distance), nan=jnp.inf)
@@ -130,10 +135,14 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     return change, jnp.abs(precision - eye).max()
 
 
-def _rescale(responses: Array) -> tuple[Array, Array]:
-    """Scales that give each row of the precision unit length, from its products with signs."""
+def _rescale(separable: bool, responses: Array) -> tuple[Array, Array]:
+    """Scales that give each row of the precision unit length, from its products with signs.
+
+    Those are exact for independent latents, so the worst counts. Otherwise they are noisy.
+    """
     curvature = RADIUS * jnp.sqrt((responses**2).mean(0))
-    return _scales(curvature), jnp.sqrt(((curvature - 1) ** 2).mean())
+    misfit = jnp.abs(curvature - 1)
+    return _scales(curvature), misfit.max() if separable else jnp.sqrt((misfit**2).mean())
 
 
 def choose_bend(

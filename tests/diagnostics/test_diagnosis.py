@@ -123,6 +123,12 @@ def test_failures_that_lie_in_the_data(name, column, remedy):
     assert not diagnosis.ok
 
 
+def test_printing_a_fit_says_when_it_is_poor():
+    x = beside_normal(NORMAL[:, 1] + 0.3 * NORMAL[:, 0])
+    assert "poor fit" in str(fit(gaussian, x[::2], held_out=x[1::2]))
+    assert "poor fit" not in str(fit(gaussian, NORMAL[::2], held_out=NORMAL[1::2]))
+
+
 def test_scaling_is_the_remedy_for_units():
     assert fit(gaussian, NORMAL * [100, 1], objective=sml.Implicit(scale="data")).diagnose().ok
 

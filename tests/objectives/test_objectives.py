@@ -158,7 +158,7 @@ def test_sigma_is_chosen_on_held_out_rows():
         (lambda: sml.Denoising(0.0), {}, "sigma"),
         (lambda: sml.ParzenExplicit([0.1, -1]), {}, "sigma"),
         (lambda: sml.Denoising([0.1, 0.2, 0.3]), {}, "`sigma` has the wrong length"),
-        (lambda: sml.Denoising(dist.Uniform(-1, 1)), {}, "differentiable"),
+        (lambda: sml.Denoising(dist.Uniform(-1, 1)), {}, "smooth density on all reals"),
         (lambda: sml.Implicit(-0.1), {}, "regularization"),
         (lambda: sml.Implicit(scale="units"), {}, "scale"),
         (lambda: sml.Sliced(0), {}, "projections"),

@@ -135,10 +135,6 @@ def test_value_and_gradient_are_unbiased(case, front_end, engine):
     assert errors.max() < 0.05 * np.abs(answer).max()
 
 
-class SameDraws(sml.HMC):
-    """A type of its own, so that the patched estimate is compiled apart from the real one."""
-
-
 def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
     models, params, x, objective = rectified_case()
     answer = truth(objective, params)
@@ -151,7 +147,9 @@ def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
         lambda s, f: (s.weights[..., None] * f).sum((0, 1)) / s.weights.sum(),
     )
     monkeypatch.setattr(CrossChainMeans, "product", lambda s, f, g: s.mean(f) * s.mean(g))
-    scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=SameDraws(frame=False))
+    # Another number of rows, so that the patched estimate is compiled apart from the real one.
+    x = np.tile(x, (2, 1))
+    scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=False))
     assert scores.max() > 2 * Z_LIMIT
 
 

@@ -43,7 +43,7 @@ def identify(run: Run, restarts: int) -> Identity:
             stable_repr(evaluator.objective),
             *(np.asarray(leaf)[:64] for leaf in jax.tree.leaves(probes)),
         ],
-        "`posterior`": [stable_repr(evaluator.problem.engine)],
+        "`posterior`": [stable_repr(evaluator.engine)],
         "`penalty`": [np.array(search.penalty.smooth(nearby)[0]), search.penalty.weights],
         "`optimizer`": [search.name, isinstance(search, FirstOrder) and _hash_optimizer(search)],
         "`restarts`": [int(restarts)],
