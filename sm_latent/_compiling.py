@@ -3,9 +3,11 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 _CPU_OPTIONS: dict[str, Any] = {
     # The YNNPACK kernels are slow on tiny axes, and crash on some of our sums in jaxlib 0.10.
@@ -26,6 +28,14 @@ def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1)
         return jax.jit(function, static_argnames=static.split(), compiler_options=options or None)
 
     return functools.wraps(function)(lambda *args, **named: jitted()(*args, **named))
+
+
+def inlined(function: _F) -> _F:
+    """`function`, traced without the `jit` around each `jnp` call, which takes a third less time.
+
+    It must have no loop of its own, as that would be unrolled. A `Program` keeps its loops.
+    """
+    return jax.disable_jit()(function)
 
 
 @functools.cache

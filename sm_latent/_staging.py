@@ -71,7 +71,9 @@ class Program:
     code: _Code = static()
 
     def __call__(self, *args: Any) -> Any:
-        results = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.constants, *jax.tree.leaves(args))
+        inputs = *self.constants, *jax.tree.leaves(args)
+        with jax.disable_jit(False):  # A user's derivative rule may hold a loop.
+            results = jax.core.eval_jaxpr(self.code.jaxpr, [], *inputs)
         return jax.tree.unflatten(self.code.outputs, results)
 
     def run(self, *args: Any) -> Any:

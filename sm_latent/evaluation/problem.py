@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._compiling import compiled
+from sm_latent._compiling import compiled, inlined
 from sm_latent._staging import Program, as_float, numbered_keys, random_key, stage, static
 from sm_latent.data import Table
 from sm_latent.errors import ModelError
@@ -139,6 +139,7 @@ class Problem:
         rates = jnp.where(jnp.isfinite(rates), rates, 0)
         return lambda moved: batch.bend * (1 + rates @ (moved - theta))
 
+    @inlined
     def losses(self, theta: Array, batch: Batch, order: int = 1) -> Array:
         """Each row's loss, with unbiased derivatives up to `order`."""
         params, bend = self.constrain(theta), self.moving_bend(theta, batch)(theta)
@@ -181,6 +182,7 @@ def group_gradients(
 
 
 @compiled
+@inlined
 def row_gradients(
     problem: Problem, theta: Array, batch: Batch, signs: Array
 ) -> tuple[Array, Array, Array]:

@@ -63,7 +63,7 @@ class BoundModel:
     def floor(self) -> np.ndarray:
         """The description's floors as entries of θ, and -∞ where there is none."""
         floors = self.description.floors
-        theta = self.space.free(self.description.params | floors)
+        theta = self.space.free(self.description.params | floors) if floors else 0.0
         return np.where(np.isin(self.space.owners, list(floors)), theta, -np.inf)
 
     def trials(self, count: int = 12) -> tuple[Params, np.ndarray, np.ndarray]:

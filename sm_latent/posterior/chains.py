@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._compiling import inlined
 from sm_latent._staging import as_float, numbered_keys
 from sm_latent.data.columns import wrap
 from sm_latent.model import Joint, Params
@@ -161,6 +162,7 @@ def _fit_frames(
             (misfit > 0.5).mean() > patience
         )
 
+    @inlined
     def improve(state: tuple[Array, Frame, Array, Array]) -> tuple[Array, Frame, Array, Array]:
         count, frame, bend, _ = state
         if any(joint.bent):
@@ -219,6 +221,7 @@ def move_chain(
     return epsilon, pace, acceptance, moved.diverging
 
 
+@inlined
 def _jump(
     joint: Joint, log_density: Callable[[Array], Array], frame: Frame, epsilon: Array, noise: Array
 ) -> Array:
