@@ -105,18 +105,14 @@ class Problem:
     ) -> Marginal:
         if draws is None:
             return ExactMarginal(self.joint, params, x)
-        return SampledMarginal(
-            self.joint, params, x, draws, bend, moving=self.moving, order=order
-        )
+        return SampledMarginal(self.joint, params, x, draws, bend, moving=self.moving, order=order)
 
     def moving_bend(self, theta: Array, batch: Batch) -> Callable[[Array], Array]:
         """The batch's bend as a function of θ, which keeps pace with the latents' scale.
 
         A change of θ that only rescales a latent then leaves the draws' weights unchanged.
         """
-        if batch.draws is None or not (
-            any(self.joint.bent) and moves(self.joint, self.moving)
-        ):
+        if batch.draws is None or not (any(self.joint.bent) and moves(self.joint, self.moving)):
             return lambda _: batch.bend
         theta, x, mean = (
             jax.lax.stop_gradient(theta),

@@ -132,7 +132,13 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     factor = jnp.linalg.cholesky(correlation, upper=True)
     inverse = jax.scipy.linalg.solve_triangular(factor, eye)
     change = _scales(diagonal)[:, None] * jnp.where(jnp.abs(inverse).max() < 30, inverse, eye)
-    return change, jnp.abs(precision - eye).max()
+    return change, distance_from_identity(precision)
+
+
+def distance_from_identity(matrix: Array) -> Array:
+    """The 4-norm of the eigenvalues of matrix - I. Small entries can add up to a large one."""
+    gap = matrix - np.eye(len(matrix), dtype=matrix.dtype)
+    return jnp.sqrt(jnp.sqrt((times(gap, gap) ** 2).sum()))
 
 
 def _rescale(separable: bool, responses: Array) -> tuple[Array, Array]:

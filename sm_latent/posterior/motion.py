@@ -13,7 +13,14 @@ from jax.lax import stop_gradient
 
 from sm_latent.model import Joint
 from sm_latent.model.joint import FULL_FRAME_LIMIT
-from sm_latent.posterior.frame import RADIUS, Frame, secants, sigma_points, times
+from sm_latent.posterior.frame import (
+    RADIUS,
+    Frame,
+    distance_from_identity,
+    secants,
+    sigma_points,
+    times,
+)
 
 Derivatives = Callable[[Array, Array], tuple[Array, tuple[Array, Array]]]
 
@@ -35,16 +42,17 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     """A Newton step on the mean and the precision, from secants along each axis.
 
     There is none if the posterior falls along some axis by less than half, or more than twice,
-    what a Gaussian would. Moving the frame there adds noise.
+    what a Gaussian would, or if the frame does not whiten it. Moving the frame there adds noise.
     """
     size = len(frame.mean)
     points = frame.position(sigma_points(size))
     heights, (slopes, latent_slopes) = jax.vmap(derivatives, (None, 0))(x, points)
     falls = (heights[0] - heights[1:]).reshape(2, size).sum(0) / RADIUS**2
-    bell_shaped = ((falls > 0.5) & (falls < 2)).all()
-    slopes, pulls = bell_shaped * slopes, bell_shaped * frame.pull_back(latent_slopes)
+    pulls = frame.pull_back(latent_slopes)
     precision = -secants(pulls)
     precision = (precision + precision.T) / 2
+    fits = ((falls > 0.5) & (falls < 2)).all() & (distance_from_identity(precision) < 1.5)
+    slopes, pulls, precision = fits * slopes, fits * pulls, fits * precision
     covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
 
     stretch = np.eye(size) - _change(precision) / 2

@@ -24,6 +24,7 @@ from sm_latent.model import Space
 from sm_latent.model.parameters import unflatten
 
 _SHORTEST_WINDOW = 60
+_SPIKE, _CATCH_UP = 20, 20
 _DECAY, _FINAL_RATE, _LEAST_RATE = 0.4, 0.2, 0.01
 
 
@@ -72,6 +73,7 @@ class _State(State):
     optimiser: list[np.ndarray]
     rate: float = 1.0
     failures: int = 0
+    usual: float = 0.0  # A running mean of the gradient's length.
     opened: int = 0  # The step at which this window began,
     sums: np.ndarray  # and its sums of the point, its square, the gradient and that's variance.
     losses: np.ndarray  # Each step's row count, loss and squared loss.
@@ -103,6 +105,10 @@ class FirstOrder(Search):
         places = evaluator.first(state.rows)
         places = np.array_split(np.roll(places, turn * (evaluator.size // 3)), period)[position]
         losses, gradient, variance = evaluator.gradient(point, places)
+        if evaluator.sampler and np.linalg.norm(gradient) > _SPIKE * state.usual > 0:
+            # One row whose chains lag can undo the whole fit. A true spike is found again.
+            losses, gradient, variance = evaluator.gradient(point, places, _CATCH_UP)
+        length = float(np.linalg.norm(gradient))
         count, total, squares = evaluator.devices.total(
             np.array([len(losses), losses.sum(), losses @ losses])
         )
@@ -127,6 +133,7 @@ class FirstOrder(Search):
             sums=sums,
             losses=window,
             loss=total / count,
+            usual=0.9 * state.usual + 0.1 * length if state.usual else length,
         )
         if state.rate == 1:
             state = replace(state, theta=point, averaged=int(count))
