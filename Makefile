@@ -3,9 +3,12 @@ BIN := .venv/bin
 EXPERIMENTS := demo pollution equivalence checkerboard digits missing imputation experts \
 	coverage stein_calibration engines scaling
 
-.PHONY: test demo lint figures benchmark
+.PHONY: test test-all demo lint figures benchmark
 
 test: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
 demo: .venv/installed

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 from numpyro.distributions import constraints
 
 import sm_latent as sml
@@ -50,6 +51,11 @@ def natural_gaussian(columns):
 
 def fit(model, data, **options):
     return sml.fit(model, data, progress=False, **options)
+
+
+def slow(*values):
+    """A case of a parametrised test that `make test` leaves to `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def flat(value, gradient):

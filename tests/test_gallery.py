@@ -53,6 +53,7 @@ def test_neural_energy_learns_the_ring():
 
 
 @pytest.mark.filterwarnings("ignore:.*Monte Carlo error")  # It only adds to the measured error.
+@pytest.mark.slow
 def test_neural_latent_learns_the_parabola():
     t = np.linspace(-5, 5, 400)
     parabola = np.column_stack([t, neural_latent.BEND * (t**2 - 1)])

@@ -55,7 +55,7 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     slopes, pulls, precision = fits * slopes, fits * pulls, fits * precision
     covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
 
-    stretch = np.eye(size) - _change(precision) / 2
+    stretch = -_change(precision) / 2 + np.eye(size)
     drift = times(times(stretch, covariance), secants(slopes))
     return times(_change(_gauss_hermite(pulls)), covariance), stretch, drift
 

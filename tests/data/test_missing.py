@@ -46,6 +46,7 @@ def test_a_model_with_latents_is_recovered_and_empty_rows_are_counted():
     assert f"{np.isnan(x).all(1).sum()} " in str(result)
 
 
+@pytest.mark.slow
 def test_missing_angles_and_positive_values():
     """The angle's direction depends on the size, so each tells about the other."""
     rng = np.random.default_rng(0)

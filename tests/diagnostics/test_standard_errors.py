@@ -106,6 +106,7 @@ def test_unidentified_parameters_are_named_and_the_rest_keep_their_errors(unit):
     assert table.standard_error["c"] == pytest.approx(ERROR_OF_MEAN[1] / unit[0], rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_latent_scale_is_seen_to_be_unidentified_through_the_noise():
     def stretched(x):
         W = numpyro.param("W", np.array([0.5, -0.1]))

@@ -61,6 +61,7 @@ def test_energy_is_the_formula_up_to_a_constant(name):
     assert np.ptp(family.energy(logged, np.exp(x)) + log_density(params, x) - x.sum(axis=1)) < 1e-8
 
 
+@pytest.mark.slow
 def test_a_fit_denoises_at_the_level_of_its_own_objective():
     """Rows near two points are cleaned far better than any linear map could."""
     rng, family, sigma = np.random.default_rng(0), EXAMPLES["autoencoder"].family, 0.5

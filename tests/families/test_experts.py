@@ -1,6 +1,7 @@
 """The product of experts, against its latents integrated out by hand."""
 
 import numpy as np
+import pytest
 from scipy import stats
 
 import sm_latent as sml
@@ -46,6 +47,7 @@ def integrated_losses(params, x):
 X = np.random.default_rng(1).standard_t(5, (128, 3))
 
 
+@pytest.mark.slow
 def test_gradient_over_many_independent_latents():
     def objective(params):
         return integrated_losses(params, X).mean()

@@ -7,6 +7,7 @@ import pytest
 import sm_latent as sml
 from sm_latent import families
 from tests import closed_forms as exact
+from tests.example_models import slow
 from tests.families.formulas import EXAMPLES, SAMPLED, derivatives, relative_error
 
 
@@ -20,7 +21,7 @@ def test_score_whatever_rows_give_the_shape(name):
         assert relative_error(found, expected) < (0.03 if name in SAMPLED else 1e-4)
 
 
-@pytest.mark.parametrize("name", ["rectified", "rbm", "autoencoder", "plain autoencoder"])
+@pytest.mark.parametrize("name", [slow("rectified"), "rbm", "autoencoder", "plain autoencoder"])
 def test_gradient_in_the_parameters_as_written(name):
     family, log_density, params, x = EXAMPLES[name]
     x = x + 0.5 * (np.roll(x, 1, axis=0) - x.mean(axis=0))  # At an optimum there is only noise.
@@ -28,7 +29,7 @@ def test_gradient_in_the_parameters_as_written(name):
     def objective(params):
         return derivatives(log_density, params, x, step=1e-2).objective
 
-    seeds = range(8 if name in SAMPLED else 1)
+    seeds = range(48 if name in SAMPLED else 1)
     found = [sml.value_and_grad(family, params, x, objective=sml.Implicit(), seed=s) for s in seeds]
     value, gradient = jax.tree.map(lambda *runs: np.mean(runs, axis=0), *found)
     tolerance = 0.1 if name in SAMPLED else 2e-3

@@ -57,6 +57,7 @@ def test_shared_noise_follows_a_common_unit():
 
 
 @pytest.mark.filterwarnings("ignore:The optimum is at the edge")  # 600 rows barely hold Sigma.
+@pytest.mark.slow
 def test_fit_reaches_the_exact_minimiser():
     family, _, truth, x = EXAMPLES["rectified"]
     fit = sml.fit(family, x, objective=sml.Implicit(), progress=False)
@@ -80,6 +81,6 @@ def test_a_column_whose_noise_vanishes_is_held_at_a_floor_and_named():
     train, test = split()
     with pytest.warns(sml.FitWarning) as caught:
         result = sml.fit(RectifiedGaussian(2), train, progress=False)
-    assert any("'sigma[0]', 'sigma[2]' shrink" in str(one.message) for one in caught)
+    assert any("a floor holds up 'sigma[0]', 'sigma[2]'" in str(one.message) for one in caught)
     assert result.converged
     assert result.log_prob(test).mean() > PCA(2).fit(train).score(test)

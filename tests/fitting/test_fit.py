@@ -204,6 +204,7 @@ def test_restarts_leave_a_local_optimum():
     assert often**3 - often == pytest.approx(x.mean(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_pure_step_can_be_scanned():
     stepper = sml.Stepper(
         rectified, CASE_A, optimizer=optax.adam(optax.cosine_decay_schedule(0.05, 600))

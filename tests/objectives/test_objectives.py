@@ -11,7 +11,7 @@ from scipy import special
 import sm_latent as sml
 from tests import closed_forms as exact
 from tests import example_models as examples
-from tests.example_models import Z_LIMIT, fit, flat, z_scores
+from tests.example_models import Z_LIMIT, fit, flat, slow, z_scores
 
 SIGMA = np.array([0.3, 0.5])
 X = exact.rectified_simulate(exact.CASES["a"], 32, 0)
@@ -96,7 +96,7 @@ def answer(value, params, marginal):
     return flat(objective(params), exact.central_differences(objective, params, 1e-4))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [sml.HMC, slow(sml.NUTS), sml.Enumerate])
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_each_objective_with_each_engine(name, engine):
     (objective, value), (model, params, marginal) = OBJECTIVES[name], ENGINES[engine]

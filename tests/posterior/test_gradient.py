@@ -12,9 +12,8 @@ import sm_latent as sml
 from sm_latent.posterior.marginals import CrossChainMeans
 from tests import closed_forms as exact
 from tests import example_models as examples
-from tests.example_models import Z_LIMIT, flat, z_scores
+from tests.example_models import Z_LIMIT, flat, slow, z_scores
 
-ENGINES = [sml.HMC(draws=2), sml.NUTS(draws=2)]
 POSITIVE = {"sigma": constraints.positive}
 RECTIFIED = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": np.array(0.35), "r": np.array(0.2)}
 
@@ -124,13 +123,20 @@ def warped_case():
     return models, params, np.tile(x, 4), objective
 
 
-@pytest.mark.parametrize("engine", ENGINES, ids=["HMC", "NUTS"])
-@pytest.mark.parametrize("front_end", ["numpyro", "statistics", "log joint"])
-@pytest.mark.parametrize("case", [rectified_case, linear_case, warped_case])
+# The quick ones pair each engine with each case, and with each front end.
+COMBINATIONS = [
+    (pytest.param if (i + k) % 3 == j else slow)(case, front_end, engine)
+    for i, case in enumerate([rectified_case, linear_case, warped_case])
+    for j, front_end in enumerate(["numpyro", "statistics", "log joint"])
+    for k, engine in enumerate([sml.HMC, sml.NUTS])
+]
+
+
+@pytest.mark.parametrize(("case", "front_end", "engine"), COMBINATIONS)
 def test_value_and_gradient_are_unbiased(case, front_end, engine):
     models, params, x, objective = case()
     answer = truth(objective, params)
-    scores, errors = z_scores(models[front_end], params, x, answer, posterior=engine)
+    scores, errors = z_scores(models[front_end], params, x, answer, posterior=engine(draws=2))
     assert scores.max() < Z_LIMIT
     assert errors.max() < 0.05 * np.abs(answer).max()
 
@@ -224,7 +230,7 @@ HARD = {
 
 
 @pytest.mark.filterwarnings("ignore:The chains are stuck")  # A few rows have far-apart modes.
-@pytest.mark.parametrize("name", HARD)
+@pytest.mark.parametrize("name", [*list(HARD)[:2], *map(slow, list(HARD)[2:])])
 def test_hard_posteriors_against_quadrature(name):
     model, joint, bounds = HARD[name]
     x, params = np.linspace(-1.5, 2, 16), {"a": np.array(0.9), "b": np.array(0.8)}
