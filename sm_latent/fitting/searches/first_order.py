@@ -24,8 +24,9 @@ from sm_latent.model import Space
 from sm_latent.model.parameters import unflatten
 
 _SHORTEST_WINDOW = 60
-_SPIKE, _CATCH_UP = 20, 20
-_DECAY, _FINAL_RATE, _LEAST_RATE = 0.4, 0.2, 0.01
+_SPIKE = 20  # A gradient this many times its usual length is taken again,
+_CATCH_UP = 20  # after so many more transitions.
+_DECAY, _FINAL_RATE = 0.4, 0.2
 
 
 def gradient_is_noise(gradient: np.ndarray, variance: np.ndarray, fraction: float) -> bool:
@@ -179,25 +180,20 @@ class FirstOrder(Search):
         noise = np.std(blocks[:, 1] / blocks[:, 0]) / np.sqrt(max(passes - 1, 1))
         gain = state.previous - total / visits - 2 * noise
 
-        rate, status = state.rate, Status.RUNNING
-        if improvement_is_negligible(gain, np.sqrt(scatter / visits), state.rows):
+        # With more parameters than rows, J goes on falling by fitting the rows' own noise.
+        spread = np.sqrt(scatter / visits) * max(1, len(mean) / state.rows)
+        final = state.rate < _FINAL_RATE
+        at_rest = improvement_is_negligible(gain, spread, state.rows) and gradient_is_noise(
+            gradient, variance / state.rows, 0.05 if final else 1
+        )
+
+        state = replace(state, theta=np.where(hovering, 0, mean), averaged=int(visits))
+        if at_rest and final:  # The window stays open until it has averaged the noise away.
             enough = self.evaluator.exact or visits >= min(10 * state.rows, 200_000)
-            if (
-                rate < _FINAL_RATE
-                and enough
-                and gradient_is_noise(gradient, variance / state.rows, 0.05)
-            ):
-                status = Status.CONVERGED
-            elif rate > _LEAST_RATE and gradient_is_noise(
-                gradient, variance / state.rows, 1 if rate > _FINAL_RATE else 0.05
-            ):
-                rate *= _DECAY
+            return replace(state, status=Status.CONVERGED if enough else Status.RUNNING)
         return replace(
             state,
-            theta=np.where(hovering, 0, mean),
-            rate=rate,
-            status=status,
-            averaged=int(visits),
+            rate=state.rate * (_DECAY if at_rest else 1),
             previous=total / visits,
             opened=state.steps,
             failures=0,
