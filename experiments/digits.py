@@ -16,7 +16,7 @@ import sm_latent as sml
 
 from ._output import new_figure, save
 
-HIDDEN, SIGMA, HELD_OUT, SHOWN, STEPS = 96, 0.3, 400, 16, 4000
+HIDDEN, SIGMA, HELD_OUT, SHOWN = 96, 0.3, 400, 16
 
 
 def corruptions(images: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -49,7 +49,7 @@ def main() -> None:
 
     autoencoder = sml.families.DenoisingAutoencoder(HIDDEN, sigma=SIGMA)
     began = time.perf_counter()
-    fit = sml.fit(autoencoder, train, max_steps=STEPS, progress=False)
+    fit = sml.fit(autoencoder, train, progress=False)
     seconds = time.perf_counter() - began
 
     # The Gaussian models the same smoothed density, which also keeps its covariance regular.

@@ -22,6 +22,7 @@ def test_double_well_is_recovered():
     assert params["depth"] == pytest.approx(truth["depth"], abs=0.2)
 
 
+@pytest.mark.slow
 def test_volatility_is_recovered():
     params, truth = fitted(volatility).params, volatility.TRUTH
     np.testing.assert_allclose(params["scale"], truth["scale"], rtol=0.1)

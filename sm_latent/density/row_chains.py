@@ -74,7 +74,8 @@ class RowChains:
         self._seeds, self._calls = seeds, 0
         sampler = Sampler(joint, stage(lambda params: params, self.params), engine, len(x))
         for warm_up in (0, 1, _WARM_UP):  # Each visit refines the frames.
-            draws, _ = sampler.visit(self.params, np.arange(len(x)), x, self._key(), warm_up)  # type: ignore[arg-type]
+            wait = sampler.launch(self.params, np.arange(len(x)), x, self._key(), warm_up)  # type: ignore[arg-type]
+            draws, _ = wait()
         self.frame, epsilon, self.trusted = jax.device_get(draws)
         self._epsilon, self.bend = epsilon[:, :, -1], sampler.tuning.bend
         self._step_size, self.thinning = np.full(len(x), sampler.tuning.step_size), 1

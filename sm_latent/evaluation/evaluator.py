@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -105,16 +105,19 @@ class Evaluator:
     def batches(
         self, theta: np.ndarray, places: np.ndarray, warm_up: int = 0
     ) -> Iterator[tuple[Batch, int]]:
-        """Batches with up-to-date draws, and how many of each one's rows are not padding."""
-        for start in range(0, len(places), self.size):
-            chosen = places[start : start + self.size]
-            self.last_places, self.last_batch = (
-                chosen,
-                self._batch(as_float(theta), chosen, warm_up),
-            )
-            yield self.last_batch, len(chosen)
+        """Batches with up-to-date draws, and how many of each one's rows are not padding.
 
-    def _batch(self, theta: np.ndarray, places: np.ndarray, warm_up: int) -> Batch:
+        One batch is too small to share between cores, so two run side by side once tuned.
+        """
+        while len(places):
+            together = 1 if self.sampler and self.sampler.tuning.untried else 2
+            *parts, places = np.split(places, self.size * np.arange(1, together + 1))
+            running = [self._launch(as_float(theta), part, warm_up) for part in parts if len(part)]
+            for part, wait in zip(parts, running, strict=False):
+                self.last_places, self.last_batch = part, wait()
+                yield self.last_batch, len(part)
+
+    def _launch(self, theta: np.ndarray, places: np.ndarray, warm_up: int) -> Callable[[], Batch]:
         self.visits += 1
         keys = [random_key(self.seed, self.visits, self.devices.index, use) for use in (0, 1)]
         rows = np.resize(
@@ -123,20 +126,23 @@ class Evaluator:
         )
         counts = self.devices.place(as_float(np.arange(self.size) < len(places)))
         probes = self._probes(keys[0], rows)
-        if self.sampler is None:
-            return Batch(probes, None, theta[:0], counts)
+        if (sampler := self.sampler) is None:
+            return lambda: Batch(probes, None, theta[:0], counts)
 
         each = self.problem.probes_per_row
         slots = np.full(self.size * each, -1)
         slots[: len(places) * each] = (places[:, None] * each + np.arange(each)).ravel()
         points = merge(np.asarray(probes.point))
-        draws, health = self.sampler.visit(
-            theta, slots, points, keys[1], warm_up, self.devices.place
-        )
-        self.last_health = jax.tree.map(lambda a: a[slots >= 0], health)
-        self.health.append(_summarise(self.last_health))
-        draws = jax.tree.map(lambda a: np.asarray(a).reshape(self.size, each, *a.shape[1:]), draws)
-        return Batch(probes, self.devices.place(draws), self.sampler.tuning.bend, counts)
+        collect = sampler.launch(theta, slots, points, keys[1], warm_up, self.devices.place)
+
+        def wait() -> Batch:
+            draws, health = collect()
+            self.last_health = jax.tree.map(lambda a: a[slots >= 0], health)
+            self.health.append(_summarise(self.last_health))
+            draws = jax.tree.map(lambda a: np.asarray(a).reshape(-1, each, *a.shape[1:]), draws)
+            return Batch(probes, self.devices.place(draws), sampler.tuning.bend, counts)
+
+        return wait
 
     def _map(
         self, kernel: Callable[[Batch], Any], theta: np.ndarray, places: np.ndarray, warm_up: int
@@ -149,7 +155,9 @@ class Evaluator:
             batches = chain(first, self.batches(theta, places[self.size :], warm_up))
         else:
             batches = chain(self.batches(theta, places, warm_up))
-        return ((kernel(batch), count) for batch, count in batches)
+        # The next kernel is started before this one's result is read.
+        results = ((kernel(batch), count) for batch, count in batches)
+        return (result for result, _ in pairwise(chain(results, [None])))
 
     def _blank_batch(self, sampler: Sampler) -> Batch:
         """A batch of the usual shape, filled with zeros."""

@@ -1,5 +1,6 @@
 """The chains of a whole table, kept on the host and visited a batch at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -54,7 +55,7 @@ class Sampler:
         self.extra = self.least_extra + 1.0
         self.forget()
 
-    def visit(
+    def launch(
         self,
         theta: np.ndarray,
         slots: np.ndarray,
@@ -62,20 +63,30 @@ class Sampler:
         key: np.ndarray,
         warm_up: int = 0,
         place: Any = None,
-    ) -> tuple[Draws, Health]:
-        """Draws for the points x, after at least `warm_up` transitions.
+    ) -> Callable[[], tuple[Draws, Health]]:
+        """Set the chains of the points x going. The result waits for their draws.
 
-        A slot of -1 is padding. `place` puts arrays with one entry a point on the devices.
+        They take at least `warm_up` transitions first. A slot of -1 is padding. `place` puts
+        arrays with one entry a point on the devices.
         """
-        held = (slots >= 0) & (slots < self.capacity)
         chains = self._fetch(slots, key)
         cold = chains.fresh.any()
         extra = max(warm_up, round(self.extra) if not cold else max(4 * round(self.extra), WARM_UP))
         x, chains = (x, chains) if place is None else place((x, chains))
         arguments = self.joint, self.constrain, self.engine, theta, x
-        chains, tuning, draws, health = advance(
-            *arguments, chains, self.tuning, key, np.int32(extra)
-        )
+        running = advance(*arguments, chains, self.tuning, key, np.int32(extra))
+        return partial(self._collect, slots, not cold and not warm_up, *running)
+
+    def _collect(
+        self,
+        slots: np.ndarray,
+        ordinary: bool,
+        chains: Chains,
+        tuning: Tuning,
+        draws: Draws,
+        health: Health,
+    ) -> tuple[Draws, Health]:
+        held = (slots >= 0) & (slots < self.capacity)
         chains, tuning, health = jax.device_get((chains, tuning, health))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tuning)):
             return draws, health
@@ -83,7 +94,7 @@ class Sampler:
         self.tuning = tuning
         for store, new in zip(jax.tree.leaves(self.stored), jax.tree.leaves(chains), strict=True):
             store[slots[held]] = new[held]
-        if not cold and not warm_up:
+        if ordinary:
             change = 1.3 if health.memory.mean() > 0.25 else 0.9
             self.extra = np.clip((self.extra + 1) * change - 1, self.least_extra, _MAX_EXTRA)
         return draws, health

@@ -62,7 +62,11 @@ def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list
         )
     if evaluator.sampler and status in (Status.CONVERGED, Status.RUNNING, Status.STALLED):
         transitions = _CHECK_TRANSITIONS + 4 * round(evaluator.sampler.extra)
-        next(evaluator.batches(state.theta, evaluator.first(evaluator.count), transitions))
+        next(
+            evaluator.batches(
+                state.theta, evaluator.first(evaluator.count)[: evaluator.size], transitions
+            )
+        )
         findings += chain_findings(evaluator)
     low = on_floor(state.theta, evaluator.bound.floor)
     if (edge := _far_out(start, state, space.bounded) & ~low).any():

@@ -76,6 +76,7 @@ def test_latents_are_on_the_scale_of_the_reported_parameters():
     assert relative_error(z @ reported["W"].T, expected - reported["mean"]) < 0.05
 
 
+@pytest.mark.slow
 def test_a_column_whose_noise_vanishes_is_held_at_a_floor_and_named():
     """On these pollutants the exact J falls without end as the noise of O3 and NO shrinks."""
     train, test = split()

@@ -7,6 +7,7 @@ from numpyro.distributions import constraints
 
 import sm_latent as sml
 from sm_latent import families
+from tests.example_models import slow
 from tests.families.formulas import EXAMPLES, ROWS, WIDTH, derivatives, gibbs, relative_error
 
 FACTORS, SHIFTS = np.array([1e-4, 1.0, 1e5]), np.array([-10.0, 1e9, 3e7])
@@ -29,7 +30,7 @@ def table(name):
     return EXAMPLES["rectified" if name == "autoencoder" else name].x
 
 
-@pytest.mark.parametrize("name", ["rectified", "rbm", "autoencoder", "experts"])
+@pytest.mark.parametrize("name", ["rectified", "rbm", "autoencoder", slow("experts")])
 def test_any_units_and_offsets(name):
     x = table(name)
     assert relative_error(scores(name, x, FACTORS, SHIFTS), scores(name, x, 1.0, 0.0)) < 0.05

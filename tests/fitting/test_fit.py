@@ -193,6 +193,7 @@ def test_ctrl_c_keeps_the_progress():
     np.testing.assert_array_equal(result.params["W"], seen[-1]["W"])
 
 
+@pytest.mark.slow
 def test_restarts_leave_a_local_optimum():
     def model(x):
         a = numpyro.param("a", -0.8)
@@ -216,6 +217,7 @@ def test_the_pure_step_can_be_scanned():
     assert info.acceptance[-100:].mean() > 0.7
 
 
+@pytest.mark.slow
 def test_float64_works_and_importing_changes_nothing():
     script = """
 import sys, jax, numpy as np

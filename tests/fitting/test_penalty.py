@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import sm_latent as sml
-from tests.example_models import fit
+from tests.example_models import fit, slow
 
 
 def shifted(columns, latent=False):
@@ -27,7 +27,12 @@ def rows(columns, count=1000, seed=0):
 
 @pytest.mark.parametrize(
     ("columns", "latent", "options"),
-    [(6, False, {}), (504, False, {}), (6, True, {}), (6, False, {"optimizer": optax.adam(0.02)})],
+    [
+        (6, False, {}),
+        slow(504, False, {}),
+        (6, True, {}),
+        (6, False, {"optimizer": optax.adam(0.02)}),
+    ],
     ids=["exact", "many", "chains", "optax"],
 )
 def test_l1_gives_exact_zeros(columns, latent, options):
@@ -56,6 +61,7 @@ def test_any_smooth_function_is_a_penalty():
     np.testing.assert_allclose(result.params["mean"], x.mean(0) / 101, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_path_runs_from_dense_to_empty_and_held_out_rows_choose():
     path = sml.l1_path(shifted(60), rows(60, 30), "mean", held_out=rows(60, 2000, 1))
     assert path.table["nonzero"].iloc[[0, -1]].tolist() == [60, 0]

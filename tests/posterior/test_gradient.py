@@ -230,7 +230,7 @@ HARD = {
 
 
 @pytest.mark.filterwarnings("ignore:The chains are stuck")  # A few rows have far-apart modes.
-@pytest.mark.parametrize("name", [*list(HARD)[:2], *map(slow, list(HARD)[2:])])
+@pytest.mark.parametrize("name", [*list(HARD)[:1], *map(slow, list(HARD)[1:])])
 def test_hard_posteriors_against_quadrature(name):
     model, joint, bounds = HARD[name]
     x, params = np.linspace(-1.5, 2, 16), {"a": np.array(0.9), "b": np.array(0.8)}
@@ -246,6 +246,7 @@ def test_hard_posteriors_against_quadrature(name):
     assert errors.max() < 0.1 * np.abs(answer).max()
 
 
+@pytest.mark.slow
 def test_many_latents_use_the_cheap_frame_and_stay_right():
     rng = np.random.default_rng(0)
     loadings = rng.normal(size=(3, 60)) / 8
