@@ -2,10 +2,10 @@
 
 Each size runs in a process of its own, on a memory-mapped file drawn from a rectified Gaussian.
 The time is that of a whole cold fit, less the compiler's share, which is reported beside it.
+A fit that passes `LIMIT` is cut short, and drawn hollow.
 """
 
 import multiprocessing
-import resource
 import tempfile
 import time
 import warnings
@@ -17,7 +17,10 @@ import numpy as np
 from tests import closed_forms as exact
 
 from ._output import new_figure, save
+from .benchmark.measures import score_error
+from .benchmark.worker import peak_bytes
 
+LIMIT = 240  # Seconds.
 # Each size is (rows, columns, latents).
 SWEEPS = {
     "rows": [(10**power, 2, 2) for power in (3, 4, 5, 6)],
@@ -45,10 +48,14 @@ def measure(path: Path, latents: int) -> dict:
             "/compile/" in event and compiling.append((time.perf_counter(), seconds))
         )
     )
+
+    def watch(*_: object) -> None:
+        if time.perf_counter() - start > LIMIT:
+            raise KeyboardInterrupt
+
     start = time.perf_counter()
-    fit = sml.fit(
-        sml.families.RectifiedGaussian(latents, mean=False, noise="shared"), x, progress=False
-    )
+    family = sml.families.RectifiedGaussian(latents, mean=False, noise="shared")
+    fit = sml.fit(family, x, progress=False, callback=watch)
     total = time.perf_counter() - start
     ticks = start + np.arange(0, total, 0.005)  # Compilations overlap, so their union is measured.
     busy = (
@@ -58,7 +65,8 @@ def measure(path: Path, latents: int) -> dict:
     return {
         "seconds": total - busy,
         "compiling_seconds": busy,
-        "peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "peak_gib": peak_bytes() / 2**30,
+        "cut_short": total > LIMIT,
         "steps": len(fit.history),
         "converged": fit.converged,
         "params": fit.params,
@@ -74,9 +82,10 @@ def run(rows: int, columns: int, latents: int) -> dict:
         np.save(path := Path(folder, "rows.npy"), exact.rectified_simulate(model, rows, 0))
         result = pool.submit(measure, path, latents).result()
     params = result.pop("params")
-    result["error_of_sigma"] = abs(params["sigma"] / model["sigma"] - 1)
+    result["score_error"] = score_error(model)(params)
     if columns == 2:
         result["total_variation_to_truth"] = exact.rectified_total_variation(params, model)
+    print(rows, columns, latents, result, flush=True)
     return {"rows": rows, "columns": columns, "latents": latents, **result}
 
 
@@ -89,8 +98,10 @@ def main() -> None:
         sizes = [one[name] for one in runs]
         fixed = ", ".join(f"{runs[0][other]:,} {other}" for other in SWEEPS if other != name)
         times.loglog(sizes, [one["seconds"] for one in runs], "-o", label="fitting")
+        for one in (one for one in runs if one["cut_short"]):
+            times.plot(one[name], one["seconds"], "oC0", markerfacecolor="white")
         times.loglog(sizes, [one["compiling_seconds"] for one in runs], ":s", label="compiling")
-        times.set(title=fixed, ylabel="seconds", ylim=(0.1, 300))
+        times.set(title=fixed, ylabel="seconds", ylim=(0.3, 400))
         times.legend()
         memory.plot(sizes, [one["peak_gib"] for one in runs], "-o")
         memory.set(xlabel=name, ylabel="peak memory, GiB", ylim=(0, 2))

@@ -62,8 +62,8 @@ def _timed(fit: Fit, job: Job, phase: str, began: float) -> Trace:
     try:
         keep(fit(job.task, job.data[phase], job.seed, record))
     except _OutOfTime:
-        return Trace(times, points, True, _peak_bytes())
-    return Trace(times, points, False, _peak_bytes())
+        return Trace(times, points, True, peak_bytes())
+    return Trace(times, points, False, peak_bytes())
 
 
 def _run_script(script: str, task: Task, data: np.ndarray, seed: int, record: Record) -> Params:
@@ -76,7 +76,7 @@ def _run_script(script: str, task: Task, data: np.ndarray, seed: int, record: Re
             return dict(params)
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """This process's largest resident set. On Linux, `getrusage` would include the parent's."""
     if sys.platform == "linux":
         status = Path("/proc/self/status").read_text()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -155,9 +155,12 @@ class Evaluator:
             batches = chain(first, self.batches(theta, places[self.size :], warm_up))
         else:
             batches = chain(self.batches(theta, places, warm_up))
-        # The next kernel is started before this one's result is read.
-        results = ((kernel(batch), count) for batch, count in batches)
-        return (result for result, _ in pairwise(chain(results, [None])))
+        started = []  # The next kernel is started before this one's result is read.
+        for batch, count in batches:
+            started.append((kernel(batch), count))
+            if len(started) > 1:
+                yield started.pop(0)
+        yield from started
 
     def _blank_batch(self, sampler: Sampler) -> Batch:
         """A batch of the usual shape, filled with zeros."""

@@ -180,8 +180,10 @@ class FirstOrder(Search):
         noise = np.std(blocks[:, 1] / blocks[:, 0]) / np.sqrt(max(passes - 1, 1))
         gain = state.previous - total / visits - 2 * noise
 
-        # With more parameters than rows, J goes on falling by fitting the rows' own noise.
-        spread = np.sqrt(scatter / visits) * max(1, len(mean) / state.rows)
+        spread = np.sqrt(scatter / visits)
+        if gradient_is_noise(gradient, variance / state.rows, 0.001):
+            # With more parameters than rows, J goes on falling by fitting the rows' own noise.
+            spread *= max(1, len(mean) / state.rows)
         final = state.rate < _FINAL_RATE
         at_rest = improvement_is_negligible(gain, spread, state.rows) and gradient_is_noise(
             gradient, variance / state.rows, 0.05 if final else 1
