@@ -17,6 +17,7 @@ from sm_latent.posterior.engines import Engine
 from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable
 
 _MAX_REFINEMENTS = 30
+_LONG_VISIT = 20  # Transitions.
 _SETTLING = 6  # Transitions in which new chains fall from their dispersed starts.
 _JUMP_SCALES = np.array([1.0, 3.0, 12.0])
 _BEND_ROWS = 8
@@ -98,7 +99,7 @@ def visit(
     def log_density(x: Array, u: Array, bend: Array) -> Array:
         return joint(params, x, u, bend)
 
-    frame, bend, misfit = _fit_frames(joint, log_density, x, chains, tuning)
+    frame, bend, misfit = _fit_frames(joint, log_density, x, chains, tuning, extra)
     settled = misfit < 1
     dispersed = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * chains.epsilon
     stayed = jax.vmap(Frame.position)(chains.frame, chains.epsilon)
@@ -151,13 +152,22 @@ def visit(
 
 
 def _fit_frames(
-    joint: Joint, log_density: Callable[..., Array], x: Array, chains: Chains, tuning: Tuning
+    joint: Joint,
+    log_density: Callable[..., Array],
+    x: Array,
+    chains: Chains,
+    tuning: Tuning,
+    extra: Array,
 ) -> tuple[Frame, Array, Array]:
-    """Refine the frames until nearly all fit. At the first visit, the bend moves with them."""
+    """Refine the frames until nearly all fit. At the first visit, the bend moves with them.
+
+    One poor frame can outweigh the noise of all the rest, so a long visit waits for the last.
+    """
 
     def unfinished(state: tuple[Array, Frame, Array, Array]) -> Array:
         count, _, _, misfit = state
         patience = jnp.where(count < 8, 0 if joint.separable else 0.01, 0.1)
+        patience *= extra <= _LONG_VISIT
         return (count < jnp.where(chains.fresh.any(), _MAX_REFINEMENTS, 10)) & (
             (misfit > 0.5).mean() > patience
         )
