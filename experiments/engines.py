@@ -16,7 +16,7 @@ from tests import closed_forms as exact
 from ._output import new_figure, save
 from .scaling import truth
 
-ROWS, REPEATS, STEPS = 256, 30, 200
+ROWS, REPEATS, STEPS = 256, 20, 60
 ENGINES = {"HMC": sml.HMC(), "NUTS": sml.NUTS(), "HMC, frozen frame": sml.HMC(frame=False)}
 
 

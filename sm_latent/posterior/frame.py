@@ -102,7 +102,8 @@ def refine(
     heights = jax.vmap(log_density)(frame.mean + steps)
     best = jnp.argmax(usable(heights))
     # At a kink the slope stays large, so the gain in height is what measures the distance left.
-    distance = jnp.sqrt(2 * (heights[best] - heights[0]) / joint.size)
+    # The compiler may round one height in two ways, so a gain of zero can come out negative.
+    distance = jnp.sqrt(2 * jnp.abs(heights[best] - heights[0]) / joint.size)
     misfit = jnp.nan_to_num(jnp.maximum(misfit, distance), nan=jnp.inf)
 
     if frame.root.ndim == 1:
@@ -112,9 +113,14 @@ def refine(
     if any(joint.periodic):  # A flat angle has no curvature, and must not widen for ever.
         widths = Frame(frame.mean, root).widths
         root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
-    keep = (misfit < 0.03) | ~(jnp.abs(root).max() < 1e15)
+    keep = (misfit < 0.03) | ~_all_below(root, 1e15)
     mean = jnp.where(keep, frame.mean, frame.mean + steps[best])
     return Frame(mean, jnp.where(keep, frame.root, root)), misfit
+
+
+def _all_below(values: Array, limit: float) -> Array:
+    """False if there is a NaN, which a compiled maximum may pass over in jaxlib 0.10."""
+    return (jnp.abs(values) < limit).all()
 
 
 def _scales(curvature: Array) -> Array:
@@ -131,7 +137,7 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     correlation = eye + 0.99 * (1 - eye) * precision * norms * norms[:, None]
     factor = jnp.linalg.cholesky(correlation, upper=True)
     inverse = jax.scipy.linalg.solve_triangular(factor, eye)
-    change = _scales(diagonal)[:, None] * jnp.where(jnp.abs(inverse).max() < 30, inverse, eye)
+    change = _scales(diagonal)[:, None] * jnp.where(_all_below(inverse, 30), inverse, eye)
     return change, distance_from_identity(precision)
 
 
@@ -147,7 +153,7 @@ def _rescale(separable: bool, responses: Array) -> tuple[Array, Array]:
     Those are exact for independent latents, so the worst counts. Otherwise they are noisy.
     """
     curvature = RADIUS * jnp.sqrt((responses**2).mean(0))
-    misfit = jnp.abs(curvature - 1)
+    misfit = jnp.nan_to_num(jnp.abs(curvature - 1), nan=jnp.inf)
     return _scales(curvature), misfit.max() if separable else jnp.sqrt((misfit**2).mean())
 
 

@@ -218,6 +218,17 @@ def test_the_pure_step_can_be_scanned():
 
 
 @pytest.mark.slow
+def test_the_pure_step_survives_a_frame_that_fails_to_factor():
+    """Under a user's own `jit`, a maximum can pass over the NaN of a failed Cholesky factor."""
+    truth = {"W": np.random.default_rng(0).normal(size=(20, 5)) / 2, "sigma": 0.3}
+    family = sml.families.RectifiedGaussian(5, mean=False, noise="shared")
+    stepper = sml.Stepper(family, exact.rectified_simulate(truth, 256, 0))
+    _, info = jax.jit(stepper.step)(stepper.init(init=truth))
+    assert np.isfinite(info.objective)
+    assert info.acceptance > 0.7
+
+
+@pytest.mark.slow
 def test_float64_works_and_importing_changes_nothing():
     script = """
 import sys, jax, numpy as np
