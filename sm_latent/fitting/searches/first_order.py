@@ -136,8 +136,10 @@ class FirstOrder(Search):
             loss=total / count,
             usual=0.9 * state.usual + 0.1 * length if state.usual else length,
         )
-        if state.rate == 1:
-            state = replace(state, theta=point, averaged=int(count))
+        if state.rate == 1:  # If it is stopped now, the answer averages the last tenth of the path.
+            weight = min(1, 10 / state.steps)
+            theta = state.theta + weight * (point - state.theta)
+            state = replace(state, theta=theta, averaged=int(count / weight))
         passes = (state.steps - state.opened) // period
         if state.steps % period == 0 and passes * period >= max(_SHORTEST_WINDOW, state.opened / 4):
             return self._close_window(state, passes)
