@@ -20,7 +20,7 @@ from ._output import new_figure, save
 from .benchmark.measures import score_error
 from .benchmark.worker import peak_bytes
 
-LIMIT = 200  # Seconds.
+LIMIT = 300  # Seconds.
 # Each size is (rows, columns, latents).
 SWEEPS = {
     "rows": [(10**power, 2, 2) for power in (3, 4, 5, 6)],

@@ -43,7 +43,8 @@ def batch_size(
     joint: Joint, engine: Engine, rows: int, numbers_per_row: int = 0, limit: int = 512
 ) -> int:
     """Rows in a batch: as many as fit a memory budget, in equal batches of a round size."""
-    points = engine.chains * engine.draws + len(sigma_points(joint.size)) if joint.size else 1
+    probed = len(sigma_points(joint.size, joint.full_frame))
+    points = engine.chains * engine.draws + probed if joint.size else 1
     most = max(min(_BATCH_NUMBERS // (points * joint.cost + numbers_per_row), limit), 1)
     size = -(-rows // -(-rows // most))
     step = max(GROUPS, 2 ** (size.bit_length() - 3))

@@ -17,7 +17,8 @@ from sm_latent.model.description import Params
 from sm_latent.model.discrete import DiscreteSum, Trials
 from sm_latent.model.latents import Flattened, is_half_line
 
-FULL_FRAME_LIMIT = 48  # With more latents, a row's frame is diagonal.
+_MANY = 48  # With more latents, a row's frame is diagonal if they are independent given x,
+_TOO_MANY = 96  # and with more still it always is.
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +47,11 @@ class Joint:
     def size(self) -> int:
         """The length of u."""
         return len(self.bent)
+
+    @property
+    def full_frame(self) -> bool:
+        """Whether a row's frame is a matrix, not a diagonal."""
+        return self.size <= _TOO_MANY and not self.separable
 
 
 def build_joint(
@@ -81,7 +87,7 @@ def build_joint(
         tuple(periodic.tolist()),
         smooth=bool(smooth and not periodic.any()),
         uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, x, on=(2,)),
-        separable=len(u) > FULL_FRAME_LIMIT and not incomplete and _separable(program, trials),
+        separable=len(u) > _MANY and not incomplete and _separable(program, trials),
         cost=sum(var.aval.size for eqn in program.code.jaxpr.eqns for var in eqn.outvars),
     )
 

@@ -61,15 +61,13 @@ class Health(NamedTuple):
 
 def new_chains(joint: Joint, engine: Engine, rows: int, key: np.ndarray) -> Chains:
     """Chains at dispersed starts, as NumPy arrays."""
-    frames = jax.tree.map(
-        lambda leaf: np.repeat(leaf[None], rows, 0), as_float(unit_frame(joint.size))
-    )
+    frames = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(unit_frame(joint)))
     starts = np.random.default_rng(key).uniform(-2, 2, (rows, engine.chains, joint.size))
     return Chains(frames, as_float(starts), np.ones(rows, bool))  # type: ignore[arg-type]
 
 
 def new_tuning(joint: Joint) -> Tuning:
-    step_size, typical = 0.6 * min(1, 2 * joint.size**-0.25), unit_frame(joint.size)
+    step_size, typical = 0.6 * min(1, 2 * joint.size**-0.25), unit_frame(joint)
     return as_float(Tuning(step_size, np.ones(joint.size), 1.0, typical, 1.0))  # type: ignore[arg-type]
 
 
@@ -106,7 +104,7 @@ def visit(
     stayed = _pick(chains.fresh, dispersed, stayed)
     # Chains ride a good frame, which keeps them current. They stay put under any other, unless
     # it has left them far behind. Then they ride it, and the batch takes time to settle.
-    can_ride = ~chains.fresh & (frame.root.ndim == 3 or joint.separable)
+    can_ride = ~chains.fresh & (joint.full_frame or joint.separable)
     far = jnp.abs(frame.mean - chains.frame.mean) > 2 * jax.vmap(lambda one: one.widths)(frame)
     behind = can_ride & ~settled & far.any(1)
     rides = (can_ride & settled) | behind

@@ -16,7 +16,6 @@ from jax import Array
 
 from sm_latent._staging import Numbers
 from sm_latent.model import Joint
-from sm_latent.model.joint import FULL_FRAME_LIMIT
 from sm_latent.model.latents import softplus
 
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
@@ -65,15 +64,15 @@ def usable(height: Array) -> Array:
     return jnp.where(jnp.isfinite(height), height, -jnp.inf)
 
 
-def unit_frame(size: int) -> Frame:
-    root = np.eye(size) if size <= FULL_FRAME_LIMIT else np.ones(size)
-    return Frame(np.zeros(size), root)  # type: ignore[arg-type]
+def unit_frame(joint: Joint) -> Frame:
+    root = np.eye(joint.size) if joint.full_frame else np.ones(joint.size)
+    return Frame(np.zeros(joint.size), root)  # type: ignore[arg-type]
 
 
-def sigma_points(size: int) -> np.ndarray:
+def sigma_points(size: int, full: bool = True) -> np.ndarray:
     """The values of ε at which a frame is measured: the centre, then pairs of opposite points."""
     directions = np.eye(size)
-    if size > FULL_FRAME_LIMIT:
+    if not full:
         directions = np.random.default_rng(0).choice([-1, 1], (_DIAGONAL_PROBES, size)) / RADIUS
     return RADIUS * np.concatenate([np.zeros((1, size)), directions, -directions])
 
@@ -88,7 +87,7 @@ def refine(
     joint: Joint, log_density: Callable[[Array], Array], frame: Frame, damping: Array
 ) -> tuple[Frame, Array]:
     """One safeguarded Newton update, and how far the frame was from fitting before it."""
-    points = frame.position(sigma_points(joint.size).astype(frame.mean.dtype))
+    points = frame.position(sigma_points(joint.size, joint.full_frame).astype(frame.mean.dtype))
     gradients = frame.pull_back(jax.vmap(jax.grad(log_density))(points))
     slope = jnp.nan_to_num(gradients[0], posinf=0, neginf=0)
     update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten

@@ -12,7 +12,6 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from sm_latent.model import Joint
-from sm_latent.model.joint import FULL_FRAME_LIMIT
 from sm_latent.posterior.frame import (
     RADIUS,
     Frame,
@@ -27,7 +26,7 @@ Derivatives = Callable[[Array, Array], tuple[Array, tuple[Array, Array]]]
 
 def moves(joint: Joint, wanted: bool) -> bool:
     """Whether the frame is differentiated. At a kink in u, that would lose a term."""
-    return wanted and joint.smooth and (joint.size <= FULL_FRAME_LIMIT or joint.separable)
+    return wanted and joint.smooth and (joint.full_frame or joint.separable)
 
 
 def follow(derivatives: Derivatives, x: Array, frame: Frame, trusted: Array) -> tuple[Frame, Array]:

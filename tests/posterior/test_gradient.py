@@ -247,9 +247,10 @@ def test_hard_posteriors_against_quadrature(name):
 
 
 @pytest.mark.slow
-def test_many_latents_use_the_cheap_frame_and_stay_right():
+@pytest.mark.parametrize("count", [60, 120], ids=["full frame", "diagonal frame"])
+def test_many_latents_stay_right(count):
     rng = np.random.default_rng(0)
-    loadings = rng.normal(size=(3, 60)) / 8
+    loadings = rng.normal(size=(3, count)) / np.sqrt(count)
     x = exact.linear_simulate({"W": loadings, "sigma": 1.0}, 256, 0)
 
     def joint(p, x, z):
@@ -258,7 +259,7 @@ def test_many_latents_use_the_cheap_frame_and_stay_right():
         )
 
     params = {"a": np.array(0.7), "sigma": np.array(0.8)}
-    model = sml.Model.from_log_joint(joint, params, latents={"z": sml.Latent(60)})
+    model = sml.Model.from_log_joint(joint, params, latents={"z": sml.Latent(count)})
     answer = truth(
         lambda p: exact.linear_marginal(p | {"W": p["a"] * loadings}, x).objective, params
     )
