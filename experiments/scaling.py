@@ -85,7 +85,10 @@ def run(rows: int, columns: int, latents: int) -> dict:
     result["score_error"] = score_error(model)(params)
     if columns == 2:
         result["total_variation_to_truth"] = exact.rectified_total_variation(params, model)
-    print(rows, columns, latents, result, flush=True)
+    print(
+        f"{rows:,} rows, {columns} columns, {latents} latents: {result['seconds']:.1f} s",
+        flush=True,
+    )
     return {"rows": rows, "columns": columns, "latents": latents, **result}
 
 
@@ -101,18 +104,14 @@ def main() -> None:
         for one in (one for one in runs if one["cut_short"]):
             times.plot(one[name], one["seconds"], "oC0", markerfacecolor="white")
         times.loglog(sizes, [one["compiling_seconds"] for one in runs], ":s", label="compiling")
-        times.set(title=fixed, ylabel="seconds", ylim=(0.3, 400))
-        times.legend()
+        times.set(title=fixed, ylabel="seconds", ylim=(0.3, 500))
+        times.legend(loc="lower right")
         memory.plot(sizes, [one["peak_gib"] for one in runs], "-o")
-        memory.set(xlabel=name, ylabel="peak memory, GiB", ylim=(0, 2))
+        memory.set(xlabel=name, ylabel="peak memory, GiB", ylim=(0, 1.25))
         memory.set_xticks(sizes, [f"{size:,}" for size in sizes])
         memory.set_xticks([], minor=True)
-    *_, small, large = results["rows"]
-    save(
-        "scaling",
-        figure,
-        {"time_of_1e6_over_1e5_rows": large["seconds"] / small["seconds"], **results},
-    )
+    *_, small, large = (one["seconds"] + one["compiling_seconds"] for one in results["rows"])
+    save("scaling", figure, {"whole_time_of_1e6_over_1e5_rows": large / small, **results})
 
 
 if __name__ == "__main__":
