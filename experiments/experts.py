@@ -1,8 +1,8 @@
 """An overcomplete product of Student-t experts on 8×8 patches of scikit-image's photographs.
 
-It is fitted twice from the same random start: by Adam with MCMC over its Gamma latents, and by
-L-BFGS with those integrated out by hand. Both are scored by the exact objective on held-out
-patches. The model is that of Welling, Hinton and Osindero (2003).
+It is fitted twice from the same random start: by `fit` with MCMC over its Gamma latents, and by
+SciPy's L-BFGS on the exact objective, with those integrated out by hand. That objective scores both
+on held-out patches. The model is that of Welling, Hinton and Osindero (2003).
 
 The half of the patches with least contrast is left out, as those would dominate the objective.
 Weight decay keeps the filters from sharpening until the density has no normaliser.
@@ -10,11 +10,13 @@ Weight decay keeps the filters from sharpening until the density has no normalis
 
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
-from numpyro.distributions import constraints
+from scipy.optimize import minimize
 from skimage import color, data, util
 
 import sm_latent as sml
@@ -60,18 +62,46 @@ def weight_decay(params: dict) -> jnp.ndarray:
     return DECAY * (params["W"] ** 2).sum()
 
 
-def integrated(params: dict, x: jnp.ndarray, _: dict) -> jnp.ndarray:
-    y = (x.ravel() - params["mean"]) @ params["W"]
-    return -params["alpha"] @ jnp.log1p(y**2 / 2)
-
-
-def objective(params: dict, x: np.ndarray) -> float:
-    """The exact J of the integrated model."""
+def objective(params: dict, x: np.ndarray) -> jnp.ndarray:
+    """The exact J of the integrated model, Π (1 + ½y²)^-alpha."""
     W, alpha = params["W"], params["alpha"]
     y = (x.reshape(len(x), -1) - params["mean"]) @ W
     score = -(alpha * y / (1 + y**2 / 2)) @ W.T
     curvature = -(alpha * (1 - y**2 / 2) / (1 + y**2 / 2) ** 2) @ (W**2).sum(axis=0)
-    return float(((score**2).sum(axis=1) / 2 + curvature).mean())
+    return ((score**2).sum(axis=1) / 2 + curvature).mean()
+
+
+def by_mcmc(start: dict, train: np.ndarray) -> tuple[dict, int, bool]:
+    """The parameters, the steps taken, and whether the search converged."""
+    fit = sml.fit(
+        sml.families.ProductOfExperts(EXPERTS),
+        train,
+        init=start,
+        optimizer=optax.adam(optax.cosine_decay_schedule(0.02, STEPS)),
+        penalty=weight_decay,
+        max_steps=STEPS,
+        progress=False,
+    )
+    return fit.params, len(fit.history), fit.converged
+
+
+def by_hand(start: dict, train: np.ndarray) -> tuple[dict, int, bool]:
+    first, unravel = ravel_pytree(start | {"alpha": np.log(start["alpha"])})
+
+    def params(theta: np.ndarray) -> dict:
+        free = unravel(jnp.asarray(theta, first.dtype))
+        return free | {"alpha": jnp.exp(free["alpha"])}
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(theta: np.ndarray, x: np.ndarray) -> jnp.ndarray:
+        return objective(params(theta), x) + weight_decay(params(theta))
+
+    def in_double(theta: np.ndarray) -> list[np.ndarray]:
+        return [np.asarray(part, float) for part in loss(theta, train)]
+
+    end = minimize(in_double, np.asarray(first, float), jac=True, method="L-BFGS-B")
+    return jax.device_get(params(end.x)), end.nit, end.success
 
 
 def orientation(W: np.ndarray) -> np.ndarray:
@@ -96,28 +126,20 @@ def main() -> None:
     train, test = whitened(train[:ROWS], test[:HELD_OUT])
     frame = np.linalg.qr(rng.normal(size=(EXPERTS, SIDE**2)))[0].T
     start = {"W": frame, "alpha": np.full(EXPERTS, 1.5), "mean": np.zeros(SIDE**2)}
-    models = {
-        "MCMC over the latents": sml.families.ProductOfExperts(EXPERTS),
-        "Latents integrated by hand": sml.Model.from_log_joint(
-            integrated, start, constraints={"alpha": constraints.positive}
-        ),
-    }
-    optimizers = optax.adam(optax.cosine_decay_schedule(0.02, STEPS)), None
+    methods = {"MCMC over the latents": by_mcmc, "Latents integrated by hand": by_hand}
 
     figure, fits = new_figure(13, 4.7), {}
-    axes = figure.subplots(1, 2)
-    for ax, (name, model), optimizer in zip(axes, models.items(), optimizers, strict=True):
+    for ax, (name, method) in zip(figure.subplots(1, 2), methods.items(), strict=True):
         began = time.perf_counter()
-        options = {"init": start, "penalty": weight_decay, "max_steps": STEPS, "progress": False}
-        fit = sml.fit(model, train, optimizer=optimizer, **options)
+        params, steps, converged = method(start, train)
         fits[name] = {
             "seconds": time.perf_counter() - began,
-            "steps": len(fit.history),
-            "converged": fit.converged,
-            "held_out_objective": objective(fit.params, test),
-            "median_orientation": np.median(orientation(fit.params["W"])),
+            "steps": steps,
+            "converged": converged,
+            "held_out_objective": objective(params, test),
+            "median_orientation": np.median(orientation(params["W"])),
         }
-        show(ax, f"{name}: held-out J = {fits[name]['held_out_objective']:.1f}", fit.params["W"])
+        show(ax, f"{name}: held-out J = {fits[name]['held_out_objective']:.1f}", params["W"])
     sampled, exact = (one["held_out_objective"] for one in fits.values())
     numbers = {
         "experts": EXPERTS,
