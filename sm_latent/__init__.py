@@ -4,13 +4,12 @@ import importlib
 from types import ModuleType
 
 from sm_latent import families
-from sm_latent.density import Density
-from sm_latent.diagnostics.compare import compare
-from sm_latent.diagnostics.stein import goodness_of_fit
-from sm_latent.diagnostics.total_variation import total_variation
 from sm_latent.errors import DataError, FitWarning, ModelError
 from sm_latent.fitting import L1, Fit, Stepper, choose_sigma, fit, l1_path, load, value_and_grad
 from sm_latent.frontends import Model
+from sm_latent.inference.compare import compare
+from sm_latent.inference.stein import goodness_of_fit
+from sm_latent.inference.total_variation import total_variation
 from sm_latent.model import Latent
 from sm_latent.objectives import (
     Denoising,
@@ -21,6 +20,7 @@ from sm_latent.objectives import (
     Sliced,
 )
 from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Transition
+from sm_latent.sampling import Density
 
 __all__ = [
     "HMC",

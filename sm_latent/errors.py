@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from typing import NamedTuple
 
 
 class ModelError(ValueError):
@@ -15,6 +16,13 @@ class DataError(ValueError):
 
 class FitWarning(UserWarning):
     """A result was returned, and there is a reason to doubt it."""
+
+
+class Finding(NamedTuple):
+    """Something wrong, under a short name. The message says where, and what to do."""
+
+    name: str
+    message: str
 
 
 def warn(message: str) -> None:

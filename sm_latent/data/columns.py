@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import float_type
+from sm_latent._numbers import float_type
 from sm_latent.data.support import Support
 from sm_latent.data.units import mean_and_spread
 

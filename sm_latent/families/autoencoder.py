@@ -10,7 +10,6 @@ from numpyro.distributions import constraints
 from scipy.special import expit
 
 from sm_latent.data import Layout
-from sm_latent.density import Density
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._shared import Standardised, afresh, require_family, require_positive
 from sm_latent.fitting import Fit
@@ -19,6 +18,7 @@ from sm_latent.model import Description, Params
 from sm_latent.model.latents import softplus
 from sm_latent.objectives import Context, Denoising, Probe
 from sm_latent.objectives.base import positive
+from sm_latent.sampling import Density
 
 _RELATIVE_NOISE = 0.3
 

@@ -13,12 +13,12 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
-from sm_latent.density import Density
 from sm_latent.errors import DataError
 from sm_latent.families._shared import Standardised, afresh, array_module, require_family
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
 from sm_latent.objectives import Implicit
+from sm_latent.sampling import Density
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sm_latent.density import Density
-from sm_latent.diagnostics.failures import data_failures, local_optima
-from sm_latent.diagnostics.findings import Finding
-from sm_latent.diagnostics.mixing import DRAWS, mixing_findings, row_mixing
-from sm_latent.diagnostics.total_variation import TotalVariation, total_variation_report
-from sm_latent.errors import FitWarning
+from sm_latent.errors import Finding, FitWarning
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_distance
+from sm_latent.inference.failures import data_failures, local_optima
+from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
+from sm_latent.inference.total_variation import TotalVariation, total_variation_report
+from sm_latent.sampling import Density
 
 _MODEL_DRAWS = 4000
 

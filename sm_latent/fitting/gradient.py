@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from sm_latent._staging import evaluate
+from sm_latent._jax import evaluate
 from sm_latent.data import read_table
-from sm_latent.diagnostics.findings import kinks
 from sm_latent.errors import ModelError, warn
-from sm_latent.evaluation import Evaluator, choose_engine, choose_objective
+from sm_latent.estimating import Evaluator, choose_engine, choose_objective
 from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
 from sm_latent.frontends import bind
+from sm_latent.inference.findings import kinks
 from sm_latent.model import Params, Space
 from sm_latent.model.parameters import flatten, in_double, unflatten
 from sm_latent.objectives import Objective

@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array
 
 from sm_latent.data import Table
-from sm_latent.diagnostics.findings import before_fitting
 from sm_latent.errors import ModelError, require_count, warn
-from sm_latent.evaluation import Evaluator, choose_engine, choose_objective
-from sm_latent.evaluation.devices import Devices
+from sm_latent.estimating import Evaluator, choose_engine, choose_objective
+from sm_latent.estimating.devices import Devices
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.restarts import Interrupted, best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
@@ -22,6 +21,7 @@ from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.fitting.storage import Checkpoint
 from sm_latent.fitting.verdict import FATAL, after_fitting, at_edge, refuse_non_finite_start
 from sm_latent.frontends import bind
+from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import Program, as_float, stage
+from sm_latent._jax import Program, stage
+from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params

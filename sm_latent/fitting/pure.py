@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import Numbers, as_float, numbered_keys, random_key
+from sm_latent._numbers import Numbers, as_float, numbered_keys, random_key
 from sm_latent.data import read_table
 from sm_latent.errors import require_count
-from sm_latent.evaluation import Problem, choose_engine, choose_objective
-from sm_latent.evaluation.problem import Batch, context_of, merge
-from sm_latent.evaluation.sampler import NOISY_EXTRA, WARM_UP
+from sm_latent.estimating import Problem, choose_engine, choose_objective
+from sm_latent.estimating.problem import Batch, context_of, merge
+from sm_latent.estimating.sampler import NOISY_EXTRA, WARM_UP
 from sm_latent.fitting.searches import DEFAULT_OPTIMIZER
 from sm_latent.fitting.searches.first_order import check_optimizer, optax_update
 from sm_latent.frontends import bind

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sm_latent._staging import as_float
+from sm_latent._numbers import as_float
 from sm_latent.data import Table
-from sm_latent.diagnostics.findings import Finding
+from sm_latent.errors import Finding
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine

@@ -8,10 +8,10 @@ from html import escape
 import jax
 import numpy as np
 
-from sm_latent.diagnostics.findings import Finding
-from sm_latent.diagnostics.total_variation import TotalVariation
+from sm_latent.errors import Finding
 from sm_latent.fitting.record import Record
 from sm_latent.frontends import BoundModel
+from sm_latent.inference.total_variation import TotalVariation
 from sm_latent.model import Params
 
 SMOOTHED = "the smoothed density: that of the data with the objective's noise added"

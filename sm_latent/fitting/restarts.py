@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sm_latent._staging import random_key
-from sm_latent.density import Density
+from sm_latent._numbers import random_key
 from sm_latent.errors import FitWarning, ModelError
 from sm_latent.fitting.run import Run
 from sm_latent.fitting.searches import Search, State, Status
 from sm_latent.frontends import BoundModel
 from sm_latent.model.parameters import flatten, unflatten
+from sm_latent.sampling import Density
 
 _TRIAL_ROWS, _RANKING_ROWS = 4096, 1000
 

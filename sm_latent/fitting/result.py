@@ -8,23 +8,23 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from sm_latent.density import Density
-from sm_latent.diagnostics.inference_data import inference_data
-from sm_latent.diagnostics.standard_errors import (
-    Solution,
-    Uncertainty,
-    require_few_parameters,
-    uncertainty,
-)
-from sm_latent.diagnostics.total_variation import TotalVariation, total_variation_report
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
 from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit, sampling_findings
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
 from sm_latent.frontends import BoundModel
+from sm_latent.inference.inference_data import inference_data
+from sm_latent.inference.standard_errors import (
+    Solution,
+    Uncertainty,
+    require_few_parameters,
+    uncertainty,
+)
+from sm_latent.inference.total_variation import TotalVariation, total_variation_report
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names, flatten, unflatten
+from sm_latent.sampling import Density
 
 __all__ = ["Fit", "Record", "load"]
 

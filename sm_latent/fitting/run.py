@@ -8,8 +8,8 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from sm_latent._staging import float_type
-from sm_latent.evaluation import Evaluator
+from sm_latent._numbers import float_type
+from sm_latent.estimating import Evaluator
 from sm_latent.fitting.searches import DENSE_LIMIT, Search, State, Status
 
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]

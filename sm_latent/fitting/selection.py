@@ -10,7 +10,7 @@ import pandas as pd
 from sm_latent.data import read_table
 from sm_latent.data.units import Units, mean_and_spread, transform_names
 from sm_latent.errors import ModelError, warn
-from sm_latent.evaluation import Evaluator
+from sm_latent.estimating import Evaluator
 from sm_latent.fitting.main import fit
 from sm_latent.fitting.penalty import L1
 from sm_latent.fitting.result import Fit

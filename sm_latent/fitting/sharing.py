@@ -11,7 +11,7 @@ import pandas as pd
 from sm_latent.data import Layout, Table
 from sm_latent.data.table import parse_table
 from sm_latent.errors import DataError
-from sm_latent.evaluation.devices import Devices
+from sm_latent.estimating.devices import Devices
 
 
 def own_rows(data: Any, like: Layout | None, missing: bool, devices: Devices) -> Table:

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import as_float, stage
+from sm_latent._jax import stage
+from sm_latent._numbers import as_float
 from sm_latent.data import Table
-from sm_latent.diagnostics.findings import Finding
-from sm_latent.errors import ModelError
-from sm_latent.evaluation import Evaluator
-from sm_latent.evaluation.sampler import r_hat
+from sm_latent.errors import Finding, ModelError
+from sm_latent.estimating import Evaluator
+from sm_latent.estimating.sampler import r_hat
 from sm_latent.fitting.run import sharpness
 from sm_latent.fitting.searches import State, Status
 from sm_latent.fitting.searches.base import on_floor

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from sm_latent._analysis import dependence
-from sm_latent._staging import as_float, float_type
-from sm_latent.data import Columns, Layout, Support, Table, Units, read_table
+from sm_latent._numbers import as_float, float_type
+from sm_latent.data import Columns, Layout, Row, Support, Table, Units, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model, as_model
@@ -110,6 +110,11 @@ class BoundModel:
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """Flat rows as the joint takes them."""
         return as_float(self.units.encode(rows))
+
+    def rows(self, table: Table, positions: np.ndarray | slice = slice(None)) -> Row:
+        """The chosen rows of a checked table, as the joint takes them."""
+        x = self.encode(table.rows(positions))
+        return Row(x, x[:, :0])
 
     def restore(self, given: Mapping[str, Any] | None, argument: str = "params") -> Params:
         """The model's own parameters, from some or all of them in the user's form."""

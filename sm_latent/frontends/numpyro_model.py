@@ -14,7 +14,8 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from sm_latent._analysis import dependence
-from sm_latent._staging import as_float, evaluate, stage
+from sm_latent._jax import evaluate, stage
+from sm_latent._numbers import as_float
 from sm_latent.data import Layout, Support
 from sm_latent.data.support import bounds, is_real
 from sm_latent.errors import ModelError

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from sm_latent._staging import evaluate
+from sm_latent._jax import evaluate
 from sm_latent.data.support import elementwise
 from sm_latent.errors import ModelError
 from sm_latent.model.description import Latent, Params

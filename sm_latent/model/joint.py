@@ -1,6 +1,6 @@
 """The log joint as every algorithm sees it: one traced function of flat vectors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,7 +10,8 @@ from jax import Array
 from scipy.special import i0
 
 from sm_latent._analysis import Dependence, dependence
-from sm_latent._staging import Program, as_float, evaluate, stage, static
+from sm_latent._jax import Program, evaluate, stage
+from sm_latent._numbers import as_float, static
 from sm_latent.data import Columns
 from sm_latent.data.support import is_circular
 from sm_latent.model.description import Params
@@ -39,6 +40,11 @@ class Joint:
     uniform_curvature: bool = static()  # Whether ∇²ₓℓ is the same for all u.
     separable: bool = static()  # Whether the entries of u are many, and independent given x.
     cost: int = static()  # Roughly how many numbers one evaluation computes.
+    covariates: Any = None
+
+    def given(self, c: Any) -> "Joint":
+        """The joint of a row with the covariates c."""
+        return replace(self, covariates=c)
 
     def __call__(self, params: Params, x: Array, u: Array, bend: Array) -> Array:
         return self.program(params, x, u, bend)

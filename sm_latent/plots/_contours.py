@@ -10,10 +10,10 @@ from matplotlib.lines import Line2D
 from scipy.ndimage import gaussian_filter
 
 from sm_latent.data import Layout
-from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._rows import labelled
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+from sm_latent.sampling import Density
 
 _CELLS = 64
 _DRAWS = 40_000

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 
-from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._style import BLUE, ORANGE, axes, verbatim
+from sm_latent.sampling import Density
 
 
 def graph(fit: Any, *, threshold: float = 0.0, ax: Axes | None = None) -> Axes:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_latent.density import Density
+from sm_latent.sampling import Density
 
 
 def labelled(density: Density, rows: np.ndarray) -> Any:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._compiling import inlined
-from sm_latent._staging import as_float, numbered_keys
+from sm_latent._jax import inlined
+from sm_latent._numbers import as_float, numbered_keys
 from sm_latent.data.columns import wrap
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.engines import Engine

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import Numbers
+from sm_latent._numbers import Numbers
 from sm_latent.model import Joint
 from sm_latent.model.latents import softplus
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 import sm_latent as sml
 from sm_latent.data import read_table
-from sm_latent.evaluation import Evaluator
+from sm_latent.estimating import Evaluator
 from sm_latent.families import ProductOfExperts
 from sm_latent.frontends import bind
 from tests.closed_forms import central_differences

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import sm_latent as sml
-from sm_latent.evaluation import Evaluator
+from sm_latent.estimating import Evaluator
 from sm_latent.fitting.storage import checkpoint, container
 from tests import closed_forms as exact
 from tests.example_models import LINEAR, fit, gaussian, linear
@@ -157,7 +157,7 @@ def test_a_full_disk_does_not_lose_the_fit(tmp_path, monkeypatch):
 
 def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkeypatch):
     """The other process is a stand-in that agrees on all but the steps which it holds."""
-    from sm_latent.evaluation.devices import Devices
+    from sm_latent.estimating.devices import Devices
 
     class OfTwo(Devices):
         processes = 2

@@ -13,7 +13,7 @@ import pytest
 from numpyro.distributions import constraints
 
 import sm_latent as sml
-from sm_latent.evaluation import sampler
+from sm_latent.estimating import sampler
 from tests import closed_forms as exact
 from tests.example_models import (
     LINEAR,

@@ -6,8 +6,8 @@ import jax
 import optax
 
 from sm_latent._analysis import dependence
-from sm_latent._staging import as_float
-from sm_latent.evaluation import Evaluator
+from sm_latent._numbers import as_float
+from sm_latent.estimating import Evaluator
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.searches.base import Search, State, Status
 from sm_latent.fitting.searches.first_order import FirstOrder

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from sm_latent.evaluation import Evaluator
+from sm_latent.estimating import Evaluator
 from sm_latent.fitting.penalty import Penalty
 
 

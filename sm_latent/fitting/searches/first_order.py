@@ -14,10 +14,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from sm_latent._staging import Program, as_float, evaluate, stage
+from sm_latent._jax import Program, evaluate, stage
+from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
-from sm_latent.evaluation import Evaluator
-from sm_latent.evaluation.problem import Batch, Problem
+from sm_latent.estimating import Evaluator
+from sm_latent.estimating.problem import Batch, Problem
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.searches.base import Search, State, Status, on_floor
 from sm_latent.model import Space

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sm_latent.evaluation import Moments
+from sm_latent.estimating import Moments
 from sm_latent.fitting.searches.base import Search, State, Status, on_floor, tail_average
 from sm_latent.fitting.searches.quadratic import minimise_quadratic, with_secants
 from sm_latent.fitting.searches.yardstick import Yardstick

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sm_latent._staging import float_type
+from sm_latent._numbers import float_type
 from sm_latent.fitting.searches.base import Search, State, Status
 from sm_latent.fitting.searches.first_order import gradient_is_noise, improvement_is_negligible
 

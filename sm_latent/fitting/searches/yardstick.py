@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sm_latent._staging import float_type
-from sm_latent.evaluation import Moments
+from sm_latent._numbers import float_type
+from sm_latent.estimating import Moments
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.searches.quadratic import inverse_of, minimise_quadratic
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from sm_latent.errors import DataError, ModelError, warn
-from sm_latent.evaluation import Evaluator
+from sm_latent.estimating import Evaluator
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.run import Run
 from sm_latent.fitting.searches import State, Status

@@ -8,15 +8,14 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Layout, Table
-from sm_latent.diagnostics.findings import Finding
-from sm_latent.diagnostics.standard_errors import PARAMETER_LIMIT, Uncertainty
-from sm_latent.errors import DataError, ModelError
+from sm_latent.errors import DataError, Finding, ModelError
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container, settings
 from sm_latent.fitting.storage.codec import storable_label
 from sm_latent.fitting.storage.signature import mismatch, sign
 from sm_latent.frontends import BoundModel, bind
+from sm_latent.inference.standard_errors import PARAMETER_LIMIT, Uncertainty
 from sm_latent.model import Params
 
 _PLAIN_FIELDS = "converged", "method", "seed", "rows", "empty_rows", "averaged", "restarts"

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import as_float, float_type, random_key, stage
+from sm_latent._jax import stage
+from sm_latent._numbers import as_float, float_type, random_key
 from sm_latent.data import Table
-from sm_latent.evaluation import Evaluator
-from sm_latent.evaluation.problem import make_probes
+from sm_latent.estimating import Evaluator
+from sm_latent.estimating.problem import make_probes
 from sm_latent.fitting.run import Run
 from sm_latent.fitting.searches.first_order import FirstOrder, optax_update
 from sm_latent.fitting.storage.settings import stable_repr

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._staging import evaluate
+from sm_latent._jax import evaluate
 from sm_latent.data.support import elementwise
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params

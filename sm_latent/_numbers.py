@@ -1,0 +1,43 @@
+"""Precision, random keys and the fields of pytrees."""
+
+import math
+from dataclasses import field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+Numbers = jax.Array | np.ndarray
+
+
+def float_type() -> np.dtype:
+    """The precision that JAX is set to."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def as_float(tree: Any) -> Any:
+    """A pytree of NumPy arrays in JAX's precision."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float_type()), tree)
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that `jit` treats as part of the program, not as data."""
+    return field(metadata={"static": True}, **options)
+
+
+def random_key(*numbers: int) -> np.ndarray:
+    """A JAX key made on the host, where it costs no compilation."""
+    return np.random.SeedSequence([int(n) % 2**64 for n in numbers]).generate_state(2)
+
+
+def numbered_keys(key: Numbers, shape: tuple[int, ...], use: ArrayLike) -> jax.Array:
+    """An array of independent keys for each `use`.
+
+    Threefry is a counter-based generator, so keys need only differ. Splitting would compile
+    another copy of it.
+    """
+    numbers = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(*shape, 1)
+    words = jnp.where(np.array([True, False]), numbers, jnp.asarray(use, jnp.uint32)) + key
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

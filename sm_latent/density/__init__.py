@@ -1,7 +1,0 @@
-"""A model at given parameters: its score, posterior, draws and normalised likelihood."""
-
-from sm_latent.density.density import Density
-from sm_latent.density.imputation import Imputation
-from sm_latent.density.model_sampler import SamplingReport
-
-__all__ = ["Density", "Imputation", "SamplingReport"]

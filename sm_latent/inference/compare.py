@@ -1,0 +1,154 @@
+"""Several densities side by side on the same held-out rows."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sm_latent._numbers import random_key
+from sm_latent.data import Columns, Support, Table, read_table
+from sm_latent.errors import DataError, ModelError, warn
+from sm_latent.inference.findings import kinks
+from sm_latent.inference.histograms import distances
+from sm_latent.inference.stein import boundary_weights
+from sm_latent.inference.total_variation import held_out_rows, total_variation_report
+from sm_latent.sampling import Density
+from sm_latent.sampling.derivatives import objective_terms
+
+_RESAMPLES = 30
+_LEAST_DRAWS = 4000
+
+
+class _Measure(NamedTuple):
+    """A figure, with replicates that pair between models, and an error of its own."""
+
+    value: float
+    replicates: np.ndarray
+    own_error: float = 0.0
+
+
+def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> pd.DataFrame:
+    """One row for each fit, best first by the mean log-likelihood of `held_out`.
+
+    `objective` is Hyvärinen's for all, in the data's own units with each column weighted by its
+    variance, and `total_variation` is of the kind `"l1"`. For both, lower is better. Beside each
+    figure, `_diff` is its difference from the first row, and `_diff_se` is the standard error of
+    that paired difference, with Monte Carlo error included.
+    """
+    if not (
+        isinstance(fits, Mapping)
+        and fits
+        and all(isinstance(one, Density) for one in fits.values())
+    ):
+        raise ModelError(
+            "`fits` must be a dict from names to fits or densities, with at least one."
+        )
+    tables = {name: one._bound.read(held_out, missing=True) for name, one in fits.items()}
+    orders = _column_orders(fits, held_out)
+    first = next(iter(fits))
+    rows = tables[first].rows()[:, orders[first]]
+    if len(rows) < 2:
+        raise DataError("A comparison needs at least two held-out rows.")
+    support = _common_support([(fits[name], orders[name]) for name in fits])
+    columns = Columns.measure(rows, support)
+    weights = [columns.spread**2 * part for part in boundary_weights(columns, rows)]
+
+    measures: dict[str, dict[Hashable, _Measure]] = {
+        "log_likelihood": {},
+        "objective": {},
+        "total_variation": {},
+    }
+    floors = {}
+    for name, density in fits.items():
+        found = density._likelihood(tables[name], seed)
+        measures["log_likelihood"][name] = _mean(found.values, found.shared_error)
+        own = [part[:, np.argsort(orders[name])] for part in weights]
+        measures["objective"][name] = _mean(_objective(name, density, tables[name], own, seed))
+        report = total_variation_report(density, held_out, seed)
+        replicates = _resampled_distances(density, held_out, seed, report.l1)
+        measures["total_variation"][name], floors[name] = (
+            _Measure(report.l1, replicates),
+            report.l1_floor,
+        )
+
+    ranked = sorted(
+        fits, key=lambda name: np.nan_to_num(-measures["log_likelihood"][name].value, nan=np.inf)
+    )
+    table: dict[str, list[float]] = {}
+    for label, own_measures in measures.items():
+        best, *others = (own_measures[name] for name in ranked)
+        table[label] = [one.value for one in (best, *others)]
+        table[f"{label}_diff"] = [0.0, *(one.value - best.value for one in others)]
+        table[f"{label}_diff_se"] = [0.0, *(_paired_error(one, best) for one in others)]
+    table["total_variation_floor"] = [floors[name] for name in ranked]
+    return pd.DataFrame(table, pd.Index(ranked, name="model", tupleize_cols=False))
+
+
+def _mean(values: np.ndarray, own_error: float = 0.0) -> _Measure:
+    return _Measure(float(values.mean()), values / np.sqrt(len(values)), own_error)
+
+
+def _paired_error(first: _Measure, second: _Measure) -> float:
+    with np.errstate(invalid="ignore"):
+        variance = np.var(first.replicates - second.replicates, ddof=1)
+    return float(np.sqrt(variance + first.own_error**2 + second.own_error**2))
+
+
+def _column_orders(fits: Mapping[Hashable, Density], held_out: Any) -> dict[Hashable, np.ndarray]:
+    """For each fit, where it keeps each column of one common order."""
+    labels = {name: one._bound.layout.labels for name, one in fits.items()}
+    named = {one for one in labels.values() if one}
+    if len({frozenset(one) for one in named}) > 1:
+        raise DataError(f"The fits have different columns, so they cannot be compared: {labels}.")
+    if len(named) > 1 and not isinstance(held_out, pd.DataFrame | Mapping):
+        raise DataError("The fits order their columns differently. Give `held_out` as a DataFrame.")
+    width = next(iter(fits.values()))._bound.layout.width
+    common = next(iter(named), ())
+    if not all(labels.values()) and isinstance(held_out, pd.DataFrame | Mapping):
+        common = read_table(held_out, missing=True).layout.labels or ()
+    return {
+        name: np.array([own.index(label) for label in common]) if own else np.arange(width)
+        for name, own in labels.items()
+    }
+
+
+def _common_support(densities: list[tuple[Density, np.ndarray]]) -> Support:
+    """The region, in the user's units, inside every model's boundaries."""
+    parts = []
+    for density, order in densities:
+        units, support = density._bound.units, density._bound.columns.support
+        ends = np.stack([support.lower, support.upper]) * units.scale + units.shift
+        parts.append(
+            np.vstack([np.exp(ends, out=ends, where=units.logged), support.circular])[:, order]
+        )
+    lower, upper, circular = np.stack(parts, axis=1)
+    return Support(lower.max(0), upper.min(0), circular.all(0))
+
+
+def _objective(
+    name: Hashable, density: Density, table: Table, weights: list[np.ndarray], seed: int
+) -> np.ndarray:
+    """Σ h(½s² + c) + s ∂h for each row, with the derivatives taken in the user's units."""
+    if any(True for _ in kinks(density._bound)):
+        warn(f"Model {name!r} has a kink in x, where the objective loses a term, so it is NaN.")
+        return np.full(len(table), np.nan)
+    units, rows, (h, slope) = density._bound.units, table.rows(), weights
+    score, square, curvature = objective_terms(density._given(table, seed))
+    # In a logged column, the volume adds -scale to the score in y, and y bends in x.
+    shift, stretch = units.logged * units.scale, units.slope(rows)
+    inside = (square - 2 * shift * score + shift**2) / 2 + curvature - shift * (score - shift)
+    terms = h * stretch**2 * inside + slope * stretch * (score - shift)
+    return np.where(np.isnan(rows), 0, terms).sum(1)
+
+
+def _resampled_distances(density: Density, held_out: Any, seed: int, distance: float) -> np.ndarray:
+    """The total variation under a bootstrap that takes the same held-out rows for every model."""
+    if np.isnan(distance):
+        return np.full(_RESAMPLES, np.nan)
+    rows, rng = held_out_rows(density, held_out), np.random.default_rng(random_key(seed, 3))
+    draws = density._bound.units.decode(density._sampler(seed).draw(max(len(rows), _LEAST_DRAWS)))
+    return np.array([
+        distances(rng.choice(draws, len(draws)), rng.choice(rows, len(rows)))["l1"].value
+        for _ in range(_RESAMPLES)
+    ])  # fmt: skip

@@ -1,0 +1,156 @@
+"""A kernel Stein test of fit, with posterior means in place of the score.
+
+With weights hᵢ that vanish on the boundary, Σᵢ (hᵢsᵢ + ∂ᵢhᵢ) fᵢ + hᵢ ∂ᵢfᵢ has mean zero under the
+model for every smooth f. The statistic is the largest squared mean over a kernel's unit ball. It
+multiplies only the scores of different rows, so their independent noise does not bias it.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sm_latent._jax import evaluate
+from sm_latent._numbers import random_key
+from sm_latent.data import Columns
+from sm_latent.errors import DataError
+from sm_latent.sampling import Density
+
+GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
+_TILE = 128
+_RESAMPLES = 999
+_LEAST_ROWS = 10
+_SCORE_TOLERANCE = 0.1
+_BANDWIDTH = 0.5  # In units of the median distance between rows.
+
+
+@dataclass(frozen=True)
+class GoodnessOfFit:
+    """The squared kernel Stein discrepancy, and the chance of one as large under the model."""
+
+    statistic: float
+    p_value: float
+    rows: int
+
+
+class _Features(NamedTuple):
+    """Rows as the kernel sees them. A column is a point in the plane: on a line or on a circle."""
+
+    point: np.ndarray  # (rows, columns, 2)
+    tangent: np.ndarray  # h · d point / dx
+    drift: np.ndarray  # (rows, columns): h s + dh/dx
+
+    def take(self, rows: Any) -> "_Features":
+        return _Features(*(part[rows] for part in self))
+
+
+def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessOfFit:
+    """Test whether independent rows, not used in fitting, come from `density`.
+
+    This is the kernel Stein test of Kanagawa et al. (2023), with a wild bootstrap. It needs no
+    normaliser, and so is nearly blind to the weights of well separated modes. The smallest
+    p-value is 0.001. Past 2,048 rows, time grows in proportion to their number.
+
+    >>> from sm_latent import Model
+    >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2) / 2, {"m": 0.0})
+    >>> rows = np.random.default_rng(0).normal(size=200)
+    >>> goodness_of_fit(Density(model, {"m": 1.0}, like=rows), rows).p_value
+    0.001
+    """
+    if not isinstance(density, Density):
+        raise TypeError(f"`density` must be a Fit or a Density, not {type(density).__name__}.")
+    bound = density._bound
+    table = bound.read(held_out, missing=True)
+    table = table.take(np.flatnonzero(~np.isnan(table.rows()).all(1)))
+    if len(table) < _LEAST_ROWS:
+        raise DataError(f"The test needs at least {_LEAST_ROWS} rows, and has {len(table)}.")
+    rows, scores = bound.units.encode(table.rows()), density._scores(table, seed, _SCORE_TOLERANCE)
+    if not (np.isfinite(scores) | np.isnan(rows)).all():
+        return GoodnessOfFit(np.nan, np.nan, len(rows))  # The scores have warned of it.
+
+    rng = np.random.default_rng(random_key(seed, 2))
+    features = _features(rng, Columns.measure(rows, bound.columns.support), rows, scores)
+    groups = np.array_split(rng.permutation(len(rows)), -(-len(rows) // GROUP_ROWS))
+    sums = np.sum([_signed_sums(rng, features.take(group)) for group in groups], axis=0)
+    statistics = sums / sum(len(group) * (len(group) - 1) / 2 for group in groups)
+    return GoodnessOfFit(
+        float(statistics[0]), float(np.mean(statistics >= statistics[0])), len(rows)
+    )
+
+
+def boundary_weights(columns: Columns, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """h and dh/dx in each cell, which are zero in the holes."""
+    h, slope = np.ones(rows.shape), np.zeros(rows.shape)
+    if columns.support.bounded.any():
+        with jax.enable_x64(True):
+            h, slope = evaluate(columns.weight, rows)
+    return np.where(np.isnan(rows), 0, h), np.where(np.isnan(rows), 0, slope)
+
+
+def _features(
+    rng: np.random.Generator, columns: Columns, rows: np.ndarray, scores: np.ndarray
+) -> _Features:
+    """Columns of unit size and rows about a bandwidth apart, so that units do not matter."""
+    holes, circular = np.isnan(rows), columns.support.circular[:, None]
+    x = np.where(holes, columns.centre, rows)
+    turn = np.stack([np.cos(x), np.sin(x)], axis=2)
+    point = np.where(circular, turn, x[..., None] * [1, 0])
+    tangent = np.where(circular, turn[..., ::-1] * [-1, 1], [1, 0])
+
+    present = np.ma.array(point, mask=np.repeat(holes[..., None], 2, 2))
+    point = (present - np.ma.median(present, axis=0)).filled(0)
+    gaps = np.ma.masked_equal(np.linalg.norm(point, axis=2), 0)
+    size = np.ma.median(gaps, axis=0).filled(1)
+    first, second = point[rng.integers(len(point), size=(2, 4000))] / size[:, None]
+    apart = np.sqrt(((first - second) ** 2).sum((1, 2)))
+    size = size * (_BANDWIDTH * np.median(apart[apart > 0]) if apart.any() else 1)
+
+    h, slope = boundary_weights(columns, rows)
+    drift = size * (h * np.where(holes, 0, scores) + slope)
+    planes = slice(2 if circular.any() else 1)
+    return _Features(
+        (point / size[:, None])[..., planes], (h[..., None] * tangent)[..., planes], drift
+    )
+
+
+def _signed_sums(rng: np.random.Generator, features: _Features) -> np.ndarray:
+    """The Stein kernel's sum over pairs of rows, and then that sum under random signs."""
+    count = len(features.drift)
+    signs = 2 * rng.integers(2, size=(count, _RESAMPLES + 1), dtype=np.int8).astype(np.float32) - 1
+    signs[:, 0] = 1
+    sums = np.zeros(_RESAMPLES + 1)
+    for start in range(0, count, _TILE):
+        tile, later = slice(start, start + _TILE), slice(start, None)
+        kernel = np.triu(stein_kernel(features.take(tile), features.take(later)), 1)
+        size = np.abs(kernel).max() or 1.0
+        sums += size * ((kernel / size).astype(np.float32) @ signs[later] * signs[tile]).sum(
+            0, float
+        )
+    return sums
+
+
+def stein_kernel(x: _Features, y: _Features) -> np.ndarray:
+    """The Stein operator applied to both arguments of k = (1 + r²)^(-½), for each pair of rows.
+
+    With t the tangents, a the drifts and Δ = point(x) - point(y), it is Σᵢ over the columns of
+    k aᵢ(x)aᵢ(y) + k³[aᵢ(x) tᵢ(y)·Δᵢ - aᵢ(y) tᵢ(x)·Δᵢ + tᵢ(x)·tᵢ(y)] - 3k⁵ (tᵢ(x)·Δᵢ)(tᵢ(y)·Δᵢ).
+    """
+
+    def inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return left.reshape(len(left), -1) @ right.reshape(len(right), -1).T
+
+    def factors(one: _Features) -> tuple[np.ndarray, np.ndarray]:
+        """p and q such that p(x) · q(y) = t(x) · Δ in each column."""
+        along = (one.tangent * one.point).sum(2, keepdims=True)
+        return np.dstack([along, -one.tangent]), np.dstack([np.ones_like(along), one.point])
+
+    (px, qx), (py, qy) = factors(x), factors(y)
+    norms = (x.point**2).sum((1, 2))[:, None] + (y.point**2).sum((1, 2))
+    square = 1 / (1 + np.maximum(norms - 2 * inner(x.point, y.point), 0))
+    first = inner(
+        np.dstack([x.tangent, -x.drift[..., None] * qx, -px]),
+        np.dstack([y.tangent, py, y.drift[..., None] * qy]),
+    )
+    second = inner(px[..., None] * qx[..., None, :], qy[..., None] * py[..., None, :])
+    return np.sqrt(square) * (x.drift @ y.drift.T + square * (first + 3 * square * second))

@@ -1,0 +1,139 @@
+"""Draws of each row's latents and missing cells."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from sm_latent._jax import stage
+from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent.errors import DataError
+from sm_latent.sampling.row_chains import BLOCK, Agreement, Conditioned
+
+MEMORY_LIMIT = 2 << 30  # Bytes, for the draws that one call returns.
+_LEAST_BLOCKS = 8  # Enough to tell whether chains agree.
+_R_HAT, _DIVERGENCES = 1.15, 0.1
+
+
+class Block(NamedTuple):
+    """Draws for the rows at `places`, with the axes (rows, chains, draws, …).
+
+    `doubtful` marks rows whose chains disagree or often diverge, judged on all draws so far.
+    """
+
+    places: slice
+    draws: slice
+    x: np.ndarray
+    latents: dict[str, np.ndarray]
+    acceptance: np.ndarray
+    diverging: np.ndarray
+    doubtful: np.ndarray
+
+
+class LatentDraws(NamedTuple):
+    """Arrays with the axes (chains, draws, rows, …), and the rows whose chains are in doubt."""
+
+    latents: dict[str, np.ndarray]
+    acceptance: np.ndarray
+    diverging: np.ndarray
+    doubtful: np.ndarray
+
+
+def require_memory(size: int, what: str, advice: str) -> None:
+    if size > MEMORY_LIMIT:
+        raise DataError(
+            f"{what} would take {size / 2**30:,.1f} GiB of memory, and the limit is "
+            f"{MEMORY_LIMIT >> 30} GiB. {advice}"
+        )
+
+
+def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
+    """At least `draws` draws of each chain of each row, a block at a time."""
+    joint, params, program = rows.joint, as_float(rows.params), None
+    blocks = max(-(-draws // BLOCK), _LEAST_BLOCKS if joint.size else 1)
+
+    def constrain(key: Array, params: Any, x: Array, u: Array, bend: Array) -> Any:
+        draw = jax.vmap(rows.bound.draw, (0, None, None, 0, None))
+        keys = jax.random.split(key, u.shape[:3])
+        return jax.vmap(jax.vmap(draw, (0, None, None, 0, None)), (0, None, 0, 0, None))(
+            keys, params, x, u, bend
+        )
+
+    for places, x in rows.batches():
+        chains = rows.warm(places, x) if joint.size else None
+        u, bend = as_float((np.zeros((len(x), rows.chains, BLOCK, 0)), np.zeros(0)))
+        acceptance, diverging = np.ones(u.shape[:3]), np.zeros(u.shape[:3], bool)
+        agreement, divergences, doubtful = Agreement(), np.zeros(len(x)), np.zeros(len(x), bool)
+        for index in range(blocks):
+            if chains:
+                u, bend = chains.positions(chains.advance()), chains.bend
+                acceptance, diverging = chains.acceptance, chains.diverging
+                agreement.add(u)
+                divergences += diverging.mean((1, 2)) / blocks
+                doubtful = ~(agreement.r_hat < _R_HAT) | (divergences > _DIVERGENCES)
+            arguments = random_key(rows.seed, places.start, index, 1), params, x, u, bend
+            program = program or stage(constrain, *arguments)
+            parts = *program.run(*arguments), acceptance, diverging, doubtful
+            own = jax.tree.map(lambda a, places=places: a[: places.stop - places.start], parts)
+            yield Block(places, slice(index * BLOCK, (index + 1) * BLOCK), *own)
+
+
+def draw_latents(rows: Conditioned, draws: int) -> LatentDraws:
+    latents, shape = rows.bound.description.latents, (rows.chains, draws, len(rows.x))
+    each = (sum(latent.size for latent in latents.values()) + 1) * float_type().itemsize + 1
+    what = f"{shape[0]} chains of {draws:,} posterior draws for {len(rows.x):,} rows"
+    require_memory(rows.chains * draws * len(rows.x) * each, what, "Ask for fewer rows or `draws`.")
+    result = LatentDraws(
+        {
+            name: np.empty(shape + one.shape, np.int32 if one.support.is_discrete else float_type())
+            for name, one in latents.items()
+        },
+        np.empty(shape, float_type()),
+        np.empty(shape, bool),
+        np.empty(len(rows.x), bool),
+    )
+    for block in draw_blocks(rows, draws):
+        result.doubtful[block.places] = block.doubtful
+        pairs = [(result.latents[name], block.latents[name]) for name in latents]
+        for whole, part in (
+            *pairs,
+            (result.acceptance, block.acceptance),
+            (result.diverging, block.diverging),
+        ):
+            room = whole[:, block.draws, block.places]
+            room[...] = np.moveaxis(part, 0, 2)[:, : room.shape[1]]
+    return result
+
+
+def to_arviz(draws: LatentDraws, row_labels: pd.Index) -> Any:
+    """The installed ArviZ's own container, with the groups `posterior` and `sample_stats`."""
+    import arviz
+    import xarray
+
+    axes = ("chain", "draw", "row")
+    coords = dict(zip(axes, map(np.arange, draws.diverging.shape), strict=True))
+    if row_labels.is_unique and row_labels.nlevels == 1:
+        coords["row"] = row_labels.to_numpy()
+    variables: dict[str, Any] = {}
+    own_coords: dict[str, np.ndarray] = {}
+    for name, values in draws.latents.items():
+        label = name.replace("/", ".")  # ArviZ takes a slash for a group.
+        while label in axes or label in variables:
+            label += "_"
+        own = {f"{label}_dim_{i}": np.arange(size) for i, size in enumerate(values.shape[3:])}
+        variables[label] = (*axes, *own), values
+        own_coords |= own
+    statistics = {
+        "diverging": (axes[:2], draws.diverging.any(2)),
+        "acceptance_rate": (axes[:2], draws.acceptance.mean(2)),
+        "row_diverging": (axes, draws.diverging),
+        "row_acceptance_rate": (axes, draws.acceptance),
+    }
+    tree = xarray.DataTree.from_dict({
+        "posterior": xarray.Dataset(variables, coords | own_coords),
+        "sample_stats": xarray.Dataset(statistics, coords),
+    })  # fmt: skip
+    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
