@@ -66,7 +66,11 @@ class Units:
 
     def decode(self, y: np.ndarray) -> np.ndarray:
         x = y * self.scale + self.shift
-        return _wrap(np.exp(x, out=x, where=self.logged), self.seam)
+        return self.turn(np.exp(x, out=x, where=self.logged))
+
+    def turn(self, x: np.ndarray) -> np.ndarray:
+        """Rows in the user's units, with their angles on the user's turn."""
+        return _wrap(np.array(x, float), self.seam)
 
     def slope(self, x: np.ndarray) -> np.ndarray:
         """dy/dx in each cell."""

@@ -14,8 +14,8 @@ from sm_latent.errors import ModelError, require_count
 from sm_latent.families._shared import Standardised, afresh, require_family, require_positive
 from sm_latent.fitting import Fit
 from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.geometry import softplus
 from sm_latent.model import Description, Params
-from sm_latent.model.latents import softplus
 from sm_latent.objectives import Context, Denoising, Probe
 from sm_latent.objectives.base import positive
 from sm_latent.sampling import Density

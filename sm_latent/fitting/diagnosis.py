@@ -90,10 +90,7 @@ def poor_fit(record: Record, distance: TotalVariation, which: str) -> list[Findi
 
 def sampling_findings(density: Density, seed: int = 0) -> list[Finding]:
     problem = density._sampling_report(seed).problem
-    if problem is None:
-        return []
-    improper = "no finite normaliser" in problem
-    return [Finding("no finite normaliser" if improper else "unreliable draws", problem)]
+    return [problem] if problem else []
 
 
 def _chain_facts(chains: pd.DataFrame | None) -> list[tuple[str, str]]:

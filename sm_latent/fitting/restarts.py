@@ -75,8 +75,7 @@ def _log_likelihood(search: Search, end: State, seed: int) -> float:
     bound = search.evaluator.bound
     if end.status in (Status.NOT_FINITE, Status.COLLAPSED):
         return -np.inf
-    density = Density.__new__(Density)
-    density._set(bound, bound.space.params(end.theta))
+    density = Density._of(bound, bound.space.params(end.theta))
     rows = bound.sample.rows(slice(None, None, -(-len(bound.sample) // _RANKING_ROWS)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)

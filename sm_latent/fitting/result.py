@@ -100,7 +100,7 @@ class Fit(Density):
         if seed not in self._distances:
             self._distances[seed] = total_variation_report(self, self._record.held_out.rows(), seed)
         elif problem := self._sampling_report(seed).problem:
-            warn(problem)
+            warn(problem.message)
         return self._distances[seed]
 
     def diagnose(self, seed: int = 0) -> Diagnosis:

@@ -12,10 +12,11 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._numbers import as_float, float_type
-from sm_latent.data import Columns, Layout, Row, Support, Table, Units, read_table
+from sm_latent.data import Layout, Row, Table, Units, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model, as_model
+from sm_latent.geometry import Columns, Support
 from sm_latent.model import Description, Joint, Params, Space, build_joint
 from sm_latent.model.discrete import DiscreteSum, plan_sum
 from sm_latent.model.joint import fill
@@ -96,8 +97,7 @@ class BoundModel:
             return
         for start, rows in table.chunks():
             self.units.check(table, start, rows)
-            x, lower, upper = as_float((self.units.encode(rows), support.lower, support.upper))
-            outside = (x < lower) | (x > upper)
+            outside = self.columns.outside(self.encode(rows))
             if outside.any():
                 column = np.argwhere(outside)[0, 1]
                 with np.errstate(invalid="ignore"):  # Angles have no ends.

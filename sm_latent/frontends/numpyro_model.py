@@ -16,9 +16,10 @@ from numpyro.primitives import Messenger
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate, stage
 from sm_latent._numbers import as_float
-from sm_latent.data import Layout, Support
-from sm_latent.data.support import bounds, is_real
+from sm_latent.data import Layout
 from sm_latent.errors import ModelError
+from sm_latent.geometry import Support
+from sm_latent.geometry.support import bounds, is_real
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import LatentValue
 from sm_latent.model.parameters import in_double

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from sm_latent._numbers import random_key
-from sm_latent.data import Columns, Support, Table, read_table
+from sm_latent.data import Table, read_table
 from sm_latent.errors import DataError, ModelError, warn
+from sm_latent.geometry import Columns, Support
 from sm_latent.inference.findings import kinks
 from sm_latent.inference.histograms import distances
 from sm_latent.inference.stein import boundary_weights

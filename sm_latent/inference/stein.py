@@ -8,13 +8,11 @@ multiplies only the scores of different rows, so their independent noise does no
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from sm_latent._jax import evaluate
 from sm_latent._numbers import random_key
-from sm_latent.data import Columns
 from sm_latent.errors import DataError
+from sm_latent.geometry import Columns
 from sm_latent.sampling import Density
 
 GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
@@ -81,10 +79,7 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
 
 def boundary_weights(columns: Columns, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """h and dh/dx in each cell, which are zero in the holes."""
-    h, slope = np.ones(rows.shape), np.zeros(rows.shape)
-    if columns.support.bounded.any():
-        with jax.enable_x64(True):
-            h, slope = evaluate(columns.weight, rows)
+    h, slope = columns.weight(rows, xp=np)
     return np.where(np.isnan(rows), 0, h), np.where(np.isnan(rows), 0, slope)
 
 
@@ -92,11 +87,8 @@ def _features(
     rng: np.random.Generator, columns: Columns, rows: np.ndarray, scores: np.ndarray
 ) -> _Features:
     """Columns of unit size and rows about a bandwidth apart, so that units do not matter."""
-    holes, circular = np.isnan(rows), columns.support.circular[:, None]
-    x = np.where(holes, columns.centre, rows)
-    turn = np.stack([np.cos(x), np.sin(x)], axis=2)
-    point = np.where(circular, turn, x[..., None] * [1, 0])
-    tangent = np.where(circular, turn[..., ::-1] * [-1, 1], [1, 0])
+    holes, embedded = np.isnan(rows), columns.embed(np.nan_to_num(rows))
+    point, tangent = (np.stack([part.real, part.imag], axis=2) for part in embedded)
 
     present = np.ma.array(point, mask=np.repeat(holes[..., None], 2, 2))
     point = (present - np.ma.median(present, axis=0)).filled(0)
@@ -108,7 +100,7 @@ def _features(
 
     h, slope = boundary_weights(columns, rows)
     drift = size * (h * np.where(holes, 0, scores) + slope)
-    planes = slice(2 if circular.any() else 1)
+    planes = slice(2 if np.iscomplexobj(embedded[0]) else 1)
     return _Features(
         (point / size[:, None])[..., planes], (h[..., None] * tangent)[..., planes], drift
     )

@@ -105,4 +105,4 @@ def held_out_rows(density: Density, held_out: Any) -> np.ndarray:
     units, rows = density._bound.units, density._bound.read(held_out, missing=True).sample().rows()
     if np.isnan(rows).all():
         raise DataError("The held-out data hold no values.")
-    return np.where(np.isfinite(units.seam), units.decode(units.encode(rows)), rows)
+    return units.turn(rows)

@@ -16,10 +16,11 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from sm_latent._jax import evaluate
-from sm_latent.data.support import elementwise
 from sm_latent.errors import ModelError
+from sm_latent.geometry import softplus
+from sm_latent.geometry.support import elementwise
 from sm_latent.model.description import Latent, Params
-from sm_latent.model.latents import Flattened, is_binary, softplus
+from sm_latent.model.latents import Flattened, is_binary
 
 MAX_STATES = 4096
 LogWeight = Callable[[Array], Array]

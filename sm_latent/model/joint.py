@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import i0
 
 from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._numbers import as_float, static
-from sm_latent.data import Columns
-from sm_latent.data.support import is_circular
+from sm_latent.geometry import Columns
+from sm_latent.geometry.support import is_circular
 from sm_latent.model.description import Params
 from sm_latent.model.discrete import DiscreteSum, Trials
 from sm_latent.model.latents import Flattened, is_half_line
@@ -80,7 +79,7 @@ def build_joint(
     smooth = dependence(model, params, x, u, u, h, on=moved) < Dependence.KINKED
     if incomplete:
         bent = np.append(bent, np.zeros(len(x), bool))
-        periodic = np.append(periodic, columns.support.circular)
+        periodic = np.append(periodic, columns.coordinates == "periodic")
         u = as_float(np.ones(len(bent)))
     program = stage(with_holes if incomplete else complete, params, x, u, u)
 
@@ -117,12 +116,9 @@ def fill(columns: Columns, x: Array, u: Array) -> tuple[Array, Array]:
     The entries of u that are not needed get a normalised density of their own, so that one
     compiled function serves every pattern of holes.
     """
-    values, log_slope = columns.from_free(u)
-    idle = -0.5 * (u**2 + np.log(2 * np.pi))
-    if columns.support.circular.any():
-        idle = jnp.where(columns.support.circular, 2 * jnp.cos(u) - np.log(2 * np.pi * i0(2)), idle)
-    absent = jnp.isnan(x)
-    return jnp.where(absent, values, x), jnp.where(absent, log_slope, idle).sum()
+    (values, log_jacobian), absent = columns.from_free(u), jnp.isnan(x)
+    added = jnp.where(absent, log_jacobian, columns.spare_log_density(u))
+    return jnp.where(absent, values, x), added.sum()
 
 
 def second_derivative(function: Any, x: Array, v: Array) -> Array:

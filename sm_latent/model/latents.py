@@ -5,16 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
-from sm_latent.data.columns import wrap
-from sm_latent.data.support import bounds, elementwise, is_circular
 from sm_latent.errors import ModelError
+from sm_latent.geometry.support import bounds, elementwise, geometry_of, is_circular
 from sm_latent.model.description import Description, Latent, Params
 
 
@@ -99,41 +96,11 @@ def _split(vector: Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array
 
 
 def _constrain(support: Any, u: Array, bend: Array) -> tuple[Array, Array]:
-    """A latent's value and log |dz/du|.
-
-    A half-line is reached by bend · softplus(u / bend), which is linear beyond `bend` and
-    exponential before it. The chains choose the bend that makes the posterior most Gaussian.
-    """
-    zero = jnp.zeros((), u.dtype)
-    match bounds(support):
-        case None:
-            transform = biject_to(support)
-            z = transform(u)
-            return z, transform.log_abs_det_jacobian(u, z).sum()
-        case None, None:
-            return u, zero
-        case _ if is_circular(support):
-            return wrap(u), zero
-        case (end, None) | (None, end):
-            v = u / bend
-            log_slope = log_sigmoid(v)
-            gap = bend * softplus(v)
-            above = bounds(support)[1] is None  # type: ignore[index]
-            return end + gap if above else end - gap, log_slope.sum()
-        case lower, upper:
-            log_slope = jnp.log(upper - lower) + log_sigmoid(u) + log_sigmoid(-u)
-            return lower + (upper - lower) * jax.nn.sigmoid(u), log_slope.sum()
-    raise AssertionError
-
-
-@jax.custom_jvp
-def softplus(v: Array) -> Array:
-    """log(1 + eᵛ), with derivatives of every order that are short to compile."""
-    return jnp.maximum(v, 0) + jnp.log1p(jnp.exp(-jnp.abs(v)))
-
-
-softplus.defjvps(lambda tangent, _, v: tangent * jax.lax.logistic(v))
-
-
-def log_sigmoid(v: Array) -> Array:
-    return -softplus(-v)
+    """A latent's value and log |dz/du|. The chains choose the `bend` of a half-line."""
+    if (ends := bounds(support)) is None:
+        transform = biject_to(support)
+        z = transform(u)
+        return z, transform.log_abs_det_jacobian(u, z).sum()
+    geometry = geometry_of(ends[0] is not None, ends[1] is not None, is_circular(support))
+    z, log_jacobian = geometry(*ends).constrain(u, bend)
+    return z, log_jacobian.sum()

@@ -13,8 +13,8 @@ from numpyro.distributions.transforms import biject_to
 
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._numbers import as_float
-from sm_latent.data.support import is_real
 from sm_latent.errors import ModelError
+from sm_latent.geometry.support import is_real
 from sm_latent.model.description import Params
 
 

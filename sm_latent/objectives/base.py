@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from sm_latent.data import Columns, Layout
+from sm_latent.data import Layout
 from sm_latent.errors import ModelError
+from sm_latent.geometry import Columns
 from sm_latent.model import Marginal
 
 

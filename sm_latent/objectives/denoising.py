@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from sm_latent.data.support import is_real
 from sm_latent.errors import ModelError
+from sm_latent.geometry.support import is_real
 from sm_latent.objectives.base import (
     Context,
     Loss,

@@ -41,7 +41,7 @@ def repeated_distances(
         if 2 * rows > len(pool):
             raise DataError(f"Two samples of {rows} rows need more than the {len(pool)} given.")
         choices = np.array([rng.choice(len(pool), (2, rows), False) for _ in range(repeats)])
-    pool = bound.units.decode(bound.units.encode(pool))  # Puts angles on the model's own turn.
+    pool = bound.units.turn(pool)
     draws = rng.permutation(learned.sample(rows * repeats, seed=2 * seed + 1))
     if np.isnan(draws).any():
         raise ModelError("The learned density could not be sampled, so it has no distance.")

@@ -114,7 +114,7 @@ def _pairs(learned: Density, source: Any, pair: list[int], seed: int) -> np.ndar
     if isinstance(source, Density):
         source = labelled(source, source.sample(_DRAWS, seed=seed))
     bound = learned._bound
-    rows = bound.units.decode(bound.units.encode(bound.read(source, missing=True).rows()))[:, pair]
+    rows = bound.units.turn(bound.read(source, missing=True).rows())[:, pair]
     rows = rows[~np.isnan(rows).any(axis=1)]
     if len(rows) < 2:
         raise DataError("Contours need rows in which both columns are present, or valid draws.")

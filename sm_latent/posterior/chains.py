@@ -11,7 +11,7 @@ from jax import Array
 
 from sm_latent._jax import inlined
 from sm_latent._numbers import as_float, numbered_keys
-from sm_latent.data.columns import wrap
+from sm_latent.geometry import wrap
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.engines import Engine
 from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable

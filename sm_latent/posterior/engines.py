@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from sm_latent.errors import require_count
+from sm_latent.posterior.hmc import Point, trajectory
 
 LogDensity = Callable[[Array], Array]
 _DIVERGENCE = 1000.0  # The energy error that NumPyro and Stan call a divergence.
@@ -80,12 +81,13 @@ class HMC(Engine):
         if self.steps is None:
             step_size = jnp.minimum(step_size, jnp.pi / 2 / steps)
         noise = jax.random.normal(key, (len(position) + 2,), position.dtype)
-        start, leapfrog, ones = _integrator(log_density, position, noise[2:])
-        end = jax.lax.fori_loop(0, steps, lambda _, state: leapfrog(step_size, ones, state), start)
-        error = _energy(end) - _energy(start)
-        error = jnp.where(jnp.isnan(error), jnp.inf, error)
+
+        def evaluate(position: Array) -> Point:
+            return Point(position, *jax.value_and_grad(log_density)(position))
+
+        end, error = trajectory(evaluate, evaluate(position), noise[2:], step_size, steps)
         accepted = error < (noise[:2] ** 2).sum() / 2  # The right side is exponential.
-        position = jnp.where(accepted, end.z, position)
+        position = jnp.where(accepted, end.position, position)
         return Transition(position, jnp.exp(-jnp.maximum(error, 0)), error > _DIVERGENCE)
 
 
@@ -107,7 +109,8 @@ class NUTS(Engine):
     ) -> Transition:
         first, second = jax.random.split(key)
         momentum = jax.random.normal(first, position.shape, position.dtype)
-        start, leapfrog, ones = _integrator(log_density, position, momentum)
+        initialise, leapfrog = velocity_verlet(lambda z: -log_density(z), euclidean_kinetic_energy)
+        start, ones = initialise(position, momentum), jnp.ones_like(position)
         limits = _DIVERGENCE, self.max_tree_depth
         tree = build_tree(
             leapfrog, euclidean_kinetic_energy, start, ones, step_size, second, *limits
@@ -124,14 +127,3 @@ class Enumerate(HMC):
     Binary units that are independent given x cost time linear in their number. Other discrete
     latents may have 4,096 joint states. Continuous latents beside them are drawn as by `HMC`.
     """
-
-
-def _integrator(
-    log_density: LogDensity, position: Array, momentum: Array
-) -> tuple[Any, Any, Array]:
-    initialise, leapfrog = velocity_verlet(lambda z: -log_density(z), euclidean_kinetic_energy)
-    return initialise(position, momentum), leapfrog, jnp.ones_like(position)
-
-
-def _energy(state: Any) -> Array:
-    return state.potential_energy + (state.r**2).sum() / 2

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array
 
 from sm_latent._numbers import Numbers
+from sm_latent.geometry import softplus
 from sm_latent.model import Joint
-from sm_latent.model.latents import softplus
 
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
 _STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])

@@ -5,11 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float
 from sm_latent.data import Table, read_table
 from sm_latent.data.units import transform_names
-from sm_latent.errors import ModelError, require_count, warn
+from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.frontends import BoundModel, bind
 from sm_latent.model import Params
 from sm_latent.posterior import Engine
@@ -65,12 +64,18 @@ class Density:
         bound.space.free(own)
         self._set(bound, own)
 
+    @classmethod
+    def _of(cls, bound: BoundModel, params: Params, engine: Engine | None = None) -> "Density":
+        """The density of a model that is already bound, at `params` in the model's own form."""
+        density = object.__new__(Density)
+        density._set(bound, params, engine)
+        return density
+
     def _set(self, bound: BoundModel, params: Params, engine: Engine | None = None) -> None:
-        """Become the density of `bound` at `params`, which are in the model's own form."""
         self._bound, self._params, self._engine = bound, params, engine
         self.params = bound.export(params)
         self._samplers: dict[int, ModelSampler] = {}
-        self._normalisers: dict[tuple[int, bool], tuple[Estimate, str | None]] = {}
+        self._normalisers: dict[tuple[int, bool], tuple[Estimate, Finding | None]] = {}
 
     def __repr__(self) -> str:
         return f"Density(params={list(self.params)}, row_shape={self._bound.layout.shape})"
@@ -124,7 +129,7 @@ class Density:
         if (empty := holes.all(1)).any():
             count = draws * empty.sum()
             pool = self.sample(max(count, 4 * MEAN_DRAWS), seed).reshape(-1, layout.width)
-            means[empty] = mean_row(self._bound.units, pool)
+            means[empty] = mean_row(self._bound, pool)
             drawn[:, empty] = pool[:count].reshape(draws, -1, layout.width)
         mean, *tables = (refill(data, layout, holes, values) for values in (means, *drawn))
         return Imputation(mean, np.stack(tables) if isinstance(mean, np.ndarray) else tables)
@@ -139,7 +144,7 @@ class Density:
         require_memory(16 * int(n) * bound.layout.width, f"{n:,} draws", "Draw them in parts.")
         sampler = self._sampler(seed)
         if sampler.report.problem:
-            warn(sampler.report.problem)
+            warn(sampler.report.problem.message)
         return bound.units.decode(sampler.draw(int(n))).reshape(n, *bound.layout.shape)
 
     def log_prob(
@@ -180,10 +185,9 @@ class Density:
         """The rows as the joint takes them. `inside` moves those on a boundary just off it."""
         require_count("seed", seed, -(2**63))
         x, columns = self._bound.encode(table.rows()), self._bound.columns
-        lower, upper = as_float((columns.support.lower, columns.support.upper))
-        if inside and ((x <= lower) | (x >= upper)).any():
-            ends = evaluate(columns.interior, np.stack([lower, upper]))
-            x = np.select([x <= lower, x >= upper], list(ends), x)
+        if inside:
+            on_end = (x == as_float(columns.support.lower)) | (x == as_float(columns.support.upper))
+            x = np.where(on_end, as_float(columns.interior(x, xp=np)), x)
         return Conditioned(self._bound, self._params, self._engine, x, seed)
 
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
@@ -231,7 +235,7 @@ class Density:
             )
         estimate, problem = self._normalisers[seed, exact]
         if problem:
-            warn(problem)
+            warn(problem.message)
         return estimate
 
     def _per_row(self, x: Any, values: np.ndarray) -> np.ndarray:

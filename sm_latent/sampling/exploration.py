@@ -9,13 +9,16 @@ import numpy as np
 from sm_latent._numbers import float_type
 from sm_latent.frontends import BoundModel
 from sm_latent.sampling.chart import Chart
-from sm_latent.sampling.geometry import fit_metric, robust_weights, unwrap
 from sm_latent.sampling.hamiltonian import Particles, Path
+from sm_latent.sampling.population import fit_metric, robust_weights, unwrap
 from sm_latent.sampling.reference import Reference
 
 POPULATION = 1024
 _ROUNDS, _MOVES, _STEPS = 30, 5, 6
-_FAR = 1e15
+_FAR = 1e15  # Chains beyond this have escaped: squares would soon overflow in float32.
+_RIDGE = 1e5  # A population this many times longer than wide is spreading without limit.
+_LEVELS, _SHIFTS = (0.1, 0.5, 0.9), (0.06, 0.1, 0.06)  # Quantiles, and 4.5 errors of their change.
+TAIL_RADII, TAIL_DECAY = (1e4, 1e6), 0.05  # Between these, the log mass in a shell must fall.
 
 
 class Escape(Exception):
@@ -63,7 +66,8 @@ def _starts(rng: np.random.Generator, chart: Chart, bound: BoundModel) -> np.nda
     natural = np.where(chart.where("periodic"), rng.uniform(-np.pi, np.pi, noise.shape), natural)
     # A narrow mode is found only from within, and a fitted model has its modes at the data.
     count = min(POPULATION // 4, 8 * len(bound.sample))
-    on_data = chart.free(bound.typical_rows(rng.integers(len(bound.sample), size=count)))
+    with np.errstate(all="ignore"):
+        on_data = columns.natural(bound.typical_rows(rng.integers(len(bound.sample), size=count)))
     on_data += 1e-6 * noise[:count, size:]
     natural[:count, size:] = np.where(np.isfinite(on_data), on_data, natural[:count, size:])
     return chart.position(natural)
@@ -83,8 +87,8 @@ def _settle(
     for _ in range(_ROUNDS):
         particles, step_size = _wander(rng, chart, particles, step_size)
         natural = chart.natural(particles.position)
-        state = np.column_stack([natural, particles.target - chart.log_slope(natural)])
-        weights = robust_weights(unwrap(particles.position, periodic), particles.target_slope)
+        state = np.column_stack([natural, particles.target - chart.log_jacobian(natural)])
+        weights = robust_weights(unwrap(particles.position, periodic), particles.target_gradient)
         refitted = chart.refit(natural, weights)
         moved = _path(refitted).place(refitted.position(natural))
         if (defined := np.isfinite(moved.target)).mean() > 0.9:
@@ -108,8 +112,8 @@ def _wander(
     path, periodic = _path(chart), chart.where("periodic")
     for _ in range(_MOVES):
         position = unwrap(particles.position, periodic)
-        weights = robust_weights(position, particles.target_slope)
-        root = fit_metric(position, particles.target_slope, weights).root
+        weights = robust_weights(position, particles.target_gradient)
+        root = fit_metric(position, particles.target_gradient, weights).root
         jitter = rng.uniform(0.4, 1, POPULATION)
         particles, chance = path.move(rng, particles, 1.0, root, step_size * jitter, _STEPS)
         step_size = step_size * np.select([chance < 0.01, chance < 0.6], [0.3, 0.7], 1.4)
@@ -122,19 +126,19 @@ def _wander(
 
 def _is_steady(before: np.ndarray, after: np.ndarray) -> bool:
     """Whether no column's quantiles have moved, and hardly any chain is still climbing."""
-    levels = np.quantile(before, [0.1, 0.5, 0.9], axis=0)[:, None]
+    levels = np.quantile(before, _LEVELS, axis=0)[:, None]
     shift = np.abs((after <= levels).mean(1) - (before <= levels).mean(1)).max(1)
     climbing = after[:, -1] - before[:, -1] > 15 + before.shape[1]
-    return bool((shift < [0.06, 0.1, 0.06]).all() and climbing.mean() < 0.005)
+    return bool((shift < _SHIFTS).all() and climbing.mean() < 0.005)
 
 
 def _check_resolution(particles: Particles, chart: Chart) -> None:
     """Refuse a population whose width across a ridge is lost in its length or in rounding."""
     line = ~chart.where("periodic")
     position = particles.position[:, line].astype(float)
-    steepness = np.median(np.abs(particles.target_slope[:, line]), axis=0)
+    steepness = np.median(np.abs(particles.target_gradient[:, line]), axis=0)
     length = np.median(np.abs(position - np.median(position, axis=0)), axis=0)
-    if (length * steepness > 1e5).any():
+    if (length * steepness > _RIDGE).any():
         raise Escape("its chains spread without limit along a ridge")
     if (np.finfo(float_type()).eps * np.median(np.abs(position), axis=0) * steepness > 0.1).any():
         raise Escape(f"its chains run to where {float_type()} cannot resolve the density")
@@ -145,7 +149,7 @@ def _check_tails(rng: np.random.Generator, chart: Chart, particles: Particles) -
 
     The mass within a factor of a distance r must shrink as r grows, along an axis or a ray.
     """
-    position, open_ended = particles.position.astype(float), chart.where("latent", "real", "bent")
+    position, open_ended = particles.position.astype(float), chart.where("real", "bent")
     if not open_ended.any():
         return
     offsets = (position - np.median(position, axis=0)) * open_ended
@@ -154,8 +158,8 @@ def _check_tails(rng: np.random.Generator, chart: Chart, particles: Particles) -
     for directions, dimension in ((along_axes, 1), (offsets, open_ended.sum())):
         near, far = (
             _path(chart).place(position + r * directions).target + dimension * np.log(r)
-            for r in (1e4, 1e6)
+            for r in TAIL_RADII
         )
-        heavy = np.isfinite(near) & (far > near - 0.05) & (near > particles.target - 100)
+        heavy = np.isfinite(near) & (far > near - TAIL_DECAY) & (near > particles.target - 100)
         if heavy.mean() > 0.25 / open_ended.sum():
             raise Escape("its tails fall too slowly to be integrated")

@@ -13,31 +13,34 @@ from jax import Array
 
 from sm_latent._jax import compiled
 from sm_latent._numbers import as_float
+from sm_latent.geometry import wrap
+from sm_latent.posterior.hmc import Point, trajectory
+
+MOST_CORRELATED = 400  # With more coordinates, scales are kept and correlations are not.
 
 
 class LogDensity(Protocol):
-    """A pytree that gives the log-density at each position along the last axis."""
+    """A pytree that gives the log density at each position along the last axis."""
 
     def __call__(self, position: Array) -> Array: ...
 
 
 class Particles(NamedTuple):
-    """Positions, with the log-density and its gradient at both ends of the path."""
+    """Positions, with the log density and its gradient at both ends of the path."""
 
     position: np.ndarray
     target: np.ndarray
-    target_slope: np.ndarray
+    target_gradient: np.ndarray
     base: np.ndarray
-    base_slope: np.ndarray
+    base_gradient: np.ndarray
 
-    def height(self, beta: float) -> np.ndarray:
-        return beta * self.target + (1 - beta) * self.base
-
-    def slope(self, beta: Any) -> np.ndarray:
-        return beta * self.target_slope + (1 - beta) * self.base_slope
+    def gradient(self, beta: Any) -> np.ndarray:
+        return beta * self.target_gradient + (1 - beta) * self.base_gradient
 
     def take(self, chosen: np.ndarray) -> "Particles":
-        return Particles(*(part[chosen] for part in self))
+        """The particles at the places `chosen` in each population."""
+        places = (*np.indices(chosen.shape, sparse=True)[:-1], chosen)
+        return Particles(*(part[places] for part in self))
 
     def join(self, other: "Particles") -> "Particles":
         return Particles(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
@@ -46,8 +49,7 @@ class Particles(NamedTuple):
         """The same particles, with their angles in [-π, π)."""
         if not periodic.any():
             return self
-        angles = (self.position + np.pi) % (2 * np.pi) - np.pi
-        return self._replace(position=np.where(periodic, angles, self.position))
+        return self._replace(position=np.where(periodic, wrap(self.position), self.position))
 
     def swap(self, where: np.ndarray, other: "Particles") -> "Particles":
         """These particles, with those of `other` at the places that `where` marks."""
@@ -67,13 +69,13 @@ class Path(NamedTuple):
         position = as_float(position)
         zeros, flat = np.zeros_like(position), np.zeros_like(position[..., 0])
         start = Particles(position, flat, zeros, flat, zeros)
-        return self._glide(start, zeros, 1.0, identity_root(position.shape), flat, 1)[0]
+        return self._follow(start, zeros, 1.0, identity_root(position.shape), flat, 1)[0]
 
     def move(
         self,
         rng: np.random.Generator,
         particles: Particles,
-        beta: float,
+        beta: Any,
         root: np.ndarray,
         step_size: np.ndarray,
         steps: int,
@@ -83,38 +85,21 @@ class Path(NamedTuple):
         `root` maps momentum to velocity, and has the shape that `identity_root` gives.
         """
         momentum = rng.standard_normal(particles.position.shape, particles.position.dtype)
-        moved, final = self._glide(particles, momentum, beta, root, step_size, steps)
-        with np.errstate(all="ignore"):
-            gain = moved.height(beta) - particles.height(beta)
-            gain += ((momentum - final) * (momentum + final)).sum(-1) / 2
-        return metropolis(rng, particles, moved, gain)
+        moved, error = self._follow(particles, momentum, beta, root, step_size, steps)
+        return metropolis(rng, particles, moved, -error)
 
-    def _glide(
-        self,
-        start: Particles,
-        momentum: np.ndarray,
-        beta: float,
-        root: np.ndarray,
-        step_size: np.ndarray,
-        steps: int,
+    def _follow(
+        self, start: Particles, momentum: Any, beta: Any, root: Any, step_size: Any, steps: int
     ) -> tuple[Particles, np.ndarray]:
-        settings = as_float((beta, root, step_size[..., None]))
-        return jax.device_get(_leapfrog(self, start, momentum, *settings, np.int32(steps)))
-
-
-DENSE_LIMIT = 400  # With more coordinates, scales are kept and correlations are not.
+        settings = as_float((beta + 0 * step_size, step_size[..., None], root))
+        return jax.device_get(_follow(self, start, momentum, np.int32(steps), *settings))
 
 
 def identity_root(shape: tuple[int, ...]) -> np.ndarray:
     """A matrix for one population, and otherwise factors that broadcast against the positions."""
-    if len(shape) == 2 and shape[1] <= DENSE_LIMIT:
+    if len(shape) == 2 and shape[1] <= MOST_CORRELATED:
         return np.eye(shape[1])
     return np.ones((*shape[:-2], 1, shape[-1]) if len(shape) > 2 else shape[-1])
-
-
-def times(vectors: Any, root: Any) -> Any:
-    """root · v for each of `vectors`, where `root` is a matrix or holds a diagonal."""
-    return vectors @ root.T if root.ndim == 2 else vectors * root
 
 
 def metropolis(
@@ -127,23 +112,22 @@ def metropolis(
 
 
 @compiled
-def _leapfrog(
-    path: Path, start: Any, momentum: Array, beta: Array, root: Array, size: Array, steps: Array
+def _follow(
+    path: Path, start: Any, momentum: Array, steps: Array, beta: Array, size: Array, root: Array
 ) -> tuple[Particles, Array]:
-    transposed = root.T if root.ndim == 2 else root
+    def differentiate(density: LogDensity, position: Array) -> tuple[Any, Any]:
+        value, vjp = jax.vjp(density, position)
+        gradient = vjp(jnp.ones_like(value))[0]
+        defined = jnp.isfinite(value) & jnp.isfinite(gradient).all(-1)
+        return jnp.where(defined, value, -np.inf), jnp.where(defined[..., None], gradient, 0)
 
-    def evaluate(density: LogDensity, position: Array) -> tuple[Array, Array]:
-        value, pull_back = jax.vjp(density, position)
-        slope = pull_back(jnp.ones_like(value))[0]
-        defined = jnp.isfinite(value) & jnp.isfinite(slope).all(-1)
-        return jnp.where(defined, value, -np.inf), jnp.where(defined[..., None], slope, 0)
+    def point(at: Particles) -> Point:
+        log_density = beta * at.target + (1 - beta) * at.base
+        return Point(at.position, log_density, at.gradient(beta[..., None]), at[1:])
 
-    def step(_: Array, state: tuple[Any, Array]) -> tuple[Any, Array]:
-        old, momentum = state
-        momentum += size / 2 * times(old.slope(beta), transposed)
-        position = old.position + size * times(momentum, root)
-        ends = *evaluate(path.target, position), *evaluate(path.base, position)
-        new = Particles(position, *ends)  # type: ignore[arg-type]
-        return new, momentum + size / 2 * times(new.slope(beta), transposed)
+    def evaluate(position: Any) -> Point:
+        ends = *differentiate(path.target, position), *differentiate(path.base, position)
+        return point(Particles(position, *ends))
 
-    return jax.lax.fori_loop(0, steps, step, (start, momentum))
+    end, error = trajectory(evaluate, point(start), momentum, size, steps, root)
+    return Particles(end.position, *end.extra), error

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sm_latent.data import Layout, Units
+from sm_latent.data import Layout
+from sm_latent.frontends import BoundModel
 from sm_latent.sampling.latents import draw_blocks
 from sm_latent.sampling.row_chains import BLOCK, Conditioned
 
@@ -32,35 +33,25 @@ class Cells(NamedTuple):
 
 def draw_cells(rows: Conditioned, draws: int) -> tuple[Cells, np.ndarray]:
     """Each row's cells given those that are present, and which rows' chains are in doubt."""
-    units, length = rows.bound.units, BLOCK * -(-max(draws, MEAN_DRAWS) // (BLOCK * rows.chains))
+    bound, length = rows.bound, BLOCK * -(-max(draws, MEAN_DRAWS) // (BLOCK * rows.chains))
     # The draws that are kept come from all chains, as far apart as they can be.
     chain, step = np.arange(draws) % rows.chains, np.arange(draws) // rows.chains
     step = (step + 1) * length // (step[-1] + 1) - 1
     sums, counts = np.zeros(rows.x.shape, complex), np.zeros((len(rows.x), 1))
     kept, doubtful = np.empty((draws, *rows.x.shape)), np.empty(len(rows.x), bool)
     for block in draw_blocks(rows, length):
-        x = units.decode(block.x.astype(float))
-        sums[block.places] += _lift(units, x).mean((1, 2))
+        x = bound.units.decode(block.x.astype(float))
+        sums[block.places] += bound.columns.embed(x)[0].mean((1, 2))
         counts[block.places] += 1
         here = (step >= block.draws.start) & (step < block.draws.stop)
         kept[here, block.places] = x[:, chain[here], step[here] % BLOCK].swapaxes(0, 1)
         doubtful[block.places] = block.doubtful
-    return Cells(_lower(units, sums / counts), kept), doubtful
+    return Cells(bound.units.turn(bound.columns.project(sums / counts)), kept), doubtful
 
 
-def mean_row(units: Units, x: np.ndarray) -> np.ndarray:
-    """The mean of rows in the user's units, which is the circular mean for angles."""
-    return _lower(units, _lift(units, x).mean(0))
-
-
-def _lift(units: Units, x: np.ndarray) -> np.ndarray:
-    angular = np.isfinite(units.seam)
-    return np.where(angular, np.exp(1j * x), x) if angular.any() else x
-
-
-def _lower(units: Units, mean: np.ndarray) -> np.ndarray:
-    angles = (np.angle(mean) - units.seam) % (2 * np.pi) + units.seam
-    return np.where(np.isfinite(units.seam), angles, mean.real)
+def mean_row(bound: BoundModel, x: np.ndarray) -> np.ndarray:
+    """The mean along the first axis, in the user's units. For angles it is the circular mean."""
+    return bound.units.turn(bound.columns.project(bound.columns.embed(x)[0].mean(0)))
 
 
 def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray) -> Any:

@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri, logsumexp
+from scipy.special import chdtri
 
 from sm_latent._numbers import float_type, random_key
+from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
+from sm_latent.posterior.hmc import stretch
+from sm_latent.sampling.annealing import log_mean
 from sm_latent.sampling.chart import Chart
 from sm_latent.sampling.exploration import POPULATION, Escape, explore
-from sm_latent.sampling.hamiltonian import Particles, Path, times
+from sm_latent.sampling.hamiltonian import Particles, Path
 from sm_latent.sampling.quadrature import TOLERANCE, Grid
 from sm_latent.sampling.reference import Reference
 from sm_latent.sampling.tempering import Tempering, standard_ranks
@@ -22,6 +25,9 @@ _WORK = 1e10  # or until they have computed about this many numbers.
 _MAX_THINNING = 8
 _PILOTS = 4
 _SHORT = 4  # A schedule of this many stages is not worth shortening.
+_HIDDEN = 0.003  # The share of mass within rounding of a boundary that log Z's error conceals.
+_SPREAD = 0.5  # Runs whose log normalisers vary by more than this disagree.
+IMPROPER, UNRELIABLE = "no finite normaliser", "unreliable draws"
 
 
 class Estimate(NamedTuple):
@@ -33,17 +39,26 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplingReport:
-    """How sampling went. `problem` is a sentence for the user, or None if all is well.
+    """How sampling went. `problem` is None if all is well.
 
     `inflation` is the variance of a run's means over that of as many independent draws, and
     `spread` is the standard deviation of the runs' log normalisers.
     """
 
-    problem: str | None
+    problem: Finding | None
     escaped: bool = False
     stages: int = 0
     inflation: float = np.nan
     spread: float = np.nan
+
+
+def no_normaliser(reason: str) -> Finding:
+    return Finding(
+        IMPROPER,
+        f"The density seems to have no finite normaliser: {reason}. It cannot be sampled and has "
+        "no likelihood, so the result is NaN. Constrain the parameters so that it decays in every "
+        "direction, or declare the columns' support.",
+    )
 
 
 class ModelSampler:
@@ -60,12 +75,7 @@ class ModelSampler:
             self.runs = [self._run(index) for index in range(_RUNS)]
             self.report = self._judge(covered)
         except Escape as escape:
-            self.report = SamplingReport(
-                f"The density seems to have no finite normaliser: {escape}. It cannot be sampled "
-                "and has no likelihood, so the result is NaN. Constrain the parameters so that it "
-                "decays in every direction, or declare the columns' support.",
-                escaped=True,
-            )
+            self.report = SamplingReport(no_normaliser(str(escape)), escaped=True)
 
     def draw(self, count: int) -> np.ndarray:
         """Rows in the model's units. Where runs are worth few draws, few are taken from each."""
@@ -105,7 +115,7 @@ class ModelSampler:
         return False
 
     def _shorten(self, rng: np.random.Generator) -> None:
-        """Start from the pilot's own draws if they form one lump. Stragglers had widened it."""
+        """Start again from the pilot's draws if they form one cluster, without stragglers."""
         pilot, periodic = self.tempering.pilot, self.chart.where("periodic")
         if periodic.all() or len(Reference.fit(pilot, periodic).weights) > 1:
             return
@@ -126,7 +136,9 @@ class ModelSampler:
     def _judge(self, covered: bool) -> SamplingReport:
         position = np.concatenate([position for position, _ in self.runs])
         ranks = standard_ranks(self.chart.rows(position))
-        features = np.hstack([ranks, (ranks**2 - 1) / 0.8**0.5]).reshape(_RUNS, POPULATION, -1)
+        features = np.hstack([ranks, (ranks**2 - 1) / np.std(ranks**2)]).reshape(
+            _RUNS, POPULATION, -1
+        )
         ratios = POPULATION * features.mean(1).var(0, ddof=1)
         chance = chdtri(_RUNS - 1, 0.5 / len(ratios)) / (_RUNS - 1)  # The usual largest of them.
         inflation = max(ratios.mean(), ratios.max() / chance)
@@ -135,42 +147,45 @@ class ModelSampler:
         problem, hidden = None, self.chart.at_boundary(position).mean(0).max()
         if hidden > 0.5:
             raise Escape("its chains collapse onto a boundary")
-        if hidden > 0.003:
-            problem = (
+        if hidden > _HIDDEN:
+            problem = Finding(
+                IMPROPER,
                 f"The density piles up nearer to a boundary than {float_type()} can resolve, so it "
                 "may have no finite normaliser, and its draws and likelihood are unreliable. Check "
-                "the parameters that govern that boundary, or use float64."
+                "the parameters that govern that boundary, or use float64.",
             )
         elif not covered:
-            problem = (
+            problem = Finding(
+                IMPROPER,
                 "The sampler's chains were still moving outwards when it stopped, so the density "
-                "may have no finite normaliser. Its draws and likelihood are unreliable."
+                "may have no finite normaliser. Its draws and likelihood are unreliable.",
             )
-        elif inflation > 4 * _MAX_THINNING or spread > 0.5:
-            problem = (
+        elif inflation > 4 * _MAX_THINNING or spread > _SPREAD:
+            problem = Finding(
+                UNRELIABLE,
                 f"Independent runs of the sampler disagree: {POPULATION} particles are worth about "
                 f"{POPULATION / max(inflation, 1):.0f} draws, and the log normaliser varies by "
                 f"{spread:.2g}. The density may have many separate modes, whose weights in the "
-                "draws and the likelihood are unreliable. Compare results between seeds."
+                "draws and the likelihood are unreliable. Compare results between seeds.",
             )
         return SamplingReport(problem, False, len(self.tempering.stages), inflation, spread)
 
     def _integrate(self) -> Estimate:
         """Quadrature over the region that the reference covers."""
         periodic, reference = self.chart.where("periodic"), self.tempering.reference
-        grid = Grid.of(
-            periodic, 4096 if len(periodic) == 1 else 256, 1e4 if len(periodic) == 1 else 100
-        )
+        grid = Grid.of(periodic, *((4096, 1e4) if len(periodic) == 1 else (256, 100)))
         nodes, root = grid.nodes.copy(), reference.roots[0].astype(float)
-        nodes[:, ~periodic] = reference.centres[0] + times(nodes[:, ~periodic], root)
+        nodes[:, ~periodic] = reference.centres[0] + stretch(nodes[:, ~periodic], root)
         path = Path(self.chart, reference)
-        heights = [path.place(part).target for part in np.split(nodes, len(nodes) // POPULATION)]
-        value, error = grid.integrate(np.concatenate(heights))
+        log_densities = [
+            path.place(part).target for part in np.split(nodes, len(nodes) // POPULATION)
+        ]
+        value, error = grid.integrate(np.concatenate(log_densities))
         return Estimate(float(value + np.linalg.slogdet(root)[1]), float(error))
 
 
 def _pool(log_values: list[float]) -> Estimate:
     """The log of the mean of unbiased estimates."""
-    mean = logsumexp(log_values) - np.log(len(log_values))
+    mean = log_mean(np.array(log_values))
     ratios = np.exp(np.array(log_values) - mean)
     return Estimate(float(mean), float(ratios.std(ddof=1) / np.sqrt(len(ratios))))

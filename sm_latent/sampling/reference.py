@@ -1,6 +1,7 @@
-"""The normalised density from which tempering starts: Student-t lumps, and uniform angles."""
+"""The normalised density from which tempering starts: Student-t components, and uniform angles."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,13 @@ from jax import Array
 from scipy.special import gammaln
 
 from sm_latent._numbers import as_float, static
-from sm_latent.sampling.geometry import find_clusters, fit_metric, whiten
-from sm_latent.sampling.hamiltonian import Particles, identity_root, times
+from sm_latent.posterior.hmc import stretch
+from sm_latent.sampling.hamiltonian import Particles, identity_root
+from sm_latent.sampling.population import find_clusters, fit_metric, whiten
 
-_LUMPS = 12  # A mixture always has this many, so that all mixtures share one compiled program.
+_COMPONENTS = 12  # A mixture always has this many, so that all share one compiled program.
+_DEFENSIVE = 0.2  # The weight of the component that covers all clusters.
+_FURTHEST = 4.5  # No particle lies more deviations out: a normal's range in a million draws.
 
 
 def freedom(size: int | np.ndarray) -> float | np.ndarray:
@@ -21,15 +25,20 @@ def freedom(size: int | np.ndarray) -> float | np.ndarray:
 
 
 def student_constant(size: int | np.ndarray) -> np.ndarray:
-    """The log-density of the standard multivariate t at its centre."""
+    """The log density of the standard multivariate t at its centre."""
     nu = freedom(size)
     return gammaln((nu + size) / 2) - gammaln(nu / 2) - size / 2 * np.log(nu * np.pi)
+
+
+def student_kernel(radii: Any, size: Any) -> Array:
+    """What that log density loses at these squared distances from the centre."""
+    return -(freedom(size) + size) / 2 * jnp.log1p(radii / freedom(size))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Reference:
-    """A mixture over the coordinates that are not `periodic`. Arrays have one entry a lump."""
+    """A mixture over the coordinates that are not `periodic`, with arrays over its components."""
 
     weights: np.ndarray
     log_peaks: np.ndarray
@@ -45,38 +54,37 @@ class Reference:
 
     @classmethod
     def fit(cls, particles: Particles, periodic: np.ndarray) -> "Reference":
-        """A lump that covers the whole population, and one more for each separate cluster."""
+        """A component that covers the whole population, and one more for each separate cluster."""
         if periodic.all():
             return cls.unit(periodic)
-        position, slope = (
-            a[:, ~periodic].astype(float) for a in (particles.position, particles.target_slope)
+        position, gradient = (
+            a[:, ~periodic].astype(float) for a in (particles.position, particles.target_gradient)
         )
-        clusters = find_clusters(position, slope, particles.target, _LUMPS - 1)
-        whole = _cover(position, slope)
+        clusters = find_clusters(position, gradient, particles.target, _COMPONENTS - 1)
+        whole = _cover(position, gradient)
         if len(clusters) == 1:
             return cls._of([1.0], [whole], periodic)
         # How many particles fell into a mode says little about its mass.
         shares = np.sqrt([len(members) for members in clusters])
-        spare = _LUMPS - len(clusters)
-        lumps = [whole] * spare + [_cover(position[one], slope[one]) for one in clusters]
-        return cls._of([*[0.2 / spare] * spare, *(0.8 * shares / shares.sum())], lumps, periodic)
+        spare = _COMPONENTS - len(clusters)
+        components = [whole] * spare + [_cover(position[one], gradient[one]) for one in clusters]
+        weights = [*[_DEFENSIVE / spare] * spare, *((1 - _DEFENSIVE) * shares / shares.sum())]
+        return cls._of(weights, components, periodic)
 
     @classmethod
     def _of(
-        cls, weights: list[float], lumps: list[tuple[np.ndarray, np.ndarray]], periodic: np.ndarray
+        cls,
+        weights: list[float],
+        components: list[tuple[np.ndarray, np.ndarray]],
+        periodic: np.ndarray,
     ) -> "Reference":
-        centres, roots = map(np.stack, zip(*lumps, strict=True))
+        centres, roots = map(np.stack, zip(*components, strict=True))
         dense = roots.ndim == 3
         inverses = np.linalg.inv(roots) if dense else 1 / roots
         log_volumes = np.linalg.slogdet(roots)[1] if dense else np.log(roots).sum(1)
         constant = student_constant(centres.shape[1]) - periodic.sum() * np.log(2 * np.pi)
-        arrays = (
-            np.array(weights),
-            np.log(weights) + constant - log_volumes,
-            centres,
-            roots,
-            inverses,
-        )
+        log_peaks = np.log(weights) + constant - log_volumes
+        arrays = np.array(weights), log_peaks, centres, roots, inverses
         return cls(*as_float(arrays), tuple(periodic.tolist()))  # type: ignore[call-arg]
 
     def __call__(self, position: Array) -> Array:
@@ -90,31 +98,30 @@ class Reference:
                 for i in range(size)
             )
         else:
-            radii = (jax.vmap(times)(offsets, self.inverses) ** 2).sum(2)
-        lumps = self.log_peaks[:, None] - (freedom(size) + size) / 2 * jnp.log1p(
-            radii / freedom(size)
-        )
-        return lumps[0] if len(lumps) == 1 else jax.nn.logsumexp(lumps, 0)
+            radii = (jax.vmap(stretch)(offsets, self.inverses) ** 2).sum(2)
+        components = self.log_peaks[:, None] + student_kernel(radii, size)
+        return components[0] if len(components) == 1 else jax.nn.logsumexp(components, 0)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         size, periodic = self.centres.shape[1], np.array(self.periodic)
         widths = np.sqrt(freedom(size) / rng.chisquare(freedom(size), (count, 1)))
         line = widths * rng.standard_normal((count, size))
-        lumps = rng.choice(len(self.weights), count, p=self.weights / self.weights.sum())
-        for lump in np.unique(lumps):
-            line[lumps == lump] = self.centres[lump] + times(line[lumps == lump], self.roots[lump])
+        components = rng.choice(len(self.weights), count, p=self.weights / self.weights.sum())
+        for one in np.unique(components):
+            own = components == one
+            line[own] = self.centres[one] + stretch(line[own], self.roots[one])
         position = np.empty((count, len(periodic)))
         position[:, ~periodic] = line
         position[:, periodic] = rng.uniform(-np.pi, np.pi, (count, periodic.sum()))
         return position
 
 
-def _cover(position: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and root of a lump that leaves no particle far out along any axis."""
-    centre, (root, variances) = position.mean(0), fit_metric(position, slope)
+def _cover(position: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and root of a component that leaves no particle far out along any axis."""
+    centre, (root, variances) = position.mean(0), fit_metric(position, gradient)
     noise = (1 + np.sqrt(position.shape[1] / len(position))) ** 2  # The Marchenko-Pastur edge.
     ordinary = np.abs(np.log(variances / np.median(variances))) < 1.2 * np.log(noise)
     if ordinary.any():
         variances = np.where(ordinary, variances[ordinary].mean(), variances)
     furthest = np.abs(whiten(position - centre, root)).max(0)
-    return centre, root * np.maximum(np.sqrt(variances), furthest / 4.5)
+    return centre, root * np.maximum(np.sqrt(variances), furthest / _FURTHEST)

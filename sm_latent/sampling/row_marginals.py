@@ -4,26 +4,24 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import logsumexp
 
-from sm_latent._jax import compiled, evaluate
+from sm_latent._jax import compiled
 from sm_latent._numbers import as_float, random_key, static
 from sm_latent.model import Joint, Params
-from sm_latent.model.joint import fill
-from sm_latent.sampling.hamiltonian import Path, identity_root
+from sm_latent.sampling.annealing import anneal, effective_share, log_mean
+from sm_latent.sampling.hamiltonian import Particles, Path, identity_root
 from sm_latent.sampling.quadrature import TOLERANCE, Grid
-from sm_latent.sampling.reference import freedom, student_constant
+from sm_latent.sampling.reference import freedom, student_constant, student_kernel
 from sm_latent.sampling.row_chains import Conditioned, RowChains
-from sm_latent.sampling.tempering import effective_share, log_ratios
 
 _PARTICLES = 256
 _ROWS = 16  # Annealed together. Few, so that little is spent on rows that are already done.
 _SCHEDULES = (1, 1, 1, 1, 4, 4, 16, 16, 64, 256)  # Temperatures in each successive attempt.
 _ERROR = 0.05  # A row is done at this error in nats. Its bias, half the square, is negligible.
 _FITTING_BLOCKS = 4
+_STEPS, _ACCEPTANCE = 4, 0.8  # Of each Hamiltonian move.
 
 
 class Marginals(NamedTuple):
@@ -67,9 +65,7 @@ class _Standard:
 
     def __call__(self, position: Array) -> Array:
         size, radii = self.line.sum(2), (self.line * position**2).sum(2)
-        return self.log_peak[:, None] - (freedom(size) + size) / 2 * jnp.log1p(
-            radii / freedom(size)
-        )
+        return self.log_peak[:, None] + student_kernel(radii, size)
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         shape, nu = (len(self.active), _PARTICLES, len(self.periodic)), freedom(self.line.sum(2))
@@ -107,7 +103,8 @@ def _fit_path(rows: Conditioned, chains: RowChains) -> tuple[_Posteriors, _Stand
     periodic, latents = np.array(joint.periodic), rows.bound.joint().size
     active, idle = np.ones((len(x), joint.size), bool), np.zeros(len(x))
     if joint.size > latents:  # The entries of u that stand for present cells are held at zero.
-        active[:, latents:], idle = np.isnan(x), _idle_heights(rows, x)
+        active[:, latents:] = np.isnan(x)
+        idle = ~np.isnan(x) @ rows.bound.columns.spare_log_density(np.zeros(x.shape[1]), xp=np)
     u = np.concatenate([chains.positions(chains.advance()) for _ in range(_FITTING_BLOCKS)], 2)
     u = u.reshape(len(x), -1, joint.size).astype(float)
     line, eye = active & ~periodic, np.eye(joint.size)
@@ -131,17 +128,6 @@ def _fit_path(rows: Conditioned, chains: RowChains) -> tuple[_Posteriors, _Stand
     )
 
 
-def _idle_heights(rows: Conditioned, x: np.ndarray) -> np.ndarray:
-    """What the unused entries of u add to each row's log joint when they are zero."""
-    columns = rows.bound.columns
-
-    def height(x: Array) -> Array:
-        zeros = jnp.zeros_like(x)
-        return fill(columns, x, zeros)[1] - (jnp.isnan(x) * columns.from_free(zeros)[1]).sum()
-
-    return evaluate(jax.vmap(height), x)
-
-
 def _integrate(
     rng: np.random.Generator, ends: tuple[_Posteriors, _Standard], count: int, quadrature: bool
 ) -> Marginals:
@@ -161,7 +147,7 @@ def _integrate(
             new[chosen] = _anneal(rng, path, temperatures)[: len(chosen)]
         log_weights = np.hstack([log_weights, new]) if temperatures == previous else new
         own, previous = log_weights[waiting], temperatures
-        values[waiting] = logsumexp(own, 1) - np.log(own.shape[1])
+        values[waiting] = log_mean(own)
         with np.errstate(invalid="ignore"):
             errors[waiting] = np.sqrt(np.maximum(1 / effective_share(own) - 1, 0) / own.shape[1])
         waiting &= errors > _ERROR
@@ -193,14 +179,16 @@ def _quadrature(path: Path, size: int) -> tuple[np.ndarray, np.ndarray]:
 def _anneal(rng: np.random.Generator, path: Path, temperatures: int) -> np.ndarray:
     """Log weights with the axes (rows, particles). One temperature is importance sampling."""
     standard: _Standard = path.base  # type: ignore[assignment]
-    particles = path.place(standard.draw(rng))
-    root = identity_root(particles.position.shape) * standard.active[:, None]
+    start = path.place(standard.draw(rng))
+    root = identity_root(start.position.shape) * standard.active[:, None]
     step_size = 0.7 * standard.active.sum(1, keepdims=True).clip(min=1) ** -0.25
-    betas = np.linspace(0, 1, temperatures + 1) ** 2
-    log_weights = betas[1] * log_ratios(particles)
-    for beta, change in zip(betas[1:-1], np.diff(betas)[1:], strict=True):
-        sizes = step_size * rng.uniform(0.5, 1.3, log_weights.shape)
-        particles, chance = path.move(rng, particles, beta, root, sizes, 4)
-        step_size = (step_size * np.exp(chance.mean(1, keepdims=True) - 0.8)).clip(max=1)
-        log_weights += change * log_ratios(particles)
-    return log_weights
+    betas = iter(np.linspace(0, 1, temperatures + 1)[1:] ** 2)
+
+    def move(particles: Particles, beta: float) -> Particles:
+        if beta < 1:
+            sizes = step_size * rng.uniform(0.5, 1.3, particles.target.shape)
+            particles, chance = path.move(rng, particles, beta, root, sizes, _STEPS)
+            step_size[:] = (step_size * np.exp(chance.mean(1)[:, None] - _ACCEPTANCE)).clip(max=1)
+        return particles
+
+    return anneal(start, lambda *_: next(betas), move)[1]

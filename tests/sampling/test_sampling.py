@@ -111,7 +111,7 @@ def test_runs_that_disagree_are_reported():
     sampler = examples.gaussian([0, 0], np.eye(2))._sampler(0)
     assert sampler.report.problem is None
     sampler.runs[0] = sampler.runs[0][0] + 3, sampler.runs[0][1]
-    assert "disagree" in sampler._judge(covered=True).problem
+    assert sampler._judge(covered=True).problem.name == "unreliable draws"
 
 
 def test_bad_counts_are_refused():

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import evaluate
-from sm_latent.data.support import elementwise
 from sm_latent.frontends import BoundModel
+from sm_latent.geometry.support import elementwise
 from sm_latent.model import Params
 from sm_latent.model.latents import is_binary, is_half_line
 

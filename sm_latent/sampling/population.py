@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sm_latent.sampling.hamiltonian import DENSE_LIMIT
+from sm_latent.sampling.hamiltonian import MOST_CORRELATED
 
 _LEAST_CLUSTER = 6
-_SEPARATION = 2.2  # Halves of one uniform lump are 1.7 times their summed deviations apart.
+_SEPARATION = 2.2  # Halves of a uniform density are 1.7 times their summed deviations apart.
 
 
 class Metric(NamedTuple):
@@ -18,29 +18,29 @@ class Metric(NamedTuple):
 
 
 def fit_metric(
-    position: np.ndarray, slope: np.ndarray, weights: np.ndarray | None = None
+    position: np.ndarray, gradient: np.ndarray, weights: np.ndarray | None = None
 ) -> Metric:
-    """The geometric mean of Cov(position) and the inverse of Cov(slope).
+    """The geometric mean of Cov(position) and the inverse of Cov(gradient).
 
     For a Gaussian it is the covariance, wherever the particles are. A variance well above 1
     marks an axis along which the population is wider than its curvature suggests.
     """
     weights = np.ones(len(position)) if weights is None else weights
-    position, slope = (
+    position, gradient = (
         np.sqrt(weights / weights.sum())[:, None] * (a - np.average(a, 0, weights))
-        for a in (position.astype(float), slope.astype(float))
+        for a in (position.astype(float), gradient.astype(float))
     )
     spread = np.maximum(np.linalg.norm(position, axis=0), 1e-30)
-    position, slope = position / spread, slope * spread
+    position, gradient = position / spread, gradient * spread
     count, size = position.shape
-    if size > DENSE_LIMIT or count < 2 * size:
-        variances = np.linalg.norm(slope, axis=0).clip(1e-2, 1e30)
+    if size > MOST_CORRELATED or count < 2 * size:
+        variances = np.linalg.norm(gradient, axis=0).clip(1e-2, 1e30)
         scales = spread / np.sqrt(variances)
-        return Metric(scales if size > DENSE_LIMIT else np.diag(scales), variances)
+        return Metric(scales if size > MOST_CORRELATED else np.diag(scales), variances)
     values, vectors = np.linalg.eigh(position.T @ position)
     half = vectors * np.sqrt(values.clip(min=1e-14))
-    pulled = slope @ half
-    values, vectors = np.linalg.eigh(pulled.T @ pulled)
+    whitened = gradient @ half
+    values, vectors = np.linalg.eigh(whitened.T @ whitened)
     variances = np.sqrt(values.clip(min=1e-4))
     return Metric(spread[:, None] * (half @ vectors) / np.sqrt(variances), variances)
 
@@ -70,14 +70,14 @@ def unwrap(position: np.ndarray, periodic: np.ndarray) -> np.ndarray:
 
 
 def find_clusters(
-    position: np.ndarray, slope: np.ndarray, height: np.ndarray, most: int
+    position: np.ndarray, gradient: np.ndarray, log_density: np.ndarray, most: int
 ) -> list[np.ndarray]:
     """The members of each well separated group, found by splitting in two again and again."""
     waiting = [np.arange(len(position))]
     done: list[np.ndarray] = []
     while waiting and len(waiting) + len(done) < most:
         members = waiting.pop(0)
-        side = _split(position[members], slope[members], height[members])
+        side = _split(position[members], gradient[members], log_density[members])
         if side is None:
             done.append(members)
         else:
@@ -85,16 +85,18 @@ def find_clusters(
     return done + waiting
 
 
-def _split(position: np.ndarray, slope: np.ndarray, height: np.ndarray) -> np.ndarray | None:
-    """The clearest cut along the widest axes or in the log-density, if any is clear."""
+def _split(
+    position: np.ndarray, gradient: np.ndarray, log_density: np.ndarray
+) -> np.ndarray | None:
+    """The clearest cut along the widest axes or in the log density, if any is clear."""
     count = len(position)
     if count < 4 * _LEAST_CLUSTER:
         return None
-    root, variances = fit_metric(position, slope)
+    root, variances = fit_metric(position, gradient)
     widest = whiten(position - position.mean(0), root)[:, np.argsort(-variances)[:3]]
     # Equally wide axes come in any rotation, so their diagonals are tried too.
     diagonals = [widest + sign * np.roll(widest, 1, axis=1) for sign in (1, -1)]
-    views = np.column_stack([widest, *diagonals, height - height.mean(dtype=float)])
+    views = np.column_stack([widest, *diagonals, log_density - log_density.mean(dtype=float)])
     ordered = np.sort(views, axis=0)
     left = np.arange(_LEAST_CLUSTER, count - _LEAST_CLUSTER + 1)
     sums, squares = np.cumsum(ordered, 0), np.cumsum(ordered**2, 0)

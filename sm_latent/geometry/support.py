@@ -4,11 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from numpyro.distributions import constraints
 
 from sm_latent.data.table import Layout
 from sm_latent.errors import ModelError
+from sm_latent.geometry.base import Geometry
+from sm_latent.geometry.circle import Circle
+from sm_latent.geometry.half_line import Above, Below
+from sm_latent.geometry.interval import Interval
+from sm_latent.geometry.line import Line
+
+
+def geometry_of(has_lower: bool, has_upper: bool, circular: bool) -> type[Geometry]:
+    if circular:
+        return Circle
+    return (Interval if has_upper else Above) if has_lower else (Below if has_upper else Line)
 
 
 def elementwise(constraint: Any) -> Any:
@@ -35,6 +47,7 @@ def bounds(constraint: Any) -> tuple[Any, Any] | None:
     return None
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Support:
     """Each column's ends. They are infinite where there is none, as on the circle."""

@@ -1,0 +1,120 @@
+"""What every kind of support provides. Methods with `xp` run in JAX, or in NumPy on the host."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sm_latent._numbers import float_type
+from sm_latent.data.units import mean_and_spread
+
+_MARGIN = 1e-6  # How far a value is moved off a boundary, in units of `reach`.
+
+
+@dataclass(frozen=True)
+class Geometry(ABC):
+    """The support of a block of columns, which lie along the last axis, or of one latent.
+
+    `reach` is the median distance from a column's values to its nearer boundary.
+    """
+
+    lower: Any
+    upper: Any
+    centre: Any = 0.0
+    spread: Any = 1.0
+    reach: Any = 1.0
+
+    # How samplers treat its free coordinates: "real", "bent", "interval" or "periodic".
+    coordinates: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(cls)
+
+    @property
+    def ends(self) -> tuple[Any, ...]:
+        """The boundaries."""
+        return ()
+
+    @abstractmethod
+    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        """The point that free coordinates stand for, and the log Jacobian of each entry."""
+
+    def from_free(self, u: Any) -> tuple[Any, Any]:
+        """`constrain`, from coordinates in which the data are of order 1."""
+        return self.constrain(u, 1.0)
+
+    def natural(self, x: np.ndarray) -> np.ndarray:
+        """Free coordinates that need no bend. They are not finite outside the support."""
+        return x
+
+    def unresolved(self, natural: np.ndarray) -> np.ndarray:
+        """Which points are so near a boundary that rounding hides the distance to it."""
+        return np.zeros(natural.shape, bool)
+
+    def spare_log_density(self, u: Any, xp: Any = jnp) -> Any:
+        """A normalised log density for free coordinates that stand for nothing."""
+        return -(u**2 + np.log(2 * np.pi)) / 2
+
+    def embed(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Points in the complex plane, where distances and means are taken, and their tangents."""
+        return x, np.ones(x.shape)
+
+    def project(self, point: np.ndarray) -> np.ndarray:
+        """The value whose embedding is nearest to `point`."""
+        return point.real
+
+    def measured(self, x: np.ndarray) -> Self:
+        """The same support, with the size of the rows `x`."""
+        centre, spread = mean_and_spread(x)
+        reach = np.minimum(spread, (self.upper - self.lower) / 4)
+        if self.ends:
+            gaps = np.ma.masked_invalid(np.minimum(x - self.lower, self.upper - x))
+            reach = np.ma.median(np.ma.masked_less_equal(gaps, 0), axis=0).filled(reach)
+        return replace(self, centre=centre, spread=spread, reach=reach)
+
+    def outside(self, x: np.ndarray) -> np.ndarray:
+        """Which values lie outside the support, at their own precision."""
+        return (x < self.lower.astype(x.dtype)) | (x > self.upper.astype(x.dtype))
+
+    def interior(self, x: Any, xp: Any = jnp) -> Any:
+        """x, moved just inside where it lies on a boundary, at which a score may be infinite."""
+        if not self.ends:
+            return x
+        ends = np.nan_to_num([self.lower, self.upper], posinf=0, neginf=0)
+        low, high = np.maximum(_MARGIN * self.reach, resolution(ends) / 2)
+        return xp.clip(x, self.lower + low, self.upper - high)
+
+    def weight(self, x: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        """The weight h of generalised score matching, and its derivative.
+
+        Each boundary gives a factor t²/(1 + t²), with t the distance to it in units of `reach`.
+        It vanishes fast enough for a density that is infinite there, and never exceeds 1.
+        """
+        h, derivative = xp.ones_like(x), xp.zeros_like(x)
+        for end in self.ends:
+            t = (x - end) / self.reach
+            rest = 1 / (1 + t**2)
+            h, derivative = h * t**2 * rest, (derivative * t + 2 * h * rest / self.reach) * t * rest
+        return h, derivative
+
+
+def resolution(value: Any) -> Any:
+    """The least distance from `value` that survives a few operations in JAX's precision."""
+    limits = np.finfo(float_type())
+    return np.maximum(8 * limits.eps * np.abs(value), 1e4 * limits.tiny)
+
+
+@jax.custom_jvp
+def softplus(v: Any) -> jax.Array:
+    """log(1 + eᵛ), with derivatives of every order that are short to compile."""
+    return jnp.maximum(v, 0) + jnp.log1p(jnp.exp(-jnp.abs(v)))
+
+
+softplus.defjvps(lambda tangent, _, v: tangent * jax.lax.logistic(v))
+
+
+def log1p_exp(v: Any, xp: Any) -> Any:
+    return softplus(v) if xp is jnp else np.logaddexp(v, 0)

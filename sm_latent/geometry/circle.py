@@ -1,0 +1,34 @@
+"""The circle. Its free coordinate is the angle itself, integrated over one turn."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import i0
+
+from sm_latent.geometry.base import Geometry
+
+
+def wrap(angle: Any) -> Any:
+    """The same angle in [-π, π)."""
+    return (angle + np.pi) % (2 * np.pi) - np.pi
+
+
+class Circle(Geometry):
+    coordinates = "periodic"
+
+    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        return wrap(u), np.zeros(u.shape, u.dtype)
+
+    def spare_log_density(self, u: Any, xp: Any = jnp) -> Any:
+        return 2 * xp.cos(u) - np.log(2 * np.pi * i0(2))
+
+    def embed(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.exp(1j * x), 1j * np.exp(1j * x)
+
+    def project(self, point: np.ndarray) -> np.ndarray:
+        return np.angle(point)
+
+    def measured(self, x: np.ndarray) -> Self:
+        return replace(super().measured(x), spread=np.ones(x.shape[1]))

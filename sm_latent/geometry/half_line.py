@@ -1,0 +1,35 @@
+"""A half-line, reached by bend · softplus(u / bend): exponential before `bend`, linear beyond."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from sm_latent.geometry.base import Geometry, log1p_exp, resolution
+
+
+class Above(Geometry):
+    coordinates, sign = "bent", 1
+
+    @property
+    def ends(self) -> tuple[Any, ...]:
+        return (self.lower if self.sign > 0 else self.upper,)
+
+    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        v = u / bend
+        return self.ends[0] + self.sign * bend * log1p_exp(v, xp), -log1p_exp(-v, xp)
+
+    def from_free(self, u: Any) -> tuple[Any, Any]:
+        size = np.minimum(self.reach, self.spread)
+        x, log_jacobian = self.constrain(self.reach + size * (u - 0.5), size / 2)
+        return x, log_jacobian + np.log(size)
+
+    def natural(self, x: np.ndarray) -> np.ndarray:
+        return np.log(self.sign * (x - self.ends[0]))
+
+    def unresolved(self, natural: np.ndarray) -> np.ndarray:
+        return natural < np.log(resolution(self.ends[0]))
+
+
+class Below(Above):
+    sign = -1

@@ -1,0 +1,18 @@
+"""The real line."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from sm_latent.geometry.base import Geometry
+
+
+class Line(Geometry):
+    coordinates = "real"
+
+    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        return u, np.zeros(u.shape, u.dtype)
+
+    def from_free(self, u: Any) -> tuple[Any, Any]:
+        return self.centre + self.spread * u, jnp.zeros_like(u) + np.log(self.spread)
