@@ -36,6 +36,11 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
     variance, and `total_variation` is of the kind `"l1"`. For both, lower is better. Beside each
     figure, `_diff` is its difference from the first row, and `_diff_se` is the standard error of
     that paired difference, with Monte Carlo error included.
+
+    Args:
+        fits: A dict from names to fits or densities of the same columns.
+        held_out: Rows that none of them was fitted to.
+        seed: Fixes the random draws.
     """
     if not (
         isinstance(fits, Mapping)

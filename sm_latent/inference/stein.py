@@ -50,6 +50,11 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
     normaliser, and so is nearly blind to the weights of well separated modes. The smallest
     p-value is 0.001. Past 2,048 rows, time grows in proportion to their number.
 
+    Args:
+        density: A `Fit` or a `Density`.
+        held_out: At least 10 rows. They may have missing cells.
+        seed: Fixes the random draws.
+
     >>> from sm_latent import Model
     >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2) / 2, {"m": 0.0})
     >>> rows = np.random.default_rng(0).normal(size=200)

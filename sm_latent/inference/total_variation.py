@@ -19,10 +19,15 @@ def total_variation(
 ) -> float:
     """The distance between the histograms p and q of two samples, arrays or DataFrames.
 
-    `"l1"` is ½ Σ|p - q| and `"sup"` is max |p - q|. Above three columns it is the largest over
-    single columns and pairs. `bins` is a number of equally full bins for each column, or a list
-    that gives each column a number or its edges. Two samples of one law are not at distance 0:
-    compare with that floor.
+    Above three columns it is the largest over single columns and pairs. Two samples of one law
+    are not at distance 0: compare with that floor.
+
+    Args:
+        a: One sample.
+        b: The other, with the same columns.
+        kind: `"l1"` is ½ Σ|p - q|, and `"sup"` is max |p - q|.
+        bins: A number of equally full bins for each column, or a list that gives each column a
+            number or its edges.
 
     >>> total_variation([0, 0, 0, 1], [0, 1, 1, 1])
     0.5

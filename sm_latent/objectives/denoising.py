@@ -1,7 +1,7 @@
 """Objectives that match the score of the data after noise is added.
 
-All three have the same gradient in expectation (5.1), and all estimate the smoothed density.
-Symmetric noise is used in pairs, x + e and x - e, which cancels most of its variance.
+All three have the same gradient in expectation (Vincent 2011, eq. 5.1), and all estimate the
+smoothed density. Symmetric noise is used in pairs, x ± e, which cancels most of its variance.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,11 +33,15 @@ Noise = Callable[[Array], list[tuple[Array, Array]]]  # From a key, draws and th
 
 @dataclass(frozen=True)
 class Denoising(Objective):
-    """½‖s(x + e) - ∇ log q(e)‖² for noise e ~ q (4.3). It needs no second derivatives in x.
+    """½‖s(x + e) - ∇ log q(e)‖² for noise e ~ q (Vincent 2011, eq. 4.3).
 
-    It estimates the density of x + e, not that of x. `sigma` is the deviation of Gaussian noise,
-    as a number or one for each column, or any NumPyro distribution with a smooth density on all
-    reals. With `levels`, each visit multiplies the noise by one of them, chosen at random.
+    It needs no second derivatives in x, and estimates the density of x + e, not that of x.
+
+    Args:
+        sigma: The deviation of Gaussian noise, as a number or one for each column, or any NumPyro
+            distribution with a smooth density on all reals.
+        levels: Each visit multiplies the noise by one of these, chosen at random.
+        scale: As in `Implicit`.
 
     >>> coarse_and_fine = Denoising(0.1, levels=(1, 3, 10))
     """
@@ -87,7 +91,10 @@ class _Parzen(Objective):
 
 
 class ParzenImplicit(_Parzen):
-    """Hyvärinen's objective under the Parzen estimate of width `sigma` (4.2).
+    """Hyvärinen's objective under the Parzen estimate of width `sigma` (Vincent 2011, eq. 4.2).
+
+    Args:
+        sigma: The kernel's deviation, as a number or one for each column.
 
     >>> ParzenImplicit(0.1)
     ParzenImplicit(sigma=0.1)
@@ -104,9 +111,12 @@ class ParzenImplicit(_Parzen):
 
 
 class ParzenExplicit(_Parzen):
-    """½‖s - ∇ log q‖² under q, the Parzen estimate of width `sigma` (4.1).
+    """½‖s - ∇ log q‖² under q, the Parzen estimate of width `sigma` (Vincent 2011, eq. 4.1).
 
     Each visit reads all rows, so a pass takes time quadratic in their number; memory is linear.
+
+    Args:
+        sigma: The kernel's deviation, as a number or one for each column.
 
     >>> ParzenExplicit(0.1)
     ParzenExplicit(sigma=0.1)

@@ -26,10 +26,14 @@ from sm_latent.objectives.base import (
 
 @dataclass(frozen=True)
 class Implicit(Objective):
-    """Hyvärinen's objective, Σ ½sᵢ² + cᵢ + λcᵢ², with λ = `regularization` (3.5). The default.
+    """Hyvärinen's objective, Σ ½sᵢ² + cᵢ + λcᵢ² (Vincent 2011, eq. 3.5). The default.
 
-    `scale` weights column i by scaleᵢ², as if it were measured in that unit, and `"data"` uses
-    the standard deviations. A bounded column also gets a weight that vanishes at its boundary.
+    A bounded column gets a weight that vanishes at its boundary.
+
+    Args:
+        regularization: λ.
+        scale: Weights column i by scaleᵢ², as if it were measured in that unit. `"data"` uses the
+            standard deviations.
 
     >>> Implicit(scale="data")
     Implicit(regularization=0.0, scale='data')
@@ -64,6 +68,10 @@ class Sliced(Objective):
 
     It has the same mean, and its cost does not grow by a pass for each column (Song et al. 2019).
 
+    Args:
+        projections: The number of directions at each visit to a row.
+        scale: As in `Implicit`.
+
     >>> Sliced(projections=2).projections
     2
     """
@@ -90,7 +98,10 @@ class Sliced(Objective):
 
 @dataclass(frozen=True)
 class Explicit(Objective):
-    """½‖s - `score(x)`‖², for a known target: a JAX function of one row (§3.1).
+    """½‖s - `score(x)`‖², for a known target (Vincent 2011, §3.1).
+
+    Args:
+        score: A JAX function from one row to the target's score there.
 
     >>> standard_normal = Explicit(lambda x: -x)
     """

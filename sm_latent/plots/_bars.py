@@ -25,8 +25,15 @@ def repeated_distances(
 ) -> pd.DataFrame:
     """The total variation from a true sample to another (`true`) and to a `learned` one.
 
-    `true` is a `Density` or held-out data. Each sample has `rows` rows: 2,000 by default, and at
-    most half of the data. Data are split afresh for each repeat, so their repeats overlap.
+    Data are split afresh for each repeat, so their repeats overlap.
+
+    Args:
+        learned: A `Fit` or a `Density`.
+        true: A `Density`, or held-out data.
+        rows: The size of each sample: 2,000 by default, and at most half of the data.
+        repeats: The number of rows in the result.
+        kind: As in `total_variation`.
+        seed: Fixes the random draws.
     """
     require_count("repeats", repeats)
     require_count("rows", 2 if rows is None else rows, 2)
@@ -59,7 +66,9 @@ def total_variation(
 ) -> Axes:
     """Bars of true against true beside true against learned, with ± one standard deviation.
 
-    `distances` is a result of `repeated_distances`, or a dict of them, one for each pair of bars.
+    Args:
+        distances: A result of `repeated_distances`, or a dict with one for each pair of bars.
+        ax: The axes to draw on. By default, those of a new figure.
     """
     cases = {"": distances} if isinstance(distances, pd.DataFrame) else dict(distances)
     for name, case in cases.items():

@@ -30,10 +30,17 @@ def contours(
 ) -> Axes:
     """The smallest regions that hold each of `masses`, under `learned` and under `true`.
 
-    `true` is another `Density`, or rows of data. `columns` picks two, by label or by position.
     Densities of two columns and no continuous latents are evaluated on a grid. Otherwise both
     sides are samples under the same smoothing, which stays within the support and wraps around
     the circle.
+
+    Args:
+        learned: A `Fit` or a `Density`.
+        true: Another `Density`, rows of data, or None.
+        columns: Two columns, by label or by position. By default, the first two.
+        masses: The probability inside each contour.
+        seed: Fixes the random draws.
+        ax: The axes to draw on. By default, those of a new figure.
     """
     if not isinstance(learned, Density):
         raise ModelError(f"`learned` must be a Fit or a Density, not {type(learned).__name__}.")

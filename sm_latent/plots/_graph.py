@@ -16,7 +16,10 @@ from sm_latent.sampling import Density
 def graph(fit: Any, *, threshold: float = 0.0, ax: Axes | None = None) -> Axes:
     """Columns on a circle, with a line as wide as each edge whose size exceeds `threshold`.
 
-    `fit` is a `Fit` or `Density` of a graph family, or a symmetric matrix of weights.
+    Args:
+        fit: A `Fit` or `Density` of a graph family, or a symmetric matrix of weights.
+        threshold: Edges no larger than this are left out.
+        ax: The axes to draw on. By default, those of a new figure.
     """
     adjacency = _adjacency(fit)
     weights, count = adjacency.to_numpy(np.float64), len(adjacency)

@@ -25,7 +25,10 @@ def history(
 ) -> Axes:
     """The training and held-out objective at each step, or one measure of the sampler's health.
 
-    `fit` is a `Fit` or its `history`.
+    Args:
+        fit: A `Fit` or its `history`.
+        quantity: The column of the history to show.
+        ax: The axes to draw on. By default, those of a new figure.
     """
     table = getattr(fit, "history", fit)
     if not isinstance(table, pd.DataFrame):

@@ -29,8 +29,11 @@ class Transition(NamedTuple):
 class Engine(ABC):
     """The base of all engines. To add one, subclass it and write `transition`.
 
-    Each row has `chains` chains, and each gives `draws` draws a gradient step. `frame=False`
-    keeps the latents' coordinates still while differentiating: the same answer, with more noise.
+    Args:
+        chains: The number for each row.
+        draws: The number that each chain gives at a gradient step.
+        frame: False keeps the latents' coordinates still while differentiating: the same answer,
+            with more noise.
 
     >>> class RandomWalk(Engine):
     ...     def transition(self, key, log_density, position, step_size):
@@ -63,8 +66,9 @@ class Engine(ABC):
 class HMC(Engine):
     """Hamiltonian Monte Carlo of fixed length: the default for continuous latents.
 
-    A path takes `steps` leapfrog steps. By default there are enough for a quarter of an orbit of
-    the whitened posterior, which gives an independent draw if that is Gaussian.
+    Args:
+        steps: The leapfrog steps in a path. By default, enough for a quarter of an orbit of the
+            whitened posterior, which gives an independent draw if that is Gaussian.
     """
 
     steps: int | None = None
@@ -95,7 +99,10 @@ class HMC(Engine):
 class NUTS(Engine):
     """NumPyro's No-U-Turn sampler, for posteriors whose best path length varies.
 
-    A batch waits for its deepest tree, of at most 2^`max_tree_depth` steps, so it is slower.
+    A batch waits for its deepest tree, so it is slower.
+
+    Args:
+        max_tree_depth: A path has at most 2 to this power of steps.
     """
 
     max_tree_depth: int = 6

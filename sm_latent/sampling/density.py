@@ -38,9 +38,13 @@ class Likelihood(NamedTuple):
 class Density:
     """A model at given parameters.
 
-    `like` is data, of one row or more, that gives the shape and the labels of the columns. Its
-    values matter only as a hint of their size, to `transform="standardize"`, and for whether
-    angles start at 0 or at -π. Results are in the units and the column order of `like`.
+    Args:
+        model: A `Model` or a NumPyro function.
+        params: A value for each of its parameters.
+        like: Data, of one row or more, that gives the shape and labels of the columns, and the
+            units and order of results. Its values matter only as a hint of their size, to
+            `transform="standardize"`, and for whether angles start at 0 or at -π.
+        transform: As in `fit`.
 
     >>> from sm_latent import Model
     >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2).sum() / 2, {"m": 0.0})
@@ -85,6 +89,10 @@ class Density:
 
         It is exact without continuous latents, and otherwise within about 1% of the scores' size.
         A missing cell gets NaN, and the others get the score of their own marginal.
+
+        Args:
+            x: A table, or one row.
+            seed: Fixes the random draws.
         """
         table = self._bound.read(x, missing=True)
         rows = table.rows()
@@ -92,10 +100,15 @@ class Density:
         return self._per_row(x, scores.reshape(-1, *self._bound.layout.shape))
 
     def posterior(self, x: Any, seed: int = 0, draws: int = 500) -> Any:
-        """`draws` draws of the latents in each chain, given each row, in ArviZ's own container.
+        """Draws of the latents given each row, in ArviZ's own container.
 
         Variables have the axes (chain, draw, row, …), and a `/` in a name becomes a dot.
         `sample_stats` holds divergences and acceptance, over all rows and for each.
+
+        Args:
+            x: A table, or one row.
+            seed: Fixes the random draws.
+            draws: The number in each chain.
         """
         require_count("draws", draws)
         if not self._bound.description.latents:
@@ -112,6 +125,11 @@ class Density:
 
         The tables keep the type, index, columns and present cells of `data`. This assumes that
         whether a cell is missing does not depend on its own value.
+
+        Args:
+            data: A table with NaN in its missing cells.
+            draws: The number of completed tables.
+            seed: Fixes the random draws.
         """
         require_count("draws", draws)
         table, layout = self._bound.read(data, missing=True), self._bound.layout
@@ -138,6 +156,10 @@ class Density:
         """`n` nearly independent rows, by sequential Monte Carlo on the joint of x and z.
 
         It warns if independent runs disagree. With no finite normaliser it warns and gives NaN.
+
+        Args:
+            n: The number of rows.
+            seed: Fixes the random draws.
         """
         require_count("n", n, 0)
         bound = self._bound
@@ -158,8 +180,13 @@ class Density:
         """log p(x) = log ∫ p̃(x, z) dz - log ∫∫ p̃(x, z) dx dz, for each row.
 
         Each integral comes from a closed form, from quadrature in one or two dimensions, or from
-        annealing, which `method="annealing"` uses for all. Missing cells are integrated out.
-        `return_error=True` gives a pair: the values and their Monte Carlo standard errors.
+        annealing. Missing cells are integrated out.
+
+        Args:
+            x: A table, or one row.
+            seed: Fixes the random draws.
+            method: `"annealing"` uses that for every integral.
+            return_error: Whether to return a pair: the values and their Monte Carlo errors.
         """
         if method not in ("auto", "annealing"):
             raise ModelError(f"`method` must be 'auto' or 'annealing', not {method!r}.")
