@@ -1,11 +1,17 @@
 """Questions about a traced function that its operations answer, whatever the numbers are."""
 
+import os
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import truncated
+
+from sm_latent._jax import Graph, Operation
 
 
 class Dependence(IntEnum):
@@ -16,61 +22,136 @@ class Dependence(IntEnum):
     KINKED = 2
 
 
-_KINKS = {
-    "abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt",
-    "max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "rem",
-    "round", "sign", "sort", "top_k",
+def _each(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return dict.fromkeys(names.split(), rule)
+
+
+# The operations that are smooth only piece by piece, and what tells their pieces apart.
+_PIECES: dict[str, Callable[..., Any]] = {
+    **_each("abs atan2 bitcast_convert_type sign", lambda a, *_, **__: a < 0),
+    **_each("ge gt le le_to lt lt_to max min", lambda a, b, **_: a < b),
+    **_each("ceil floor", lambda a, **_: jnp.floor(a)),
+    **_each("argmax reduce_max", lambda a, axes, **_: a == a.max(axes, keepdims=True)),
+    **_each("argmin reduce_min", lambda a, axes, **_: a == a.min(axes, keepdims=True)),
+    **_each(
+        "cummax cummin reduce_window_max reduce_window_min sort top_k",
+        lambda a, *_, **__: a.ravel().argsort(),
+    ),
+    "clamp": lambda low, a, high, **_: (low < a) & (a < high),
+    "convert_element_type": lambda a, **_: jnp.trunc(a),
+    "rem": lambda a, b, **_: jnp.trunc(a / b),
+    "round": lambda a, **_: jnp.round(a),
+}
+# These have a kink where their argument touches the end of their domain, and turns back.
+_ROOTS = {"acos", "asin", "cbrt", "pow", "sqrt"}
+# These leave a zero as a zero.
+_KEEP_ZEROS = {
+    "broadcast_in_dim", "concatenate", "convert_element_type", "div", "dot_general", "gather",
+    "mul", "reduce_sum", "reshape", "slice", "squeeze", "transpose",
 }  # fmt: skip
-# Smooth functions that use the operations above for numerical safety.
+# Smooth functions of JAX, and of NumPyro's truncations, that work in pieces for numerical safety.
 _SMOOTH = {
-    "_logsumexp_impl", "_softmax", "log_ndtr", "log_sigmoid", "log_softmax", "logaddexp",
-    "logsumexp", "softmax", "softplus", "xlog1py", "xlogy",
+    "_ndtr", "_softmax", "betaln", "log_ndtr", "log_sigmoid", "log_softmax", "logaddexp",
+    "logsumexp", "ndtr", "softmax", "softplus", "xlog1py", "xlogy",
 }  # fmt: skip
+_SMOOTH_TRUNCATIONS = {
+    "_log_diff_tail_probs",
+    "_tail_prob_at_high",
+    "_tail_prob_at_low",
+    "log_prob",
+}
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+class _Known(NamedTuple):
+    level: Dependence
+    touches: bool = False  # Whether it may touch an end of a root's domain, as a square does.
 
 
 def dependence(function: Callable[..., Any], *args: Any, on: Sequence[int]) -> Any:
     """The `Dependence` of each result of `function` on the arguments at the positions `on`."""
-    traced, results = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-    levels = [
-        Dependence(position in on)
+    graph, results = Graph.trace(function, *args)
+    inputs = [
+        _Known(Dependence(position in on))
         for position, arg in enumerate(args)
         for _ in jax.tree.leaves(arg)
     ]
-    return jax.tree.unflatten(jax.tree.structure(results), _propagate(traced.jaxpr, levels))
+    return jax.tree.unflatten(results, [one.level for one in _propagate(graph, inputs)])
 
 
-def _propagate(jaxpr: Any, inputs: list[Dependence]) -> list[Dependence]:
-    levels = dict(zip(jaxpr.invars, inputs, strict=True))
+def along_line(function: Callable[[Array], Any], t: Array) -> tuple[Any, Any, Array]:
+    """The values and derivatives of `function` at the number t, and a label of its smooth piece.
 
-    def level(var: Any) -> Dependence:
-        return (
-            Dependence.NONE if isinstance(var, core.Literal) else levels.get(var, Dependence.NONE)
-        )
+    Between two points on one piece, the label is the same. At a kink or a jump it changes.
+    """
+    graph, results = Graph.trace(function, t)
 
-    for eqn in jaxpr.eqns:
-        results = _through(eqn, [level(var) for var in eqn.invars])
-        levels.update(zip(eqn.outvars, results, strict=True))
-    return [level(var) for var in jaxpr.outvars]
+    def observe(operation: Operation, given: list[Any]) -> list[dict[str, Array]] | None:
+        if operation.name in _ROOTS:
+            return [{"turn": jnp.asarray(given[0])}]
+        if _is_piecewise(operation):
+            piece = _PIECES[operation.name](*map(jnp.asarray, given), **operation.settings)
+            return [{"piece": piece.astype(t.dtype)}]
+        return [] if _is_known_smooth(operation) else None
 
-
-def _through(eqn: Any, inputs: list[Dependence]) -> list[Dependence]:
-    name, worst = eqn.primitive.name, max(inputs, default=Dependence.NONE)
-    inner = list(core.jaxprs_in_params(eqn.params))
-    if not worst or (name == "integer_pow" and eqn.params["y"] == 0):
-        worst = Dependence.NONE
-    elif name in _KINKS or (name == "convert_element_type" and _truncates(eqn)):
-        worst = Dependence.KINKED
-    elif inner and _function_name(eqn, inner[0]) not in _SMOOTH:
-        if name in ("jit", "pjit"):
-            return _propagate(inner[0], inputs)
-        for body in inner:  # A loop, a branch or a custom derivative: assume that all is linked.
-            worst = max(worst, *_propagate(body, [worst] * len(body.invars)))
-    return [worst] * len(eqn.outvars)
+    (values, seen), (derivatives, rates) = jax.jvp(
+        lambda t: graph.watch([t], observe), (t,), (jnp.ones_like(t),)
+    )
+    pieces = [
+        one["piece"] if "piece" in one else rate["turn"] > 0
+        for one, rate in zip(seen, rates, strict=True)
+    ]
+    flat = jnp.nan_to_num(jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, pieces)]))
+    label = flat @ np.random.default_rng(0).uniform(1, 2, flat.shape)
+    return results.unflatten(values), results.unflatten(derivatives), label
 
 
-def _truncates(eqn: Any) -> bool:
-    return eqn.invars[0].aval.dtype.kind == "f" and eqn.params["new_dtype"].kind in "iu"
+def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:
+    return graph.propagate(inputs, _through, lambda _: _Known(Dependence.NONE))
 
 
-def _function_name(eqn: Any, body: Any) -> str:
-    return eqn.params.get("name") or body.debug_info.func_name
+def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
+    name, count = operation.name, len(operation.outputs)
+    level = max((one.level for one in inputs), default=Dependence.NONE)
+    if not level or (name == "integer_pow" and operation.settings["y"] == 0):
+        return [_Known(Dependence.NONE)] * count
+    if _is_piecewise(operation) or (name in _ROOTS and inputs[0].touches):
+        level = Dependence.KINKED
+    elif operation.bodies and not _is_known_smooth(operation):
+        if name == "jit":
+            return _propagate(operation.bodies[0], inputs)
+        for body in operation.bodies:  # A loop, a branch or a custom derivative: all may be linked.
+            linked = [_Known(level, any(one.touches for one in inputs))] * body.arity
+            level = max([level, *(one.level for one in _propagate(body, linked))])
+    return [_Known(level, _touches(operation, inputs))] * count
+
+
+def _touches(operation: Operation, inputs: list[_Known]) -> bool:
+    name = operation.name
+    if name in ("cos", "integer_pow", "pow", "sin", "square"):
+        return True
+    if name in ("dot_general", "mul") and all(one.level for one in inputs):
+        return True
+    if name == "add":  # With a constant added, a square is clear of zero.
+        return all(one.touches for one in inputs)
+    return name in _KEEP_ZEROS and any(one.touches for one in inputs)
+
+
+def _is_piecewise(operation: Operation) -> bool:
+    if operation.name not in _PIECES or operation.inputs[0].dtype.kind != "f":
+        return False
+    if operation.name == "convert_element_type" and operation.outputs[0].dtype.kind not in "iu":
+        return False
+    return not _is_known_smooth(operation)
+
+
+def _is_known_smooth(operation: Operation) -> bool:
+    """Whether it is, or is a part of, a smooth function of a library."""
+    if operation.is_call and operation.bodies[0].name in _SMOOTH:
+        return True
+    for file, function in operation.callers:
+        if not file.startswith(_JAX_FOLDER):
+            return file == truncated.__file__ and function in _SMOOTH_TRUNCATIONS
+        if function in _SMOOTH:
+            return True
+    return False

@@ -8,7 +8,7 @@ ordinary arguments, and equals any other program with the same operations.
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from sm_latent._numbers import static
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 
 _CPU_OPTIONS: dict[str, Any] = {
     # The YNNPACK kernels are slow on tiny axes, and crash on some of our sums in jaxlib 0.10.
@@ -28,10 +29,14 @@ _CPU_OPTIONS: dict[str, Any] = {
     # More parts than cores only repeat the compiler's work.
     "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
 }
+_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 
 
 def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1) -> Any:
-    """`jax.jit(function)`, for calls from the host. `effort` is LLVM's optimisation level."""
+    """`jax.jit(function)`. `effort` is LLVM's optimisation level.
+
+    Only the outermost `jit` may set options, so within another trace this is `function` itself.
+    """
 
     @functools.cache
     def jitted() -> Any:
@@ -39,7 +44,24 @@ def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1)
         options = options and options | {"xla_backend_optimization_level": effort}
         return jax.jit(function, static_argnames=static.split(), compiler_options=options or None)
 
-    return functools.wraps(function)(lambda *args, **named: jitted()(*args, **named))
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        return (function if _tracing() else jitted())(*args, **named)
+
+    return call
+
+
+def _tracing() -> bool:
+    """Whether a JAX transformation is under way, even one that reaches no argument."""
+    with core.take_current_trace() as trace:
+        return type(trace).__name__ != "EvalTrace"
+
+
+def process_allgather(tree: Any) -> Any:
+    """Each process's `tree`, stacked along a new first axis."""
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(tree)
 
 
 def inlined(function: _F) -> _F:
@@ -86,6 +108,16 @@ class Program:
             results = jax.core.eval_jaxpr(self.code.jaxpr, [], *inputs)
         return jax.tree.unflatten(self.code.outputs, results)
 
+    @property
+    def cost(self) -> int:
+        """Roughly how many numbers one call computes."""
+        return sum(var.aval.size for eqn in self.code.jaxpr.eqns for var in eqn.outvars)
+
+    @property
+    def shapes(self) -> Any:
+        """The shape and type of each result."""
+        return jax.tree.unflatten(self.code.outputs, map(_shape, self.code.jaxpr.outvars))
+
     def run(self, *args: Any) -> Any:
         """The compiled result, as NumPy arrays."""
         return jax.device_get(_run(self, *args))
@@ -101,8 +133,7 @@ _run_small = compiled(lambda program, *args: program(*args), effort=0)
 
 def stage(function: Callable[..., Any], *args: Any) -> Program:
     """Trace `function` at the shapes of `args`."""
-    # The lambda is new each time, which defeats JAX's cache of traces.
-    traced, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+    traced, outputs = _trace(function, *args)
     leaves = jax.tree.leaves(args)
     evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     opened = jax.make_jaxpr(evaluate)(traced.consts, *leaves).jaxpr
@@ -116,6 +147,151 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
 def evaluate(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` as one small compiled call, which an equal function later reuses."""
     return stage(function, *args).run_small(*args)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One step of a traced function."""
+
+    _eqn: Any
+
+    @property
+    def name(self) -> str:
+        return self._eqn.primitive.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._eqn.params
+
+    @property
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
+        return list(map(_shape, self._eqn.invars))
+
+    @property
+    def outputs(self) -> list[jax.ShapeDtypeStruct]:
+        return list(map(_shape, self._eqn.outvars))
+
+    @property
+    def bodies(self) -> list["Graph"]:
+        """The functions that it calls, loops over or chooses among."""
+        found = (one for value in self.settings.values() for one in _as_tuple(value))
+        return [Graph.of(one) for one in found if hasattr(one, "eqns")]
+
+    @property
+    def is_call(self) -> bool:
+        """Whether it only passes its inputs to its one body, and returns the results."""
+        return self.name in _CALLS
+
+    @property
+    def callers(self) -> Iterator[tuple[str, str]]:
+        """The file and the name of each Python function that led to it, innermost first."""
+        traceback = self._eqn.source_info.traceback
+        for code in traceback.raw_frames()[0] if traceback else ():
+            yield code.co_filename, code.co_name
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The operations of a traced function, for analysis."""
+
+    _jaxpr: Any
+    _constants: Sequence[Any]
+
+    @classmethod
+    def of(cls, traced: Any) -> "Graph":
+        return cls(getattr(traced, "jaxpr", traced), getattr(traced, "consts", ()))
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], *args: Any) -> tuple["Graph", Any]:
+        """The graph of `function` at the shapes of `args`, and the tree of its results."""
+        traced, results = _trace(function, *args)
+        return cls.of(traced), jax.tree.structure(results)
+
+    @property
+    def name(self) -> str:
+        return self._jaxpr.debug_info.func_name
+
+    @property
+    def arity(self) -> int:
+        return len(self._jaxpr.invars)
+
+    def propagate(
+        self,
+        inputs: Sequence[_T],
+        rule: Callable[[Operation, list[_T]], Sequence[_T]],
+        constant: Callable[[Any], _T],
+    ) -> list[_T]:
+        """What is known of the results, from what is known of the inputs and of each constant."""
+        jaxpr = self._jaxpr
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        known.update(zip(jaxpr.constvars, map(constant, self._constants), strict=True))
+
+        def read(var: Any) -> _T:
+            return constant(var.val) if isinstance(var, core.Literal) else known[var]
+
+        for eqn in jaxpr.eqns:
+            results = rule(Operation(eqn), [read(var) for var in eqn.invars])
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def watch(
+        self, inputs: Sequence[Any], observe: Callable[[Operation, list[Any]], list[_T] | None]
+    ) -> tuple[list[Any], list[_T]]:
+        """The results, and all that `observe` makes of each operation's inputs.
+
+        Where it returns None, it is shown the operations within, except those of a `while`.
+        """
+        jaxpr = self._jaxpr
+        wanted = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
+        values = iter(jax.core.eval_jaxpr(jaxpr.replace(outvars=wanted), self._constants, *inputs))
+        results = [next(values) for _ in jaxpr.outvars]
+        seen: list[_T] = []
+        for eqn in jaxpr.eqns:
+            operation, given = Operation(eqn), [next(values) for _ in eqn.invars]
+            found = observe(operation, given)
+            seen += _watch_within(operation, given, observe) if found is None else found
+        return results, seen
+
+
+def _watch_within(operation: Operation, given: list[Any], observe: Any) -> list[Any]:
+    bodies = operation.bodies
+    if operation.is_call or operation.name == "cond":
+        skipped = len(given) - bodies[0].arity
+        return [one for body in bodies for one in body.watch(given[skipped:], observe)[1]]
+    if operation.name != "scan":
+        return []
+    fixed, carried = scan_layout(operation)
+
+    def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
+        results, seen = bodies[0].watch([*given[:fixed], *carry, *sliced], observe)
+        return results[:carried], seen
+
+    options = {name: operation.settings[name] for name in ("length", "reverse")}
+    return jax.lax.scan(step, given[fixed:][:carried], given[fixed + carried :], **options)[1]
+
+
+def scan_layout(scan: Operation) -> tuple[int, int]:
+    """How many inputs of a `scan` are fixed, and how many are carried. The rest are sliced."""
+    body = scan.bodies[0]._jaxpr
+
+    def unsliced(outer: list[Any], inner: list[Any]) -> int:
+        return sum(a.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    carried = unsliced(scan.outputs, body.outvars)
+    return unsliced(scan.inputs, body.invars) - carried, carried
+
+
+def _trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    # The lambda is new each time, which defeats JAX's cache of traces.
+    return jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+
+
+def _shape(var: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:

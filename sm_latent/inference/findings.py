@@ -2,29 +2,22 @@
 
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from sm_latent._analysis import Dependence, dependence
-from sm_latent._jax import stage
-from sm_latent._numbers import as_float, float_type
+from sm_latent._numbers import float_type
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.model import Params
-from sm_latent.model.joint import second_derivative
+from sm_latent.inference.discontinuities import discontinuities, kinks
 from sm_latent.objectives import Objective
 
-_GRID = 128
+__all__ = ["before_fitting", "hard_edges", "kinks"]
 
 
 def before_fitting(bound: BoundModel, objective: Objective) -> list[Finding]:
     findings = list(_lost_precision(bound))
-    if objective._needs_curvature:
-        findings += kinks(bound)
-        if not objective._noisy:
-            findings += hard_edges(bound)
+    findings += discontinuities(bound, objective)
+    if objective._needs_curvature and not objective._noisy:
+        findings += hard_edges(bound)
     return findings
 
 
@@ -61,50 +54,4 @@ def _lost_precision(bound: BoundModel) -> Iterator[Finding]:
             "precision",
             f"The offset of {bound.layout.describe(column)} is so much larger than its spread that "
             f'{float_type()} rounds the data. Use transform="standardize", or subtract it.',
-        )
-
-
-def kinks(bound: BoundModel) -> Iterator[Finding]:
-    """Sites whose slope in x jumps. The traced code names suspects, and numbers confirm them."""
-    model, state = bound.flattened, bound.discrete.states[-1] + bound.discrete.units
-
-    def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
-        return model.trace(params, x, u, jnp.ones_like(u), jnp.asarray(state))[0]
-
-    u = np.zeros(sum(np.prod(shape, dtype=int) for shape in model.continuous.values()))
-    levels = dependence(
-        terms, *as_float((bound.description.params, bound.columns.centre, u)), on=(1,)
-    )
-    suspects = [name for name, level in levels.items() if level == Dependence.KINKED]
-    if not suspects:
-        return
-
-    def worst_jump(
-        params: Params, u: Array, start: Array, end: Array
-    ) -> tuple[Array, Array, Array]:
-        """The largest change of slope that curvature does not explain, and the cell it is in."""
-        step = (end - start) / _GRID
-        points = start + jnp.arange(_GRID + 1)[:, None] * step
-
-        def along(x: Array) -> Array:
-            return sum(map(terms(params, x, u).get, suspects))  # type: ignore[arg-type,return-value]
-
-        slopes = jax.vmap(lambda x: jax.jvp(along, (x,), (step,))[1])(points)
-        bends = jax.vmap(lambda x: second_derivative(along, x, step))(points)
-        jumps = jnp.abs(jnp.diff(slopes) - (bends[1:] + bends[:-1]) / 2)
-        cell = jnp.argmax(jumps)
-        return jumps[cell] / jnp.abs(slopes).max(), points[cell], points[cell + 1]
-
-    params, x, us = bound.trials()
-    with jax.enable_x64(True):
-        ends = x, np.roll(x, 1, axis=0)
-        zoom = stage(jax.vmap(worst_jump), params, us, *ends)
-        for _ in range(4):  # A jump stays as the grid shrinks, and a sharp bend fades.
-            jumps, *ends = zoom.run_small(params, us, *ends)  # type: ignore[assignment]
-    if (jumps > 1e-5).any():
-        yield Finding(
-            "kinks",
-            f"The model has a kink in x (abs, relu, max or the like) in {suspects}. Its curvature "
-            "is invisible to automatic differentiation, so this objective is wrong. Use Denoising, "
-            "or a smooth function such as softplus.",
         )

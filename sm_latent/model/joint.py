@@ -94,7 +94,7 @@ def build_joint(
         smooth=bool(smooth and not periodic.any()),
         uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, x, on=(2,)),
         separable=len(u) > _MANY and not incomplete and _separable(program, trials),
-        cost=sum(var.aval.size for eqn in program.code.jaxpr.eqns for var in eqn.outvars),
+        cost=program.cost,
     )
 
 

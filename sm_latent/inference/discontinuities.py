@@ -1,0 +1,188 @@
+"""Kinks and jumps of the log joint, which automatic differentiation does not see.
+
+The traced code names suspects. Bisection along random lines then finds places at which an
+operation changes from one smooth piece to another, and the numbers on the two sides decide.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._analysis import Dependence, along_line, dependence
+from sm_latent._jax import stage
+from sm_latent._numbers import as_float
+from sm_latent.errors import Finding
+from sm_latent.frontends import BoundModel
+from sm_latent.model import Params
+from sm_latent.model.latents import is_half_line
+from sm_latent.objectives import Implicit, Objective
+
+_LINES = 64  # Of each kind: between two rows, from a row to far beyond the data, and in u.
+_BISECTIONS = 44
+# Distances from a place, as shares of its line. A gap is real if it is as wide at the first
+# as at the second, where that of a smooth function is a thousand times wider.
+_NEAR, _FAR = 1e-10, 1e-7
+_LEAST_GAP = 1e-4  # In log density, or in its derivative along a line.
+_ROUNDING = 1e-9  # The share of a number that a long computation in float64 may lose.
+_NEGLIGIBLE = 10.0  # A place this far below the log density at its line's ends is never visited.
+
+
+class _Lines(NamedTuple):
+    """Stacked points of the model, and steps in x and u that lead to the lines' other ends."""
+
+    params: Params
+    h: np.ndarray
+    x: np.ndarray
+    u: np.ndarray
+    dx: np.ndarray
+    du: np.ndarray
+
+
+class _Breaks(NamedTuple):
+    """The names of the sites that have each kind of discontinuity."""
+
+    kinks: list[str]
+    jumps_in_x: list[str]
+    changing_jumps_in_x: list[str]  # Those whose place or size depends on θ or a latent.
+    moving_jumps_in_z: list[str]
+
+
+def kinks(bound: BoundModel) -> Iterator[Finding]:
+    """The kinks and jumps that make Hyvärinen's objective wrong."""
+    return discontinuities(bound, Implicit())
+
+
+def discontinuities(bound: BoundModel, objective: Objective) -> Iterator[Finding]:
+    """The kinks and jumps that make `objective` wrong."""
+    found = _find(bound)
+    if found.kinks and objective._needs_curvature:
+        yield Finding(
+            "kinks",
+            f"The model has a kink in x (abs, relu, max or the like) in {found.kinks}. Its "
+            "curvature is invisible to automatic differentiation, so this objective is wrong. Use "
+            "Denoising, or a smooth function such as softplus.",
+        )
+    # Given the data's own score, the pieces on each side of a known jump are fitted rightly.
+    from_rows = objective._needs_curvature or objective._noisy
+    if sites := found.jumps_in_x if from_rows else found.changing_jumps_in_x:
+        yield Finding(
+            "jumps",
+            f"The log joint jumps in x (where, sign, floor or the like) in {sites}. A score does "
+            "not see a jump, so the estimates are wrong. Replace the step by a sigmoid, or declare "
+            "a fixed boundary with `support=`.",
+        )
+    elif found.moving_jumps_in_z:
+        yield Finding(
+            "jumps",
+            f"The log joint jumps in a latent, in {found.moving_jumps_in_z}, at a place that "
+            "depends on a parameter or on x. No gradient sees that place move, so the estimates "
+            "are wrong. Replace the step by a sigmoid or by a discrete latent, or shift the latent "
+            "so that the step stays at zero.",
+        )
+
+
+def _find(bound: BoundModel) -> _Breaks:
+    model = bound.flattened
+
+    def terms(params: Params, h: Array, x: Array, u: Array) -> dict[str, Array]:
+        return model.trace(params, x, u, jnp.ones_like(u), h)[0]
+
+    u = np.zeros(len(model.where(is_half_line)))
+    start = as_float((bound.description.params, bound.discrete.states[0], bound.columns.centre, u))
+    levels = dependence(terms, *start, on=(2, 3))
+    names = [name for name, level in levels.items() if level == Dependence.KINKED]
+    if not names:
+        return _Breaks([], [], [], [])
+
+    def probe(line: Any, t: Array) -> tuple[Array, Array, Array]:
+        def suspects(t: Array) -> Array:
+            found = terms(line.params, line.h, line.x + t * line.dx, line.u + t * line.du)
+            return jnp.stack([found[name] for name in names]).astype(t.dtype)
+
+        return along_line(suspects, t)
+
+    lines, others = _draw_lines(bound)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        program = stage(jax.vmap(probe), lines, np.zeros(3 * _LINES))
+        masks = _classify(program.run_small, lines, others)
+    return _Breaks(*([names[i] for i in np.flatnonzero(mask.any(0))] for mask in masks))
+
+
+def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
+    """Random lines, and the same lines with other values of all that is fixed along them."""
+    rng, count = np.random.default_rng(0), 3 * _LINES
+    kind = np.arange(count)[:, None] // _LINES
+    few, _, normal = bound.trials()
+    chosen = np.arange(count) % len(normal)
+    x, end = (bound.typical_rows(rng.integers(len(bound.sample), size=count)) for _ in range(2))
+
+    # The starting values may know nothing of the data, and then their kinks lie far from the rows.
+    columns, support = bound.columns, bound.columns.support
+    size = 3 * np.maximum(np.abs(columns.centre) + columns.spread, 1)
+    reach = columns.spread * (size / columns.spread) ** rng.uniform(0, 1.5, (count, 1)).clip(max=1)
+    far = x + reach * rng.normal(size=x.shape)
+    far = far.clip(x + 0.999 * (support.lower - x), x + 0.999 * (support.upper - x))
+    dx = np.select([kind == 0, kind == 1], [end - x, np.where(support.circular, end, far) - x])
+    u, du = rng.normal(size=(2, count, normal.shape[1]))
+    du *= (kind == 2) * size.max() ** rng.uniform(size=(count, 1)) * 2
+
+    plan = bound.discrete
+    h = rng.choice(plan.states, count) + plan.units * rng.integers(2, size=(count, len(plan.units)))
+    lines = _Lines(jax.tree.map(lambda leaf: leaf[chosen], few), h, x, u, dx, du)
+    return lines, lines._replace(
+        params=jax.tree.map(lambda leaf: leaf[chosen - 1], few),
+        h=np.where(kind == 2, h, np.roll(h, 1, axis=0)),
+        x=np.where(kind == 2, end, x),
+        u=np.where(kind == 2, u, np.roll(u, 1, axis=0)),
+    )
+
+
+def _classify(probe: Callable[..., Any], lines: _Lines, others: _Lines) -> list[np.ndarray]:
+    """For each field of `_Breaks`, a mask of lines × sites."""
+    place, crossed = _bisect(lambda t: probe(lines, t)[2], len(lines.x))
+
+    def around(lines: _Lines) -> Iterator[np.ndarray]:
+        sides = [probe(lines, place + step) for step in (-_NEAR, _NEAR, -_FAR, _FAR)]
+        return map(np.stack, zip(*sides, strict=True))
+
+    values, derivatives, _ = around(lines)
+    other_values, _, other_labels = around(others)
+    top = values.max(0)
+    # Densities, not their logarithms, as one side may have none.
+    jumps = _is_gap(np.exp(values - top), _LEAST_GAP + _ROUNDING * np.abs(top))
+    kinked = _is_gap(derivatives, _LEAST_GAP + _ROUNDING * np.abs(derivatives).max(0))
+    kinked &= ~jumps & np.isfinite(values).all(0)
+    moves = (other_labels[0] == other_labels[1])[:, None]
+    resized = np.abs(values[1] - values[0] - other_values[1] + other_values[0]) > _LEAST_GAP
+
+    ends = np.fmax(*(probe(lines, np.full_like(place, t))[0] for t in (0, 1)))
+    kind = np.arange(len(place))[:, None] // _LINES
+    # A place away from the rows matters only if the fit can bring it to them.
+    matters = crossed[:, None] & ((kind == 0) | (moves & (top > ends - _NEGLIGIBLE)))
+    in_x, in_z = matters & (kind < 2), matters & (kind == 2)
+    return [kinked & in_x, jumps & in_x, jumps & in_x & (moves | resized), jumps & in_z]
+
+
+def _bisect(label: Callable[[np.ndarray], np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A random place in (0, 1) at which each line's label changes, and whether there is one."""
+    rng = np.random.default_rng(0)
+    low, high = np.zeros(count), np.ones(count)
+    below, above = label(low), label(high)
+    for _ in range(_BISECTIONS):
+        middle = low + (high - low) * rng.uniform(0.45, 0.55, count)  # Never on a round number.
+        found = label(middle)
+        left, right = found != below, found != above
+        down = np.where(left == right, rng.random(count) < 0.5, left)
+        low, below = np.where(down, low, middle), np.where(down, below, found)
+        high, above = np.where(down, middle, high), np.where(down, found, above)
+    return low, below != above
+
+
+def _is_gap(sides: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """From values at ∓`_NEAR` and ∓`_FAR`, whether the two sides fail to meet."""
+    near, far = np.abs(sides[1] - sides[0]), np.abs(sides[3] - sides[2])
+    return (near > least) & (near > far / 2)
