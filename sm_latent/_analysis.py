@@ -15,11 +15,12 @@ from sm_latent._jax import Graph, Operation
 
 
 class Dependence(IntEnum):
-    """How a result depends on an input. `KINKED` means that it may be, not that it is."""
+    """How a result depends on an input. The last two mean that it may, not that it does."""
 
     NONE = 0
     SMOOTH = 1
     KINKED = 2
+    JUMPING = 3
 
 
 def _each(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -42,6 +43,10 @@ _PIECES: dict[str, Callable[..., Any]] = {
     "rem": lambda a, b, **_: jnp.trunc(a / b),
     "round": lambda a, **_: jnp.round(a),
 }
+_CONTINUOUS = {
+    "abs", "clamp", "cummax", "cummin", "max", "min", "reduce_max", "reduce_min",
+    "reduce_window_max", "reduce_window_min", "sort",
+}  # fmt: skip
 # These have a kink where their argument touches the end of their domain, and turns back.
 _ROOTS = {"acos", "asin", "cbrt", "pow", "sqrt"}
 # These leave a zero as a zero.
@@ -115,8 +120,15 @@ def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
     level = max((one.level for one in inputs), default=Dependence.NONE)
     if not level or (name == "integer_pow" and operation.settings["y"] == 0):
         return [_Known(Dependence.NONE)] * count
-    if _is_piecewise(operation) or (name in _ROOTS and inputs[0].touches):
-        level = Dependence.KINKED
+    if _is_piecewise(operation):
+        continuous = name in _CONTINUOUS and count == 1  # Sorting by another key is not.
+        level = max(level, Dependence.KINKED if continuous else Dependence.JUMPING)
+    elif name in _ROOTS and inputs[0].touches:
+        level = max(level, Dependence.KINKED)
+    elif (name in ("eq", "ne") and level > Dependence.SMOOTH) or (
+        name == "div" and inputs[1].level > Dependence.SMOOTH
+    ):
+        level = Dependence.JUMPING  # As in the derivatives of max(a, b) and of √v².
     elif operation.bodies and not _is_known_smooth(operation):
         if name == "jit":
             return _propagate(operation.bodies[0], inputs)

@@ -94,7 +94,7 @@ def _find(bound: BoundModel) -> _Breaks:
     u = np.zeros(len(model.where(is_half_line)))
     start = as_float((bound.description.params, bound.discrete.states[0], bound.columns.centre, u))
     levels = dependence(terms, *start, on=(2, 3))
-    names = [name for name, level in levels.items() if level == Dependence.KINKED]
+    names = [name for name, level in levels.items() if level >= Dependence.KINKED]
     if not names:
         return _Breaks([], [], [], [])
 

@@ -8,6 +8,7 @@ import pytest
 from jax.scipy.special import logsumexp
 
 import sm_latent as sml
+from sm_latent._analysis import Dependence, dependence
 from sm_latent.data import read_table
 from sm_latent.frontends import bind
 from sm_latent.inference.discontinuities import discontinuities
@@ -109,3 +110,11 @@ def truncated(base, **ends):
 def test_a_joint_knows_whether_it_is_smooth(term, smooth):
     with dist.distribution.validation_enabled(False):
         assert bound_to(term).joint().smooth == smooth
+
+
+@pytest.mark.parametrize(
+    "function", [jnp.abs, jax.nn.relu, lambda v: jnp.maximum(v, 1), lambda v: jnp.sqrt(v**2)]
+)
+def test_the_derivative_of_a_kink_is_a_jump(function):
+    assert dependence(function, 1.0, on=(0,)) == Dependence.KINKED
+    assert dependence(jax.grad(function), 1.0, on=(0,)) == Dependence.JUMPING
