@@ -1,9 +1,22 @@
 """Checked input: tables, their supports, and the units in which a model sees them."""
 
 from sm_latent.data.columns import Columns
+from sm_latent.data.covariates import Covariates
+from sm_latent.data.reading import parse_table, read_covariates, read_table
 from sm_latent.data.row import Row
 from sm_latent.data.support import Support
-from sm_latent.data.table import Layout, Table, read_table
+from sm_latent.data.table import Layout, Table
 from sm_latent.data.units import Units
 
-__all__ = ["Columns", "Layout", "Row", "Support", "Table", "Units", "read_table"]
+__all__ = [
+    "Columns",
+    "Covariates",
+    "Layout",
+    "Row",
+    "Support",
+    "Table",
+    "Units",
+    "parse_table",
+    "read_covariates",
+    "read_table",
+]

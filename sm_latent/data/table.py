@@ -1,13 +1,14 @@
-"""Arrays and data frames as checked rows of numbers."""
+"""Checked rows of numbers, and what their columns are."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sm_latent.data.covariates import Covariates
 from sm_latent.errors import DataError
 
 _CHUNK_CELLS = 1 << 20
@@ -16,10 +17,23 @@ _SAMPLE_ROWS, _SAMPLE_CELLS = 50_000, 5_000_000
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of one row, and the columns' labels if the data had any."""
+    """The shape of a row's modelled columns, and their labels if the data had any.
+
+    If other columns are `given` as covariates or `ignored`, `header` has the keys of all of them
+    in the table's order. A column's key is its label or, in an array, its position.
+    """
 
     shape: tuple[int, ...]
     labels: tuple[Hashable, ...] | None = None
+    given: Covariates = field(default_factory=Covariates)
+    ignored: tuple[Hashable, ...] = ()
+    header: tuple[Hashable, ...] = ()
+
+    @property
+    def keys(self) -> Sequence[Hashable]:
+        """The key of each modelled column."""
+        aside = {*self.given.keys, *self.ignored}
+        return self.labels or [key for key in self.header or range(self.width) if key not in aside]
 
     @property
     def width(self) -> int:
@@ -30,15 +44,22 @@ class Layout:
         """A name to show for each column."""
         if self.labels is not None:
             return [str(label) for label in self.labels]
+        if self.header:
+            return [f"x[{key}]" for key in self.keys]
         return [f"x{list(index)}" if index else "x" for index in np.ndindex(self.shape)]
 
     def describe(self, column: int | np.integer) -> str:
         """A column as error messages refer to it."""
-        return f"column {self.labels[column]!r}" if self.labels else f"column {column}"
+        return f"column {self.keys[int(column)]!r}"
 
     def select(self, keys: Mapping[Hashable, Any], default: Any, argument: str) -> list[Any]:
         """One value for each column, from a dict keyed by label, or by position if unlabelled."""
-        known = self.labels or range(self.width)
+        known = self.keys
+        if covariates := [key for key in keys if key in self.given.keys]:
+            raise DataError(
+                f"`{argument}` names the covariates {covariates}, and applies only to modelled "
+                "columns. A model gets its covariates as they are in the table."
+            )
         if unknown := [key for key in keys if key not in known]:
             raise DataError(f"`{argument}` names {unknown}, but the columns are {list(known)}.")
         return [keys.get(key, default) for key in known]
@@ -46,13 +67,18 @@ class Layout:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of numbers, read a few at a time so that `values` may be larger than memory."""
+    """Rows of numbers, read a few at a time so that `values` may be larger than memory.
 
-    values: np.ndarray
+    `values` has the modelled columns, and `given` has the covariates if there are any. Each is an
+    array, or gives one when it is indexed by rows.
+    """
+
+    values: Any
     layout: Layout
     index: pd.Index
     kept: np.ndarray | None = None  # The positions in `values` that count, if not all do.
     incomplete: bool = False
+    given: Any = None
 
     def __len__(self) -> int:
         return len(self.values if self.kept is None else self.kept)
@@ -62,26 +88,41 @@ class Table:
         chosen = self.values[positions if self.kept is None else self.kept[positions]]
         return np.array(chosen, np.float64, order="C").reshape(-1, self.layout.width)
 
+    def covariates(self, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The covariates of the chosen rows, with levels as codes. There may be no columns."""
+        given = np.empty((len(self.values), 0)) if self.given is None else self.given
+        chosen = given[positions if self.kept is None else self.kept[positions]]
+        return np.array(chosen, np.float64, order="C", ndmin=2)
+
     @property
     def row_labels(self) -> pd.Index:
         return self.index if self.kept is None else self.index[self.kept]
 
     def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         """All rows, as pairs of a first position and a block."""
-        size = max(_CHUNK_CELLS // self.layout.width, 1)
+        size = max(_CHUNK_CELLS // (len(self.layout.header) or self.layout.width), 1)
         for start in range(0, len(self), size):
             yield start, self.rows(slice(start, start + size))
+
+    def covariate_chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The same for the covariates, if there are any."""
+        if self.layout.given:
+            size = max(_CHUNK_CELLS // len(self.layout.header), 1)
+            for start in range(0, len(self), size):
+                yield start, self.covariates(slice(start, start + size))
 
     def take(self, positions: np.ndarray) -> "Table":
         return replace(self, kept=positions if self.kept is None else self.kept[positions])
 
     def sample(self, share: float = 1.0) -> "Table":
         """A copy in memory of all rows or, of a large table, of a fixed random subset."""
-        limit = math.ceil(share * min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // self.layout.width, 1000)))
+        width = self.layout.width + len(self.layout.given)
+        limit = math.ceil(share * min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // width, 1000)))
         table = self
         if len(self) > limit:
             table = self.take(np.sort(np.random.default_rng(0).choice(len(self), limit, False)))
-        return Table(table.rows(), self.layout, table.row_labels, incomplete=self.incomplete)
+        given = table.covariates() if self.layout.given else None
+        return replace(self, values=table.rows(), index=table.row_labels, kept=None, given=given)
 
     def refuse(self, start: int, rows: np.ndarray, bad: np.ndarray, complaint: str) -> None:
         """Raise a `DataError` for the first cell of a chunk that `bad` marks, if there is one."""
@@ -93,8 +134,19 @@ class Table:
                 + complaint
             )
 
+    def refuse_covariate(self, start: int, c: np.ndarray, bad: np.ndarray, complaint: str) -> None:
+        """The same for a chunk of covariates."""
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            label, key = self.row_labels[start + row], self.layout.given.keys[column]
+            raise DataError(f"Row {label}, covariate {key!r} holds {c[row, column]:g}, {complaint}")
+
     def checked(self, missing: bool) -> "Table":
         """The table, once its values are known to be finite or, with `missing`, NaN."""
+        for start, c in self.covariate_chunks():
+            advice = "a missing value. Covariates have no model to fill them: drop such rows."
+            self.refuse_covariate(start, c, np.isnan(c), advice)
+            self.refuse_covariate(start, c, np.isinf(c), "which is not finite. Drop the row.")
         incomplete = False
         for start, rows in self.chunks():
             self.refuse(
@@ -128,88 +180,18 @@ class Table:
                 f"The data's {self.layout.describe(column)} is constant at {low[column]:g}, "
                 "so it has no density. Leave it out."
             )
-        return self if kept.all() else self.take(np.flatnonzero(kept))
+        table = self if kept.all() else self.take(np.flatnonzero(kept))
+        return table._with_unseen_levels(gather)
 
-
-def read_table(data: Any, like: Layout | None = None, *, missing: bool = False) -> Table:
-    """Check `data`, and put its columns in the order of `like`. `missing` allows NaN."""
-    return parse_table(data, like).checked(missing)
-
-
-def parse_table(data: Any, like: Layout | None) -> Table:
-    """A table of the right shape, whose rows have not yet been read."""
-    if isinstance(data, Mapping):
-        data = pd.DataFrame(data)
-    if isinstance(data, pd.Series):
-        named = None if data.name is None else (data.name,)
-        table = replace(_from_frame(data.to_frame(), None), layout=Layout((), named))
-    elif isinstance(data, pd.DataFrame):
-        table = _from_frame(data, like)
-    else:
-        table = _from_array(data, like)
-    if len(table) == 0 or table.layout.width == 0:
-        raise DataError(f"The data have no {'columns' if len(table) else 'rows'}.")
-    if like is not None:
-        if (
-            table.layout.shape not in (like.shape, (like.width,))
-            and table.layout.width * like.width > 1
-        ):
-            raise DataError(
-                f"The data have the wrong width: rows of shape {table.layout.shape}, where the "
-                f"model's columns have shape {like.shape}."
-            )
-        table = replace(table, layout=like)
-    return table
-
-
-def _from_frame(frame: pd.DataFrame, like: Layout | None) -> Table:
-    if frame.columns.has_duplicates:
-        twice = frame.columns[frame.columns.duplicated()][0]
-        raise DataError(f"More than one column is called {twice!r}. Give each its own name.")
-    if like is not None and like.labels is not None:
-        if absent := [label for label in like.labels if label not in frame.columns]:
-            raise DataError(f"The data lack the columns {absent}. They have {list(frame.columns)}.")
-        frame = frame[list(like.labels)]
-    values = np.empty(frame.shape)
-    for position, (label, column) in enumerate(frame.items()):
-        values[:, position] = _numbers(label, column)
-    return Table(values, Layout(frame.shape[1:], tuple(frame.columns.tolist())), frame.index)
-
-
-def _numbers(label: Hashable, column: pd.Series) -> np.ndarray:
-    if str(label).startswith("Unnamed: "):
-        raise DataError(
-            f"Column {label!r} has no header, so it is probably a saved index or a trailing "
-            "separator. Drop it, read the file with index_col=0, or give it a name."
-        )
-    if column.dtype.kind not in "biuf":
-        present = column.dropna().astype(object)
-        unreadable = present[pd.to_numeric(present.astype(str), errors="coerce").isna()]
-        text = present[[isinstance(value, str | bytes) for value in present]]
-        for row, value in [*unreadable.head(1).items(), *text.head(1).items()]:
-            raise DataError(
-                f"Column {label!r} holds {value!r} in row {row}, which is not a number. Leave the "
-                "column out or convert it: see `sep`, `decimal`, `thousands` and `na_values` in "
-                "pandas.read_csv."
-            )
-        column = pd.to_numeric(column.astype(object))
-    return column.to_numpy(np.float64, na_value=np.nan)
-
-
-def _from_array(data: Any, like: Layout | None) -> Table:
-    if np.ma.isMaskedArray(data):
-        data = np.ma.filled(data.astype(np.float64), np.nan)
-    try:
-        values = np.asarray(data)
-    except ValueError as error:
-        raise DataError(f"The data's rows differ in length: {error}") from error
-    if values.dtype.names:
-        return _from_frame(pd.DataFrame(values), like)
-    if values.ndim == 0:
-        raise DataError(f"The data must be an array or a DataFrame of rows, not {data!r}.")
-    if like is not None and like.width > 1 and values.shape == like.shape:
-        values = values[None]
-    layout = Layout(values.shape[1:])
-    if values.dtype.kind not in "biuf" and values.size:
-        values = _from_frame(pd.DataFrame(values.reshape(len(values), -1)), None).values
-    return Table(values, layout, pd.RangeIndex(len(values)))
+    def _with_unseen_levels(self, gather: Callable[[Any], list[Any]]) -> "Table":
+        """The table, with a layout that refuses the levels which none of its rows has."""
+        columns = list(self.layout.given.columns)
+        seen = {i: np.zeros(len(one.levels), int) for i, one in enumerate(columns) if one.levels}
+        for _, c in self.covariate_chunks() if seen else ():
+            for i, marks in seen.items():
+                marks[c[:, i].astype(int)] = 1
+        for i, marks in seen.items():
+            pairs = zip(columns[i].levels or (), np.sum(gather(marks), axis=0), strict=True)
+            columns[i] = replace(columns[i], unseen=tuple(level for level, n in pairs if not n))
+        given = replace(self.layout.given, columns=tuple(columns))
+        return replace(self, layout=replace(self.layout, given=given))

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_latent.data import Layout, Table
-from sm_latent.data.table import parse_table
+from sm_latent.data import Layout, Table, parse_table
 from sm_latent.errors import DataError
 from sm_latent.estimating.devices import Devices
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._analysis import dependence
 from sm_latent._numbers import as_float, float_type
-from sm_latent.data import Columns, Layout, Row, Support, Table, Units, read_table
+from sm_latent.data import Columns, Layout, Row, Support, Table, Units, read_covariates, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError
+from sm_latent.frontends.indices import IndexCheck
 from sm_latent.frontends.model import Model, as_model
+from sm_latent.frontends.tracing import flatten_model
 from sm_latent.model import Description, Joint, Params, Space, build_joint
 from sm_latent.model.discrete import DiscreteSum, plan_sum
 from sm_latent.model.joint import fill
@@ -66,17 +67,18 @@ class BoundModel:
         theta = self.space.free(self.description.params | floors) if floors else 0.0
         return np.where(np.isin(self.space.owners, list(floors)), theta, -np.inf)
 
-    def trials(self, count: int = 12) -> tuple[Params, np.ndarray, np.ndarray]:
-        """Stacked random values of (params, x, u), at which nothing vanishes by coincidence."""
+    def trials(self, count: int = 12) -> tuple[Params, np.ndarray, np.ndarray, np.ndarray]:
+        """Stacked random values of (params, x, c, u), at which nothing vanishes by coincidence."""
         rng = np.random.default_rng(0)
         start = self.space.free(self.description.params)
         params = [
             self.space.params(start + 0.5 * rng.normal(size=start.shape)) for _ in range(count)
         ]
-        x = self.typical_rows(rng.integers(len(self.sample), size=count))
+        positions = rng.integers(len(self.sample), size=count)
+        x, c = self.typical_rows(positions), self.sample.covariates(positions)
         x[::2] += ~self.columns.support.bounded * rng.normal(size=x[::2].shape)
         u = rng.normal(size=(count, len(self.flattened.where(is_half_line))))
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *params), x, u
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *params), x, c, u
 
     def typical_rows(self, positions: np.ndarray) -> np.ndarray:
         """Encoded rows of the sample, with column means in their holes."""
@@ -89,8 +91,19 @@ class BoundModel:
         self.check(table)
         return table
 
+    def read_covariates(self, data: Any) -> Table:
+        """The checked covariates of new data, which need have no other columns. x is all NaN."""
+        table = read_covariates(data, self.layout)
+        self._indices.check(table)
+        return table
+
+    @cached_property
+    def _indices(self) -> IndexCheck:
+        return IndexCheck(self.flattened, self.columns.centre)
+
     def check(self, table: Table) -> None:
-        """Refuse rows that lie outside the support."""
+        """Refuse rows that lie outside the support, or whose covariates the model cannot take."""
+        self._indices.check(table)
         support = self.columns.support
         if not (support.bounded | support.circular | self.units.logged).any():
             return
@@ -113,8 +126,7 @@ class BoundModel:
 
     def rows(self, table: Table, positions: np.ndarray | slice = slice(None)) -> Row:
         """The chosen rows of a checked table, as the joint takes them."""
-        x = self.encode(table.rows(positions))
-        return Row(x, x[:, :0])
+        return Row(self.encode(table.rows(positions)), as_float(table.covariates(positions)))
 
     def restore(self, given: Mapping[str, Any] | None, argument: str = "params") -> Params:
         """The model's own parameters, from some or all of them in the user's form."""
@@ -128,18 +140,17 @@ class BoundModel:
         return {name: exported[name] for name in self.description.params}
 
     def draw(
-        self, key: Array, params: Params, x: Array, u: Array, bend: Array
+        self, key: Array, params: Params, x: Array, u: Array, bend: Array, c: Any = None
     ) -> tuple[Array, dict[str, Array]]:
         """The completed row and the latents that one u stands for, with discrete ones drawn."""
-        size = len(self.flattened.where(is_half_line))
+        model = self.flattened.given(c)
+        size = len(model.where(is_half_line))
         if len(u) > size:
             x, u, bend = fill(self.columns, x, u[size:])[0], u[:size], bend[:size]
         h = jnp.zeros(0, x.dtype)
         if self.flattened.discrete:
-            h = self.discrete.draw(key, lambda h: self.flattened(params, x, u, bend, h))
-        return x, self.description.export_latents(
-            params, self.flattened.trace(params, x, u, bend, h)[1]
-        )
+            h = self.discrete.draw(key, lambda h: model(params, x, u, bend, h))
+        return x, self.description.export_latents(params, model.trace(params, x, u, bend, h)[1])
 
 
 def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
@@ -148,7 +159,7 @@ def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
     names = transform_names(transform, layout)
     units = Units.learn(names, sample)
     rows = units.encode(sample.rows())
-    flattened = _flatten(model, rows, layout)
+    flattened = flatten_model(model, rows, sample)
     description = flattened.description
     if not jax.tree.leaves(description.params):
         raise ModelError("The model has no parameters. Declare them with `numpyro.param`.")
@@ -170,50 +181,3 @@ def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
         raise DataError(f'The data are too large for {float_type()}. Use transform="standardize".')
     space = Space.of(description.params, description.constraints)
     return BoundModel(model, sample, names, units, columns, space, flattened)
-
-
-def _flatten(model: Model, rows: np.ndarray, layout: Layout) -> Flattened:
-    """Trace the model. One column may reach it as a scalar or a vector, whichever it expects."""
-    shapes = [layout.shape]
-    if layout.width == 1:
-        shapes.append((1,) if layout.shape == () else ())
-    errors: list[Exception] = []
-    for shape in shapes:
-        try:
-            description = model._describe(rows, replace(layout, shape=shape))
-            binary_types = (float, int) if Flattened(description).discrete else (float,)
-            for binary_type in binary_types:
-                flattened = Flattened(description, binary_type)
-                try:
-                    _trace(flattened, layout.width)
-                    return flattened
-                except (TypeError, IndexError) as error:  # Such as a float used as an index.
-                    errors.append(error)
-        except (TypeError, ValueError, IndexError, KeyError, AssertionError) as error:
-            errors.append(error)
-    raise _explain(errors[0], layout) from errors[0].__cause__ or errors[0]
-
-
-def _trace(model: Flattened, width: int) -> None:
-    u = np.ones(len(model.where(is_half_line)))
-    h = np.zeros(sum(latent.size for latent in model.discrete.values()))
-    args = as_float((model.description.params, np.zeros(width), u, u, h))
-    levels = dependence(lambda *args: model.trace(*args)[0], *args, on=(1,))
-    if not any(levels.values()):
-        raise ModelError(
-            f"The model never uses x: its sites are {list(levels)}. Pass `obs=x` to a sample site, "
-            "or use x in a `numpyro.factor`."
-        )
-
-
-def _explain(error: Exception, layout: Layout) -> Exception:
-    if isinstance(error, ModelError | DataError):
-        return type(error)(*error.args)
-    if any(word in str(error) for word in ("shapes", "reshape", "dimension", "to unpack")):
-        return DataError(
-            f"The model does not fit rows of shape {layout.shape}. Check that the data have the "
-            f"width that it expects ({layout.width} columns were given). JAX said: {error}"
-        )
-    return ModelError(
-        f"The model cannot be traced by JAX on one row. {type(error).__name__}: {error}"
-    )

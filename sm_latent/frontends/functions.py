@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from sm_latent.data import Covariates
 from sm_latent.errors import ModelError
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import LatentValue
@@ -13,15 +14,17 @@ from sm_latent.model.parameters import in_double
 
 
 def describe_log_joint(
-    fn: Callable[[Params, Array, dict[str, Array]], Array],
+    fn: Callable[..., Array],
     params: Params,
     shape: tuple[int, ...],
     *,
     latents: Mapping[str, Latent] | None = None,
     constraints: Mapping[str, Any] | None = None,
     support: Any = None,
+    given: Covariates | None = None,
 ) -> Description:
-    """The description of `fn(params, x, z)`, for rows of `shape`."""
+    """The description of `fn(params, x, z)`, for rows of `shape`, with any covariates after z."""
+    covariates = given or Covariates()
     declared, constraints = dict(latents or {}), dict(constraints or {})
     if not isinstance(params, Mapping):
         raise ModelError(
@@ -32,25 +35,30 @@ def describe_log_joint(
     if wrong := [name for name, one in declared.items() if not isinstance(one, Latent)]:
         raise ModelError(f"The latents {wrong} must each be a Latent(shape, support).")
 
-    def terms(params: Params, x: Array, latent: LatentValue) -> dict[str, Array]:
+    def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
         z = {name: latent(name, one.support) for name, one in declared.items()}
-        value = jnp.asarray(fn(params, x.reshape(shape), z))
+        more, named = covariates.unpack(c)
+        value = jnp.asarray(fn(params, x.reshape(shape), z, *more, **named))
         if value.size != 1:
             raise ModelError(f"The log joint must be one number a row, not of shape {value.shape}.")
         return {"log joint": value.reshape(())}
 
-    return Description(terms, in_double(dict(params)), declared, constraints, support)
+    return Description(terms, in_double(dict(params)), declared, constraints, support, covariates)
 
 
 def statistics_log_joint(
-    statistics: Callable[[Array, dict[str, Array]], Array],
+    statistics: Callable[..., Array],
     natural: Callable[[Params], Array],
     params: Params,
     x: Array,
     z: dict[str, Array],
+    /,
+    *more: Array,
+    **named: Array,
 ) -> Array:
-    """θ · S(x, z)."""
-    theta, values = jnp.asarray(natural(params)).ravel(), jnp.asarray(statistics(x, z)).ravel()
+    """θ · S(x, z, c)."""
+    theta = jnp.asarray(natural(params)).ravel()
+    values = jnp.asarray(statistics(x, z, *more, **named)).ravel()
     if theta.size != values.size:
         raise ModelError(f"`theta` has {theta.size} entries, and `statistics` gives {values.size}.")
     return (theta * values).sum()

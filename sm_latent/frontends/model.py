@@ -44,7 +44,7 @@ class Model:
 
     @staticmethod
     def from_statistics(
-        statistics: Callable[[Array, dict[str, Array]], Array],
+        statistics: Callable[..., Array],
         theta: Any,
         *,
         latents: Mapping[str, Latent] | None = None,
@@ -67,7 +67,7 @@ class Model:
 
     @staticmethod
     def from_log_joint(
-        fn: Callable[[Params, Array, dict[str, Array]], Array],
+        fn: Callable[..., Array],
         params: Params,
         *,
         latents: Mapping[str, Latent] | None = None,
@@ -85,7 +85,11 @@ class Model:
             "constraints": constraints,
             "support": support,
         }
-        return Model(lambda _, layout: describe_log_joint(fn, params, layout.shape, **options))
+        return Model(
+            lambda _, layout: describe_log_joint(
+                fn, params, layout.shape, given=layout.given, **options
+            )
+        )
 
 
 def as_model(model: Any) -> Model:

@@ -19,6 +19,7 @@ from sm_latent._numbers import as_float
 from sm_latent.data import Layout, Support
 from sm_latent.data.support import bounds, is_real
 from sm_latent.errors import ModelError
+from sm_latent.frontends.arguments import with_covariates
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import LatentValue
 from sm_latent.model.parameters import in_double
@@ -35,7 +36,7 @@ class _Run(Messenger):
         self.row_count, self.plate_size = 1, None
         self.latents: dict[str, Latent] = {}
 
-    def sites(self, model: Callable[..., Any], rows: Array) -> dict[str, Site]:
+    def sites(self, model: Callable[..., Any], rows: Array, c: Array) -> dict[str, Site]:
         self.row_count = len(rows)
         # The key serves only to draw starting values: each latent gets its value from this handler.
         with (
@@ -44,7 +45,7 @@ class _Run(Messenger):
             handlers.seed(rng_seed=0),
             self,
         ):
-            model(rows if self.plate else rows[0])
+            model(*((rows, c) if self.plate else (rows[0], c[0])))
         if self.plate and self.plate_size is None:
             plates = [name for name, site in sites.items() if site["type"] == "plate"]
             raise ModelError(f"The model has no plate {self.plate!r}. Its plates are {plates}.")
@@ -118,11 +119,13 @@ def describe_numpyro(
     model: Callable[..., Any], plate: str | None, support: Any, layout: Layout
 ) -> Description:
     """The description of a NumPyro model, found by tracing it."""
+    model = with_covariates(model, layout.given)
+    ones = jnp.ones((2, len(layout.given))).at[1].set(0.4)
     run = _Run(plate, None, lambda name, support: _feasible(run.latents[name], support, 0.0))
     names: dict[str, list[str]] = {}
 
     def survey(x: Array) -> dict[str, dict[str, Any]]:
-        sites = run.sites(model, x.reshape(1, *layout.shape))
+        sites = run.sites(model, x.reshape(1, *layout.shape), ones[:1])
         params = {name: site for name, site in sites.items() if site["type"] == "param"}
         names["params"] = list(params)
         return {
@@ -141,7 +144,8 @@ def describe_numpyro(
 
     def run_at(params: Params, rows: Array, level: Array) -> tuple[_Run, dict[str, Site]]:
         run = _Run(plate, params, lambda name, support: _feasible(latents[name], support, level))
-        return run, run.sites(model, rows.reshape(-1, *layout.shape))
+        rows = rows.reshape(-1, *layout.shape)
+        return run, run.sites(model, rows, ones[: len(rows)])
 
     observed = _check_sites(lambda *args: run_at(*args)[1], as_float(params), probe)
     if plate:
@@ -150,11 +154,11 @@ def describe_numpyro(
         pairs = {name: (found["observed"][name], mirrored["observed"][name]) for name in observed}
         support = _read_support(pairs, probe)
 
-    def terms(params: Params, x: Array, latent: LatentValue) -> dict[str, Array]:
+    def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
         run = _Run(plate, params, latent)
-        return run.terms(run.sites(model, x.reshape(1, *layout.shape)))
+        return run.terms(run.sites(model, x.reshape(1, *layout.shape), c[None]))
 
-    return Description(terms, params, latents, found["constraints"], support)
+    return Description(terms, params, latents, found["constraints"], support, layout.given)
 
 
 def _feasible(latent: Latent, support: Any, level: Array | float) -> Array:

@@ -68,26 +68,25 @@ def kinks(bound: BoundModel) -> Iterator[Finding]:
     """Sites whose slope in x jumps. The traced code names suspects, and numbers confirm them."""
     model, state = bound.flattened, bound.discrete.states[-1] + bound.discrete.units
 
-    def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
-        return model.trace(params, x, u, jnp.ones_like(u), jnp.asarray(state))[0]
+    def terms(params: Params, x: Array, u: Array, c: Array) -> dict[str, Array]:
+        return model.given(c).trace(params, x, u, jnp.ones_like(u), jnp.asarray(state))[0]
 
     u = np.zeros(sum(np.prod(shape, dtype=int) for shape in model.continuous.values()))
-    levels = dependence(
-        terms, *as_float((bound.description.params, bound.columns.centre, u)), on=(1,)
-    )
+    point = bound.description.params, bound.columns.centre, u, bound.sample.covariates(slice(1))[0]
+    levels = dependence(terms, *as_float(point), on=(1,))
     suspects = [name for name, level in levels.items() if level == Dependence.KINKED]
     if not suspects:
         return
 
     def worst_jump(
-        params: Params, u: Array, start: Array, end: Array
+        params: Params, u: Array, c: Array, start: Array, end: Array
     ) -> tuple[Array, Array, Array]:
         """The largest change of slope that curvature does not explain, and the cell it is in."""
         step = (end - start) / _GRID
         points = start + jnp.arange(_GRID + 1)[:, None] * step
 
         def along(x: Array) -> Array:
-            return sum(map(terms(params, x, u).get, suspects))  # type: ignore[arg-type,return-value]
+            return sum(map(terms(params, x, u, c).get, suspects))  # type: ignore[arg-type,return-value]
 
         slopes = jax.vmap(lambda x: jax.jvp(along, (x,), (step,))[1])(points)
         bends = jax.vmap(lambda x: second_derivative(along, x, step))(points)
@@ -95,12 +94,12 @@ def kinks(bound: BoundModel) -> Iterator[Finding]:
         cell = jnp.argmax(jumps)
         return jumps[cell] / jnp.abs(slopes).max(), points[cell], points[cell + 1]
 
-    params, x, us = bound.trials()
+    params, x, cs, us = bound.trials()
     with jax.enable_x64(True):
         ends = x, np.roll(x, 1, axis=0)
-        zoom = stage(jax.vmap(worst_jump), params, us, *ends)
+        zoom = stage(jax.vmap(worst_jump), params, us, cs, *ends)
         for _ in range(4):  # A jump stays as the grid shrinks, and a sharp bend fades.
-            jumps, *ends = zoom.run_small(params, us, *ends)  # type: ignore[assignment]
+            jumps, *ends = zoom.run_small(params, us, cs, *ends)  # type: ignore[assignment]
     if (jumps > 1e-5).any():
         yield Finding(
             "kinks",

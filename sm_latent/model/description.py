@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.distributions import constraints as _constraints
 from numpyro.distributions.constraints import Constraint
 
+from sm_latent.data import Covariates
 from sm_latent.errors import ModelError
 
 Params = dict[str, Any]
@@ -49,18 +50,21 @@ def _unchanged(params: Params) -> Params:
 
 @dataclass(frozen=True)
 class Description:
-    """`terms(params, x, latent)` gives named scalars whose sum is log p̃(x, z), for a flat row x.
+    """`terms(params, x, latent, c)` gives named scalars whose sum is log p̃(x, z | c).
+
+    x and c are a row's modelled columns and its `covariates`, both flat.
 
     A family may work in coordinates of its own, so that its fit does not depend on the table's
     units. It then sees x - `origin`, and `export` and `restore` convert its parameters to those
     that users see and back. Both must keep the names, and accept NumPy and JAX arrays alike.
     """
 
-    terms: Callable[[Params, Array, LatentValue], dict[str, Array]]
+    terms: Callable[[Params, Array, LatentValue, Array], dict[str, Array]]
     params: Params
     latents: Mapping[str, Latent] = field(default_factory=dict)
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
     support: Any = None
+    covariates: Covariates = field(default_factory=Covariates)
     origin: np.ndarray | float = 0.0
     export: Callable[[Params], Params] = _unchanged
     restore: Callable[[Params], Params] = _unchanged

@@ -23,7 +23,8 @@ from sm_latent.model.latents import Flattened, is_binary, softplus
 
 MAX_STATES = 4096
 LogWeight = Callable[[Array], Array]
-Trials = Callable[[], tuple[Params, np.ndarray, np.ndarray]]  # Stacked random (params, x, u).
+# Stacked random (params, x, c, u).
+Trials = Callable[[], tuple[Params, np.ndarray, np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def _is_exact(
     ranges: list[range],
     params: Params,
     x: np.ndarray,
+    c: np.ndarray,
     u: np.ndarray,
 ) -> bool:
     """Whether the units' gains predict ℓ at random states, to double precision."""
@@ -126,15 +128,15 @@ def _is_exact(
     ).T
     states[0, plan.units] = 1
 
-    def error(params: Params, x: Array, u: Array, h: Array) -> Array:
+    def error(params: Params, x: Array, c: Array, u: Array, h: Array) -> Array:
         def log_weight(h: Array) -> Array:
-            return model(params, x, u, jnp.ones_like(u), h)
+            return model.given(c)(params, x, u, jnp.ones_like(u), h)
 
         off, gains = plan._gains(log_weight, h * ~plan.units)
         size = 1 + jnp.abs(off) + jnp.abs(gains).sum()
         return jnp.abs(log_weight(h) - off - (gains * h * plan.units).sum()) / size
 
     with jax.enable_x64(True):
-        errors = evaluate(jax.vmap(error), params, x, u, states)
+        errors = evaluate(jax.vmap(error), params, x, c, u, states)
     finite = np.isfinite(errors)
     return bool(finite.mean() >= 0.5 and errors[finite].max() < 1e-9)

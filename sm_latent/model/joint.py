@@ -16,7 +16,7 @@ from sm_latent.data import Columns
 from sm_latent.data.support import is_circular
 from sm_latent.model.description import Params
 from sm_latent.model.discrete import DiscreteSum, Trials
-from sm_latent.model.latents import Flattened, is_half_line
+from sm_latent.model.latents import Flattened, is_half_line, row_covariates
 
 _MANY = 48  # With more latents, a row's frame is diagonal if they are independent given x,
 _TOO_MANY = 96  # and with more still it always is.
@@ -30,7 +30,8 @@ class Joint:
     u holds the unconstrained continuous latents; discrete ones are already summed out. In a joint
     for incomplete rows, u ends with one more entry for each column, which stands for that column
     wherever x is NaN. The integral is then the density of the observed entries, so a row of NaN
-    gives the normaliser, and its posterior is the model itself.
+    gives the normaliser, and its posterior is the model itself. A model with covariates is called
+    as `joint.given(c)(params, x, u, bend)`.
     """
 
     program: Program
@@ -40,14 +41,16 @@ class Joint:
     uniform_curvature: bool = static()  # Whether ∇²ₓℓ is the same for all u.
     separable: bool = static()  # Whether the entries of u are many, and independent given x.
     cost: int = static()  # Roughly how many numbers one evaluation computes.
+    covariate_count: int = static(default=0)
     covariates: Any = None
 
     def given(self, c: Any) -> "Joint":
         """The joint of a row with the covariates c."""
-        return replace(self, covariates=c)
+        return replace(self, covariates=c if self.covariate_count else None)
 
     def __call__(self, params: Params, x: Array, u: Array, bend: Array) -> Array:
-        return self.program(params, x, u, bend)
+        c = row_covariates(self.covariates, self.covariate_count)
+        return self.program(params, x, u, bend, c)
 
     @property
     def size(self) -> int:
@@ -67,47 +70,54 @@ def build_joint(
     params, x, u, h = as_float(
         (model.description.params, columns.centre, np.ones(len(bent)), discrete.states[0])
     )
-    unsummed = stage(model, params, x, u, u, h)
+    c = as_float(np.zeros(len(model.description.covariates)))
 
-    def complete(params: Params, x: Array, u: Array, bend: Array) -> Array:
-        return discrete.log_sum(lambda h: unsummed(params, x, u, bend, h))
+    def at_state(params: Params, x: Array, u: Array, bend: Array, h: Array, c: Array) -> Array:
+        return model.given(c)(params, x, u, bend, h)
 
-    def with_holes(params: Params, x: Array, u: Array, bend: Array) -> Array:
+    unsummed = stage(at_state, params, x, u, u, h, c)
+
+    def complete(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
+        return discrete.log_sum(lambda h: unsummed(params, x, u, bend, h, c))
+
+    def with_holes(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
         row, log_volume = fill(columns, x, u[-len(x) :])
-        return complete(params, row, u[: -len(x)], bend[: -len(x)]) + log_volume
+        return complete(params, row, u[: -len(x)], bend[: -len(x)], c) + log_volume
 
     moved = (1, 2) if incomplete else (2,)
-    smooth = dependence(model, params, x, u, u, h, on=moved) < Dependence.KINKED
+    smooth = dependence(at_state, params, x, u, u, h, c, on=moved) < Dependence.KINKED
     if incomplete:
         bent = np.append(bent, np.zeros(len(x), bool))
         periodic = np.append(periodic, columns.support.circular)
         u = as_float(np.ones(len(bent)))
-    program = stage(with_holes if incomplete else complete, params, x, u, u)
+    program = stage(with_holes if incomplete else complete, params, x, u, u, c)
 
-    def curvature(params: Params, x: Array, u: Array, bend: Array, v: Array) -> Array:
-        return second_derivative(lambda x: program(params, x, u, bend), x, v)
+    def curvature(params: Params, x: Array, u: Array, bend: Array, c: Array, v: Array) -> Array:
+        return second_derivative(lambda x: program(params, x, u, bend, c), x, v)
 
     return Joint(
         program,
         tuple(bent.tolist()),
         tuple(periodic.tolist()),
         smooth=bool(smooth and not periodic.any()),
-        uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, x, on=(2,)),
+        uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, c, x, on=(2,)),
         separable=len(u) > _MANY and not incomplete and _separable(program, trials),
         cost=sum(var.aval.size for eqn in program.code.jaxpr.eqns for var in eqn.outvars),
+        covariate_count=len(c),
     )
 
 
 def _separable(program: Program, trials: Trials) -> bool:
     """Whether, at random points, half of the slopes in u ignore the other half of u."""
 
-    def slopes(params: Params, x: Array, u: Array, kept: Array) -> Array:
+    def slopes(params: Params, x: Array, c: Array, u: Array, kept: Array) -> Array:
         pair = jnp.stack([u, u + 1 - kept])
-        return kept * jax.vmap(jax.grad(lambda u: program(params, x, u, jnp.ones_like(u))))(pair)
+        gradient = jax.grad(lambda u: program(params, x, u, jnp.ones_like(u), c))
+        return kept * jax.vmap(gradient)(pair)
 
-    params, x, u = trials()
+    params, x, c, u = trials()
     kept = np.random.default_rng(0).integers(2, size=u.shape)
-    found = evaluate(jax.vmap(slopes), *as_float((params, x, u, kept)))
+    found = evaluate(jax.vmap(slopes), *as_float((params, x, c, u, kept)))
     return np.allclose(found[:, 0], found[:, 1], rtol=1e-3, atol=1e-4, equal_nan=True)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -24,6 +24,11 @@ class Flattened:
 
     description: Description
     binary_type: type = float
+    covariates: Any = None
+
+    def given(self, c: Any) -> "Flattened":
+        """The model of a row with the covariates c."""
+        return replace(self, covariates=c)
 
     @property
     def continuous(self) -> dict[str, tuple[int, ...]]:
@@ -59,7 +64,8 @@ class Flattened:
                 values[name], volumes[name] = _constrain(support, free[name], bends[name])
             return values[name]
 
-        terms = self.description.terms(params, x, latent)
+        c = row_covariates(self.covariates, len(self.description.covariates))
+        terms = self.description.terms(params, x, latent, c)
         for name, volume in volumes.items():
             terms[name] = terms[name] + volume if name in terms else volume
         return terms, values
@@ -67,6 +73,15 @@ class Flattened:
     def __call__(self, params: Params, x: Array, u: Array, bend: Array, h: Array) -> Array:
         first, *others = self.trace(params, x, u, bend, h)[0].values()
         return sum(others, first).astype(x.dtype)
+
+
+def row_covariates(c: Any, width: int) -> Any:
+    """c, once it is known to be one row's. Only a model without covariates may go without."""
+    if not width:
+        return np.zeros(0, np.float32)
+    if c is None or c.shape != (width,):
+        raise RuntimeError(f"The model needs `.given(c)` with {width} covariates, and has {c}.")
+    return c
 
 
 def is_binary(support: Any) -> bool:

@@ -1,6 +1,8 @@
 """What a file holds of a fit. The parameters in the user's form are the truth in it."""
 
 import os
+from dataclasses import astuple
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Layout, Table
+from sm_latent.data.covariates import Argument, Covariate, Covariates
 from sm_latent.errors import DataError, Finding, ModelError
 from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.record import Record
@@ -19,6 +22,7 @@ from sm_latent.inference.standard_errors import PARAMETER_LIMIT, Uncertainty
 from sm_latent.model import Params
 
 _PLAIN_FIELDS = "converged", "method", "seed", "rows", "empty_rows", "averaged", "restarts"
+_NO_COVARIATES = {"given": (), "arguments": (), "ignored": (), "header": ()}  # As in version 1.
 
 
 class Saved(NamedTuple):
@@ -144,16 +148,25 @@ def _free(bound: BoundModel, params: Params, saved: dict[str, Any]) -> dict[str,
 
 
 def _table_content(table: Table) -> dict[str, Any]:
-    index, labels = table.row_labels, table.layout.labels
+    index, layout = table.row_labels, table.layout
     numeric = isinstance(index.dtype, np.dtype) and index.dtype.kind in "iuf"
     return {
         "values": table.rows(),
-        "row_shape": table.layout.shape,
-        "columns": labels and tuple(map(storable_label, labels)),
+        "row_shape": layout.shape,
+        "columns": _storable(layout.labels),
         "index": index.to_numpy() if numeric else list(map(storable_label, index)),
         "index_names": list(map(storable_label, index.names)),
         "incomplete": table.incomplete,
+        "covariates": table.covariates(),
+        "given": _storable(tuple(map(astuple, layout.given.columns))),
+        "arguments": tuple(map(astuple, layout.given.arguments)),
+        "ignored": _storable(layout.ignored),
+        "header": _storable(layout.header),
     }
+
+
+def _storable(labels: Any) -> Any:
+    return tuple(map(_storable, labels)) if isinstance(labels, tuple) else storable_label(labels)
 
 
 def _table(saved: dict[str, Any]) -> Table:
@@ -162,5 +175,10 @@ def _table(saved: dict[str, Any]) -> Table:
         index = pd.MultiIndex.from_tuples(labels, names=names)
     else:
         index = pd.Index(labels, name=names[0], tupleize_cols=False)
-    layout = Layout(saved["row_shape"], saved["columns"])
-    return Table(saved["values"], layout, index, incomplete=saved["incomplete"])
+    saved = _NO_COVARIATES | saved
+    given = Covariates(
+        tuple(starmap(Covariate, saved["given"])), tuple(starmap(Argument, saved["arguments"]))
+    )
+    layout = Layout(saved["row_shape"], saved["columns"], given, saved["ignored"], saved["header"])
+    c = saved["covariates"] if given else None
+    return Table(saved["values"], layout, index, incomplete=saved["incomplete"], given=c)

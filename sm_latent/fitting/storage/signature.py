@@ -21,17 +21,18 @@ Signature = dict[str, Any]
 def sign(bound: BoundModel, params: Params) -> Signature:
     """The log joint and the supports, at some training rows and random values of the latents."""
     rng, model = np.random.default_rng(0), bound.flattened
-    x = bound.typical_rows(np.linspace(0, len(bound.sample) - 1, _POINTS).astype(int))
+    positions = np.linspace(0, len(bound.sample) - 1, _POINTS).astype(int)
+    x, c = bound.typical_rows(positions), bound.sample.covariates(positions)
     u = rng.normal(size=(_POINTS, len(model.where(is_half_line))))
     h = rng.choice(bound.discrete.states, _POINTS).astype(float)
     h += bound.discrete.units * rng.integers(2, size=h.shape)
 
-    def latents(params: Params, x: Array, u: Array, h: Array) -> dict[str, Array]:
-        return model.trace(params, x, u, jnp.ones_like(u), h)[1]
+    def latents(params: Params, x: Array, c: Array, u: Array, h: Array) -> dict[str, Array]:
+        return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[1]
 
     with jax.enable_x64(True):
-        values = evaluate(jax.vmap(latents, (None, 0, 0, 0)), params, x, u, h)
-    points = {"rows": bound.units.decode(x), "latents": values}
+        values = evaluate(jax.vmap(latents, (None, 0, 0, 0, 0)), params, x, c, u, h)
+    points = {"rows": bound.units.decode(x), "covariates": c, "latents": values}
     return {"family": _family(bound), **points, **_measure(bound, params, points)}
 
 
@@ -68,7 +69,9 @@ def _family(bound: BoundModel) -> str | None:
 
 
 def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
-    def at(params: Params, x: Array, values: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    def at(
+        params: Params, x: Array, c: Array, values: dict[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
         ends = {}
 
         def latent(name: str, support: Any) -> Array:
@@ -79,11 +82,12 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
             discrete_type = bound.flattened.binary_type if is_binary(support) else int
             return values[name].astype(discrete_type if support.is_discrete else float)
 
-        return sum(map(jnp.asarray, bound.description.terms(params, x, latent).values())), ends  # type: ignore[return-value]
+        return sum(map(jnp.asarray, bound.description.terms(params, x, latent, c).values())), ends  # type: ignore[return-value]
 
     with jax.enable_x64(True):
         x = bound.units.encode(points["rows"])
-        values, ends = evaluate(jax.vmap(at, (None, 0, 0)), params, x, points["latents"])
+        c = points.get("covariates", x[:, :0])  # Version 1 has none.
+        values, ends = evaluate(jax.vmap(at, (None, 0, 0, 0)), params, x, c, points["latents"])
     support, origin = bound.columns.support, bound.description.origin
     columns = np.stack([support.lower + origin, support.upper + origin, support.circular])
     return {"log_joint": values.astype(float), "support": columns, "latent_support": ends}

@@ -1,0 +1,172 @@
+"""The columns that a model is given and does not explain: their levels, and how it gets them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_latent.data.frames import abridged, is_numeric, numbers
+from sm_latent.errors import DataError, ModelError
+
+# Text with more distinct values than this, most of them numbers, is a column that was misread.
+_FEW_LEVELS = 10
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """One column, known by its label or, in an array, by its position.
+
+    If it has `levels`, its values are coded as their places among them. The `unseen` ones are
+    categories that no row had in fitting.
+    """
+
+    key: Hashable
+    levels: tuple[Hashable, ...] | None = None
+    unseen: tuple[Hashable, ...] = ()
+
+    @classmethod
+    def of(cls, key: Hashable, column: pd.Series) -> "Covariate":
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return cls(key, tuple(column.cat.categories.tolist()))
+        kind = pd.api.types.infer_dtype(column)
+        if kind == "boolean":
+            return cls(key, (False, True))
+        if kind not in ("string", "bytes"):
+            return cls(key)
+        levels = pd.Series(sorted(column.dropna().unique()), dtype=object)
+        values = pd.to_numeric(levels.astype(str).str.replace(",", "."), errors="coerce")
+        if len(levels) > _FEW_LEVELS and values.notna().mean() > 0.5 and (values % 1 != 0).any():
+            odd = levels[values.isna()].tolist() or levels.tolist()
+            raise DataError(
+                f"Covariate {key!r} is text such as {odd[0]!r}, yet most of it looks like numbers. "
+                "Convert it (see `decimal` and `na_values` in pandas.read_csv) or, if its values "
+                'are levels, use `.astype("category")`.'
+            )
+        return cls(key, tuple(levels))
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        """The column's numbers or codes, with NaN where it has none."""
+        if self.levels is None:
+            return numbers(self.key, column)
+        known = {level: code for code, level in enumerate(self.levels) if level not in self.unseen}
+        places, distinct = pd.factorize(column)
+        for place, level in enumerate(distinct.tolist()):
+            if level not in known:
+                raise DataError(
+                    f"Covariate {self.key!r} holds {level!r} in row "
+                    f"{column.index[np.argmax(places == place)]}, a level that was not seen in "
+                    f"fitting. The known levels are {abridged(list(known))}."
+                )
+        return np.array([*map(known.get, distinct.tolist()), np.nan], float)[places]
+
+    def decode(self, values: np.ndarray) -> Any:
+        if self.levels is None:
+            return values
+        levels = pd.Index(self.levels, tupleize_cols=False)
+        return pd.Categorical.from_codes(values.astype(int), levels)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The entries of c that a model gets as one scalar or vector, by keyword if it has a name."""
+
+    name: str | None
+    places: int | tuple[int, ...]
+    integer: bool = False
+
+    def __call__(self, c: Any) -> Any:
+        value = c[..., np.array(self.places) if isinstance(self.places, tuple) else self.places]
+        return value.astype(int) if self.integer else value
+
+
+@dataclass(frozen=True)
+class Covariates:
+    """The columns of c, in the order in which `given` first names them."""
+
+    columns: tuple[Covariate, ...] = ()
+    arguments: tuple[Argument, ...] = ()
+
+    @classmethod
+    def parse(cls, given: Any, header: Sequence[Hashable], labelled: bool) -> "Covariates":
+        """From the user's `given`, for a table with the columns `header`."""
+        keys: list[Hashable] = []
+
+        def place(key: Any) -> int:
+            key = find_column(key, header, labelled, "given")
+            keys.extend([] if key in keys else [key])
+            return keys.index(key)
+
+        def places(chosen: Any) -> int | tuple[int, ...]:
+            if isinstance(chosen, set | frozenset | Mapping):
+                raise ModelError(f"`given` needs a list, whose order is fixed, not {chosen!r}.")
+            is_label = isinstance(chosen, tuple) and chosen in header
+            if is_label or not pd.api.types.is_list_like(chosen):
+                return place(chosen)
+            return tuple(map(place, chosen))
+
+        if isinstance(given, Mapping):
+            if odd := [name for name in given if not isinstance(name, str)]:
+                raise ModelError(f"The keys of `given` name the model's arguments, unlike {odd}.")
+            arguments = [Argument(name, places(chosen)) for name, chosen in given.items()]
+            if empty := [one.name for one in arguments if one.places == ()]:
+                raise ModelError(f"`given` names no column for {empty}.")
+        else:
+            found = () if given is None else places(given)
+            arguments = [Argument(None, found if isinstance(found, tuple) else (found,))]
+        return cls(tuple(map(Covariate, keys)), tuple(arguments) if keys else ())
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    @property
+    def keys(self) -> list[Hashable]:
+        return [column.key for column in self.columns]
+
+    def learn(self, frame: pd.DataFrame) -> "Covariates":
+        """With the levels that `frame` has. An argument that holds only codes is an integer."""
+        columns = tuple(
+            Covariate(key) if is_numeric(frame[key]) else Covariate.of(key, frame[key])
+            for key in self.keys
+        )
+        coded = np.array([column.levels is not None for column in columns])
+        return replace(self, columns=columns).with_integers(self.within(coded))
+
+    def within(self, columns: np.ndarray) -> list[bool]:
+        """For each argument, whether all its entries are among the marked `columns`."""
+        return [bool(columns[np.array(one.places)].all()) for one in self.arguments]
+
+    def with_integers(self, flags: Sequence[bool]) -> "Covariates":
+        pairs = zip(self.arguments, flags, strict=True)
+        return replace(self, arguments=tuple(replace(one, integer=flag) for one, flag in pairs))
+
+    def encode(self, frame: pd.DataFrame) -> np.ndarray:
+        values = np.empty((len(frame), len(self)))
+        for place, column in enumerate(self.columns):
+            values[:, place] = column.encode(frame[column.key])
+        return values
+
+    def decode(self, c: np.ndarray) -> pd.DataFrame:
+        """Rows of c as the user wrote them, with levels in place of codes."""
+        columns = {one.key: one.decode(c[:, place]) for place, one in enumerate(self.columns)}
+        return pd.DataFrame(columns, pd.RangeIndex(len(c)))
+
+    def unpack(self, c: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments that c stands for. It may have more axes."""
+        return (
+            [one(c) for one in self.arguments if one.name is None],
+            {one.name: one(c) for one in self.arguments if one.name is not None},
+        )
+
+
+def find_column(key: Any, header: Sequence[Hashable], labelled: bool, argument: str) -> Hashable:
+    """The entry of `header` that `key` means. In an array, -1 is the last column."""
+    if not labelled and isinstance(key, int | np.integer) and -len(header) <= key < 0:
+        key += len(header)
+    if isinstance(key, bool | np.bool_) or not isinstance(key, Hashable) or key not in header:
+        has = f"The data have the columns {abridged(header)}"
+        if not labelled:
+            has = f"An array's columns go by their positions, here 0 to {len(header) - 1}"
+        raise DataError(f"`{argument}` names {key!r}, which is not a column. {has}.")
+    return header[header.index(key)]

@@ -1,0 +1,222 @@
+"""Arrays and data frames as tables, split into modelled columns, covariates and the rest."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_latent.data.covariates import Covariates, find_column
+from sm_latent.data.frames import abridged, as_pandas, check_header, numbers
+from sm_latent.data.table import Layout, Table
+from sm_latent.errors import DataError
+
+
+def read_table(
+    data: Any,
+    like: Layout | None = None,
+    *,
+    missing: bool = False,
+    given: Any = None,
+    ignore: Sequence[Hashable] = (),
+) -> Table:
+    """Check `data`, and put its columns in the order of `like`. `missing` allows NaN in x.
+
+    Without `like`, `given` names the covariates, and `ignore` the columns that are set aside.
+    """
+    return parse_table(data, like, given, ignore).checked(missing)
+
+
+def read_covariates(data: Any, like: Layout) -> Table:
+    """A table with the covariates of `data` and NaN for x, whose columns it need not have.
+
+    An array has all the columns, or only the covariates, in the order in which they were given.
+    """
+    if isinstance(data, Table):
+        c, index = data.covariates(), data.row_labels
+    else:
+        source, keys = _source(data), like.given.keys
+        if isinstance(source, pd.Series):
+            source = source.to_numpy() if source.name is None else source.to_frame()
+        if isinstance(source, np.ndarray) and source.ndim == 1:
+            source = source[:, None] if len(keys) <= 1 else source[None]
+        if keys:
+            source = _label(source, like, keys)
+        c, index = _covariates(source, like.given), _index(source)
+    if not len(index):
+        raise DataError("The data have no rows.")
+    holes = np.broadcast_to(np.nan, (len(index), like.width))
+    return Table(holes, like, index, given=c).checked(missing=True)
+
+
+def parse_table(
+    data: Any, like: Layout | None, given: Any = None, ignore: Sequence[Hashable] = ()
+) -> Table:
+    """A table of the right shape, whose rows have not yet been read."""
+    if isinstance(data, Table):
+        return data
+    source = _source(data)
+    if not len(source):
+        raise DataError("The data have no rows.")
+    if like is None and (given is not None or len(ignore)):
+        like = _split(source, given, ignore)
+    table = _in_parts(source, like) if like and like.header else _whole(source, like)
+    if table.layout.width == 0:
+        raise DataError("The data have no columns.")
+    if like is None:
+        return table
+    if (
+        table.layout.shape not in (like.shape, (like.width,))
+        and table.layout.width * like.width > 1
+    ):
+        raise DataError(
+            f"The data have the wrong width: rows of shape {table.layout.shape}, where the "
+            f"model's columns have shape {like.shape}."
+        )
+    return replace(table, layout=like)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Some columns of an array, which are copied only as their rows are asked for."""
+
+    array: np.ndarray
+    places: list[int]
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return self.array[rows][:, self.places]
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    """An array of numbers, and the key of each of its columns."""
+
+    array: np.ndarray
+    header: Sequence[Hashable]
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def columns(self, keys: Sequence[Hashable]) -> _Columns:
+        return _Columns(self.array, [self.header.index(key) for key in keys])
+
+
+def _source(data: Any) -> Any:
+    """A pandas frame or series, or an array with at least one axis."""
+    source = as_pandas(data)
+    if isinstance(source, pd.DataFrame):
+        check_header(source)
+    if isinstance(source, pd.DataFrame | pd.Series):
+        return source
+    if np.ma.isMaskedArray(source):
+        source = np.ma.filled(source.astype(np.float64), np.nan)
+    try:
+        values = np.asarray(source)
+    except ValueError as error:
+        raise DataError(f"The data's rows differ in length: {error}") from error
+    if values.ndim == 0:
+        raise DataError(f"The data must be an array or a DataFrame of rows, not {data!r}.")
+    # NumPy turns a list that mixes text and numbers into text.
+    return np.asarray(source, object) if values.dtype.kind in "SU" else values
+
+
+def _whole(source: Any, like: Layout | None) -> Table:
+    """A table whose columns are all modelled."""
+    if isinstance(source, pd.Series):
+        layout = Layout((), None if source.name is None else (source.name,))
+        return Table(_numbers(source.to_frame()), layout, source.index)
+    if isinstance(source, pd.DataFrame):
+        if like is not None and like.labels is not None:
+            source = _select(source, like.labels)
+        layout = Layout(source.shape[1:], tuple(source.columns.tolist()))
+        return Table(_numbers(source), layout, source.index)
+    if like is not None and like.width > 1 and source.shape == like.shape:
+        source = source[None]
+    layout = Layout(source.shape[1:])
+    if source.dtype.kind not in "biuf" and source.size:
+        source = _numbers(pd.DataFrame(source.reshape(len(source), -1)))
+    return Table(source, layout, _index(source))
+
+
+def _split(source: Any, given: Any, ignore: Sequence[Hashable]) -> Layout | None:
+    """The layout of a table, if some of its columns are not modelled."""
+    source = source.to_frame() if isinstance(source, pd.Series) else source
+    labelled = isinstance(source, pd.DataFrame)
+    header = tuple(source.columns.tolist() if labelled else range(source[0].size))
+    covariates = Covariates.parse(given, header, labelled)
+    ignored = [find_column(key, header, labelled, "clusters") for key in ignore]
+    if not (covariates or ignored):
+        return None
+    if source.ndim > 2:
+        raise DataError(f"With `given`, the data must be rows × columns, not {source.shape}.")
+    aside = {*covariates.keys, *ignored}
+    modelled = tuple(key for key in header if key not in aside)
+    if not modelled:
+        raise DataError(
+            f"No column is left to model, as the data have only {abridged(header)}. Pass one "
+            "table, with the covariates and the modelled columns in it."
+        )
+    if labelled or source.dtype.kind not in "biuf":
+        covariates = covariates.learn(pd.DataFrame(source))
+    shape = (len(modelled),) if len(modelled) > 1 else ()
+    ignored = [key for key in ignored if key not in covariates.keys]
+    return Layout(shape, modelled if labelled else None, covariates, tuple(ignored), header)
+
+
+def _in_parts(source: Any, like: Layout) -> Table:
+    if isinstance(source, pd.Series):
+        source = source.to_frame()
+    needed = [key for key in like.header if key not in like.ignored]
+    if source.ndim == 1:
+        source = source[:, None] if len(needed) == 1 else source[None]
+    source = _label(source, like, needed)
+    if isinstance(source, _Labelled):
+        values: Any = source.columns(like.keys)
+    else:
+        values = _numbers(source[list(like.keys)])
+    return Table(values, like, _index(source), given=_covariates(source, like.given))
+
+
+def _label(source: Any, like: Layout, needed: list[Hashable]) -> pd.DataFrame | _Labelled:
+    """`source` with the keys of `like` on its columns, among which are the `needed` ones."""
+    if isinstance(source, pd.DataFrame) and like.labels is not None:
+        return _select(source, needed)
+    kept = [key for key in like.header if key not in like.ignored]
+    fitting = [keys for keys in (like.header, kept, needed) if source.shape[1:] == (len(keys),)]
+    if not fitting:
+        raise DataError(
+            f"The data have the wrong width: rows of shape {source.shape[1:]}, where one table "
+            f"with the columns {abridged(like.header)} is needed. The covariates among them are "
+            f"{abridged(like.given.keys)}."
+        )
+    coded = any(column.levels is not None for column in like.given.columns)
+    if isinstance(source, np.ndarray) and source.dtype.kind in "biuf" and not coded:
+        return _Labelled(source, fitting[0])
+    return pd.DataFrame(source).set_axis(pd.Index(fitting[0], tupleize_cols=False), axis=1)
+
+
+def _covariates(source: Any, given: Covariates) -> Any:
+    if not given:
+        return None
+    return source.columns(given.keys) if isinstance(source, _Labelled) else given.encode(source)
+
+
+def _index(source: Any) -> pd.Index:
+    return source.index if isinstance(source, pd.DataFrame) else pd.RangeIndex(len(source))
+
+
+def _select(frame: pd.DataFrame, labels: Sequence[Hashable]) -> pd.DataFrame:
+    if absent := [label for label in labels if label not in frame.columns]:
+        raise DataError(f"The data lack the columns {absent}. They have {list(frame.columns)}.")
+    return frame[list(labels)]
+
+
+def _numbers(frame: pd.DataFrame) -> np.ndarray:
+    values = np.empty(frame.shape)
+    for position, (label, column) in enumerate(frame.items()):
+        values[:, position] = numbers(label, column)
+    return values

@@ -1,0 +1,100 @@
+"""Finding the shapes and the types in which a model expects a row."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sm_latent._analysis import dependence
+from sm_latent._numbers import as_float
+from sm_latent.data import Layout, Table
+from sm_latent.errors import DataError, ModelError
+from sm_latent.frontends.model import Model
+from sm_latent.model.latents import Flattened, is_half_line
+
+_TRACING_ERRORS = TypeError, ValueError, IndexError, KeyError, AssertionError
+
+
+def flatten_model(model: Model, rows: np.ndarray, sample: Table) -> Flattened:
+    """Trace the model. One column may reach it as a scalar or a vector, whichever it expects.
+
+    A covariate of whole numbers reaches it as an integer only if it must, as an index must. The
+    powers of an integer would overflow unseen.
+    """
+    layout, given = sample.layout, sample.layout.given
+    shapes = [layout.shape]
+    if layout.width == 1:
+        shapes.append((1,) if layout.shape == () else ())
+    coded = tuple(one.integer for one in given.arguments)
+    whole = tuple(given.within((sample.covariates() % 1 == 0).all(axis=0)))
+    errors: list[Exception] = []
+
+    def attempt(shape: tuple[int, ...], integers: Any) -> Flattened | None:
+        try:
+            return _trace(
+                model, rows, replace(layout, shape=shape, given=given.with_integers(integers))
+            )
+        except _TRACING_ERRORS as error:
+            errors.append(error)
+            return None
+
+    for shape, chosen in itertools.product(shapes, dict.fromkeys([coded, whole])):
+        if found := attempt(shape, chosen):
+            integers = list(chosen)
+            for i in np.flatnonzero(np.not_equal(chosen, coded)):
+                if fewer := attempt(shape, [*integers[:i], False, *integers[i + 1 :]]):
+                    found, integers[i] = fewer, False
+            return found
+    error = errors[int(coded != whole)]  # The first attempt in which nothing lacked an integer.
+    raise _explain(error, layout) from error.__cause__ or error
+
+
+def _trace(model: Model, rows: np.ndarray, layout: Layout) -> Flattened:
+    description = model._describe(rows, layout)
+    if layout.given and not description.covariates:
+        raise ModelError(
+            f"{model} has no place for covariates. Leave out `given=`, or write the model as a "
+            "function that takes them."
+        )
+    flattened = Flattened(description)
+    try:
+        return _checked(flattened, layout)
+    except (TypeError, IndexError):  # Such as a float used as an index.
+        if not flattened.discrete:
+            raise
+        return _checked(replace(flattened, binary_type=int), layout)
+
+
+def _checked(model: Flattened, layout: Layout) -> Flattened:
+    u = np.ones(len(model.where(is_half_line)))
+    h = np.zeros(sum(latent.size for latent in model.discrete.values()))
+    c = np.zeros(len(layout.given))
+    args = as_float((c, model.description.params, np.zeros(layout.width), u, u, h))
+    levels = dependence(lambda c, *args: model.given(c).trace(*args)[0], *args, on=(2,))
+    if not any(levels.values()):
+        raise ModelError(
+            f"The model never uses x: its sites are {list(levels)}. Pass `obs=x` to a sample site, "
+            "or use x in a `numpyro.factor`. With a dict for `given`, x is the first argument "
+            "that the dict does not name."
+        )
+    return model
+
+
+def _explain(error: Exception, layout: Layout) -> Exception:
+    if isinstance(error, ModelError | DataError):
+        return type(error)(*error.args)
+    said = f"{type(error).__name__}: {error}"
+    if layout.given and "integer or boolean type" in said:
+        return ModelError(
+            "The model indexes with a float. A vector of covariates is of floats unless all its "
+            'entries are whole: pass the index by itself, as in given={"group": "Group", ...}, or '
+            f"use `.astype(int)`. {said}"
+        )
+    if any(word in said for word in ("shapes", "reshape", "dimension", "to unpack")):
+        beside = f", beside {len(layout.given)} covariates" if layout.given else ""
+        return DataError(
+            f"The model does not fit rows of shape {layout.shape}. Check that the data have the "
+            f"width that it expects ({layout.width} columns were given{beside}). JAX said: {error}"
+        )
+    return ModelError(f"The model cannot be traced by JAX on one row. {said}")
