@@ -80,7 +80,7 @@ def test_nested_parameters_are_exact_in_either_precision(tmp_path):
 
 def test_the_file_is_plain_netcdf(path):
     with xarray.open_dataset(path, engine="h5netcdf") as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
         np.testing.assert_allclose(file["params_mean"], X.mean(0), atol=1e-3)
         np.testing.assert_array_equal(file["data_values"], X)
 
@@ -97,8 +97,8 @@ def test_truncated_and_altered_files(path):
 
 def test_newer_and_foreign_files(path):
     with h5netcdf.File(path, "a") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(sml.DataError, match=r"fit\.nc has format version 2.*newer"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(sml.DataError, match=r"fit\.nc has format version 3.*newer"):
         sml.load(path, gaussian)
     other = xarray.Dataset({"x": ("n", np.ones(3))})
     for write in (lambda: other.to_netcdf(path, engine="h5netcdf"), lambda: path.write_text("a,b")):
