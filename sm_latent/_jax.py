@@ -57,6 +57,14 @@ def _tracing() -> bool:
         return type(trace).__name__ != "EvalTrace"
 
 
+def indexes_out_of_bounds(function: Callable[..., Any], *args: Any) -> jax.Array:
+    """Whether `function(*args)` reads beyond the end of an array, which JAX does silently."""
+    from jax.experimental import checkify
+
+    error, _ = checkify.checkify(lambda *a: function(*a), checkify.index_checks)(*args)
+    return jax.numpy.any(jax.numpy.array([False, *error._pred.values()]))
+
+
 def process_allgather(tree: Any) -> Any:
     """Each process's `tree`, stacked along a new first axis."""
     from jax.experimental import multihost_utils
