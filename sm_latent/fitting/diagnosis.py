@@ -1,17 +1,16 @@
 """`Diagnosis`: all checks of a fit, as one report."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from sm_latent.errors import Finding, FitWarning
+from sm_latent.errors import Finding
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_distance
 from sm_latent.inference.failures import data_failures, local_optima
 from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
-from sm_latent.inference.total_variation import TotalVariation, total_variation_report
+from sm_latent.inference.total_variation import TotalVariation, draw_samples
 from sm_latent.sampling import Density
 
 _MODEL_DRAWS = 4000
@@ -51,13 +50,12 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     rows, which = bound.sample, "training"
     if record.held_out is not None:
         rows, which = record.held_out, "held-out"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FitWarning)  # The sampler's trouble becomes a finding.
-        distance = total_variation_report(density, rows.rows(), seed)
-    draws = density._sampler(seed).draw(_MODEL_DRAWS)
+    distance = draw_samples(density, rows, seed).report()
+    drawn = density._draw(_MODEL_DRAWS, seed)
+    draws = bound.units.encode(drawn.draws.reshape(_MODEL_DRAWS, -1))
 
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
-    findings += sampling_findings(density, seed)
+    findings += [*drawn.findings, *distance.findings]
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
     findings += poor_fit(record, distance, which)
     first = {finding.name: finding for finding in reversed(findings)}
@@ -86,11 +84,6 @@ def poor_fit(record: Record, distance: TotalVariation, which: str) -> list[Findi
         "a `transform=` or `restarts=`."
     )
     return [Finding("poor fit", message)]
-
-
-def sampling_findings(density: Density, seed: int = 0) -> list[Finding]:
-    problem = density._sampling_report(seed).problem
-    return [problem] if problem else []
 
 
 def _chain_facts(chains: pd.DataFrame | None) -> list[tuple[str, str]]:

@@ -16,7 +16,7 @@ from sm_latent.model import Params
 
 SMOOTHED = "the smoothed density: that of the data with the objective's noise added"
 _WIDTH = 100
-_SHOWN_ENTRIES, _SHOWN_PARAMETERS = 36, 20
+_SHOWN_ENTRIES, _SHOWN_PARAMETERS, _SHOWN_COLUMNS = 36, 20, 12
 # In a notebook, this keeps MathJax from reading a label's dollars as mathematics.
 _VERBATIM = 'class="tex2jax_ignore mathjax_ignore"'
 
@@ -68,8 +68,6 @@ def fit_page(
     bound: BoundModel, record: Record, params: Params, distance: str | None, more: list[Finding]
 ) -> Page:
     """`distance` describes the total variation, and `more` holds findings made since the fit."""
-    names = bound.layout.names
-    columns = ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
     rows = f"{record.rows:,}"
     if record.empty_rows:
         rows += f", with {record.empty_rows:,} empty ones left out"
@@ -85,7 +83,10 @@ def fit_page(
     ]
     if record.objective._noisy:
         facts.append(("Estimates", SMOOTHED))
-    facts += [("Rows", rows), ("Columns", columns)]
+    facts += [("Rows", rows), ("Columns", _listed(bound.layout.names))]
+    if given := bound.layout.given:
+        names = [str(key) if bound.layout.labels else f"x[{key}]" for key in given.keys]
+        facts.append(("Given", _listed(names)))
     if used := sorted({name for name in bound.transform if name}):
         facts.append(("Transform", f"{', '.join(used)}; parameters describe the new columns"))
     facts += [("Objective", losses), ("Posterior", _sampler_health(bound, record))]
@@ -93,6 +94,11 @@ def fit_page(
         facts.append(("Total variation", distance))
     title = f"Score-matching fit: {'converged' if record.converged else 'not converged'}"
     return Page(title, facts, [*record.findings, *more], _parameters(params))
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _SHOWN_COLUMNS
+    return ", ".join(names[:_SHOWN_COLUMNS]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def convergence(record: Record) -> str:

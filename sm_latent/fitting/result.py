@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
-from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit, sampling_findings
+from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
@@ -98,9 +98,10 @@ class Fit(Density):
         if self._record.held_out is None:
             raise DataError("This fit has no held-out rows. Pass some here, or to `fit`.")
         if seed not in self._distances:
-            self._distances[seed] = total_variation_report(self, self._record.held_out.rows(), seed)
-        elif problem := self._sampling_report(seed).problem:
-            warn(problem.message)
+            self._distances[seed] = total_variation_report(self, self._record.held_out, seed)
+        else:
+            for finding in self._distances[seed].findings:
+                warn(finding.message)
         return self._distances[seed]
 
     def diagnose(self, seed: int = 0) -> Diagnosis:
@@ -149,7 +150,7 @@ class Fit(Density):
                         warnings.simplefilter("ignore", FitWarning)  # It is shown as a finding.
                         found = self.total_variation()
                     distance = describe_distance(found, "held-out")
-                    findings += sampling_findings(self) + poor_fit(self._record, found, "held-out")
+                    findings += [*found.findings, *poor_fit(self._record, found, "held-out")]
                 except (ModelError, DataError) as error:
                     distance = f"unknown. {error}"
         return fit_page(self._bound, self._record, self.params, distance, findings)

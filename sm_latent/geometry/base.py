@@ -42,9 +42,13 @@ class Geometry(ABC):
     def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
         """The point that free coordinates stand for, and the log Jacobian of each entry."""
 
-    def from_free(self, u: Any) -> tuple[Any, Any]:
+    def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
         """`constrain`, from coordinates in which the data are of order 1."""
-        return self.constrain(u, 1.0)
+        return self.constrain(u, 1.0, xp)
+
+    def to_free(self, x: np.ndarray) -> np.ndarray:
+        """The inverse of `from_free`."""
+        return self.natural(x)
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         """Free coordinates that need no bend. They are not finite outside the support."""

@@ -51,6 +51,7 @@ class Columns:
 
     constrain = _blockwise("constrain")
     from_free = _blockwise("from_free")
+    to_free = _blockwise("to_free")
     natural = _blockwise("natural")
     unresolved = _blockwise("unresolved")
     spare_log_density = _blockwise("spare_log_density")

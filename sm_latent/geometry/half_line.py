@@ -19,10 +19,14 @@ class Above(Geometry):
         v = u / bend
         return self.ends[0] + self.sign * bend * log1p_exp(v, xp), -log1p_exp(-v, xp)
 
-    def from_free(self, u: Any) -> tuple[Any, Any]:
+    def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
         size = np.minimum(self.reach, self.spread)
-        x, log_jacobian = self.constrain(self.reach + size * (u - 0.5), size / 2)
+        x, log_jacobian = self.constrain(self.reach + size * (u - 0.5), size / 2, xp)
         return x, log_jacobian + np.log(size)
+
+    def to_free(self, x: np.ndarray) -> np.ndarray:
+        size, gap = np.minimum(self.reach, self.spread), self.sign * (x - self.ends[0])
+        return (gap - self.reach) / size + (1 + np.log(-np.expm1(-2 * gap / size))) / 2
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         return np.log(self.sign * (x - self.ends[0]))

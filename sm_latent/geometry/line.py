@@ -14,5 +14,8 @@ class Line(Geometry):
     def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
         return u, np.zeros(u.shape, u.dtype)
 
-    def from_free(self, u: Any) -> tuple[Any, Any]:
-        return self.centre + self.spread * u, jnp.zeros_like(u) + np.log(self.spread)
+    def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        return self.centre + self.spread * u, xp.zeros_like(u) + np.log(self.spread)
+
+    def to_free(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.centre) / self.spread

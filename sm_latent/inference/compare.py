@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sm_latent._numbers import random_key
-from sm_latent.data import Table, read_table
+from sm_latent.data import Table
+from sm_latent.data.frames import as_pandas
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.geometry import Columns, Support
 from sm_latent.inference.findings import kinks
-from sm_latent.inference.histograms import distances
 from sm_latent.inference.stein import boundary_weights
-from sm_latent.inference.total_variation import held_out_rows, total_variation_report
+from sm_latent.inference.total_variation import draw_samples
 from sm_latent.sampling import Density
 from sm_latent.sampling.derivatives import objective_terms
 
 _RESAMPLES = 30
-_LEAST_DRAWS = 4000
 
 
 class _Measure(NamedTuple):
@@ -36,6 +34,8 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
     variance, and `total_variation` is of the kind `"l1"`. For both, lower is better. Beside each
     figure, `_diff` is its difference from the first row, and `_diff_se` is the standard error of
     that paired difference, with Monte Carlo error included.
+
+    The fits may differ in their covariates. Each total variation then looks along those of all.
 
     Args:
         fits: A dict from names to fits or densities of the same columns.
@@ -71,12 +71,14 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
         measures["log_likelihood"][name] = _mean(found.values, found.shared_error)
         own = [part[:, np.argsort(orders[name])] for part in weights]
         measures["objective"][name] = _mean(_objective(name, density, tables[name], own, seed))
-        report = total_variation_report(density, held_out, seed)
-        replicates = _resampled_distances(density, held_out, seed, report.l1)
-        measures["total_variation"][name], floors[name] = (
-            _Measure(report.l1, replicates),
-            report.l1_floor,
-        )
+        samples = draw_samples(density, tables[name], seed, list(tables.values()))
+        report, replicates = samples.report(), np.full(_RESAMPLES, np.nan)
+        for finding in report.findings:
+            warn(finding.message)
+        if np.isfinite(report.l1):
+            replicates = np.array([samples.resampled(seed, i) for i in range(_RESAMPLES)])
+        measures["total_variation"][name] = _Measure(report.l1, replicates)
+        floors[name] = report.l1_floor
 
     ranked = sorted(
         fits, key=lambda name: np.nan_to_num(-measures["log_likelihood"][name].value, nan=np.inf)
@@ -105,14 +107,20 @@ def _column_orders(fits: Mapping[Hashable, Density], held_out: Any) -> dict[Hash
     """For each fit, where it keeps each column of one common order."""
     labels = {name: one._bound.layout.labels for name, one in fits.items()}
     named = {one for one in labels.values() if one}
-    if len({frozenset(one) for one in named}) > 1:
-        raise DataError(f"The fits have different columns, so they cannot be compared: {labels}.")
-    if len(named) > 1 and not isinstance(held_out, pd.DataFrame | Mapping):
+    layouts, source = [one._bound.layout for one in fits.values()], as_pandas(held_out)
+    unnamed = {tuple(one.keys) for one in layouts if not one.labels}
+    if len({frozenset(one) for one in named}) > 1 or len(unnamed) > 1:
+        keys = {name: list(one.keys) for name, one in zip(fits, layouts, strict=True)}
+        raise DataError(f"The fits have different columns, so they cannot be compared: {keys}.")
+    if len(named) > 1 and not isinstance(source, pd.DataFrame):
         raise DataError("The fits order their columns differently. Give `held_out` as a DataFrame.")
-    width = next(iter(fits.values()))._bound.layout.width
-    common = next(iter(named), ())
-    if not all(labels.values()) and isinstance(held_out, pd.DataFrame | Mapping):
-        common = read_table(held_out, missing=True).layout.labels or ()
+    width, common = layouts[0].width, next(iter(named), ())
+    if named and unnamed and isinstance(source, pd.DataFrame):
+        if set(positional := tuple(source.columns[list(*unnamed)])) != set(common):
+            raise DataError(
+                f"The fits have different columns: {list(common)} and {list(positional)}."
+            )
+        common = positional
     return {
         name: np.array([own.index(label) for label in common]) if own else np.arange(width)
         for name, own in labels.items()
@@ -146,15 +154,3 @@ def _objective(
     inside = (square - 2 * shift * score + shift**2) / 2 + curvature - shift * (score - shift)
     terms = h * stretch**2 * inside + slope * stretch * (score - shift)
     return np.where(np.isnan(rows), 0, terms).sum(1)
-
-
-def _resampled_distances(density: Density, held_out: Any, seed: int, distance: float) -> np.ndarray:
-    """The total variation under a bootstrap that takes the same held-out rows for every model."""
-    if np.isnan(distance):
-        return np.full(_RESAMPLES, np.nan)
-    rows, rng = held_out_rows(density, held_out), np.random.default_rng(random_key(seed, 3))
-    draws = density._bound.units.decode(density._sampler(seed).draw(max(len(rows), _LEAST_DRAWS)))
-    return np.array([
-        distances(rng.choice(draws, len(draws)), rng.choice(rows, len(rows)))["l1"].value
-        for _ in range(_RESAMPLES)
-    ])  # fmt: skip

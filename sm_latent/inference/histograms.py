@@ -21,11 +21,16 @@ class Distance(NamedTuple):
     columns: tuple[int, ...]
 
 
-def distances(a: np.ndarray, b: np.ndarray, bins: Any = None) -> dict[str, Distance]:
-    """The `"l1"` and `"sup"` distances between flat rows. Each projection skips its own holes."""
+def distances(
+    a: np.ndarray, b: np.ndarray, bins: Any = None, given: int = 0
+) -> dict[str, Distance]:
+    """The `"l1"` and `"sup"` distances between flat rows. Each projection skips its own holes.
+
+    The last `given` columns are covariates, which are looked at only beside another column.
+    """
     width, worst = a.shape[1], dict.fromkeys(("l1", "sup"), Distance(-np.inf, ()))
     settings = _per_column(bins, width)
-    for group in _projections(width, bool(np.isnan(a).any() or np.isnan(b).any())):
+    for group in _projections(width, given, bool(np.isnan(a).any() or np.isnan(b).any())):
         default = _default_count(len(a), len(b), len(group[0]))
         rules: list[Any] = [default if one is None else one for one in settings]
         counts = [len(rule) + 1 if np.ndim(rule) else int(rule) for rule in rules]
@@ -47,14 +52,15 @@ def distances(a: np.ndarray, b: np.ndarray, bins: Any = None) -> dict[str, Dista
     return worst
 
 
-def _projections(width: int, incomplete: bool) -> list[list[tuple[int, ...]]]:
+def _projections(width: int, given: int, incomplete: bool) -> list[list[tuple[int, ...]]]:
     """The sets of columns to compare, grouped by their number."""
     if width == 1 or (width <= JOINT_LIMIT and not incomplete):
         return [[tuple(range(width))]]
     pairs = np.column_stack(np.triu_indices(width, 1))
+    pairs = pairs[pairs[:, 0] < width - given]
     if len(pairs) > MAX_PAIRS:
         pairs = np.random.default_rng(0).choice(pairs, MAX_PAIRS, replace=False)
-    return [list(itertools.combinations(range(width), 1)), list(map(tuple, pairs.tolist()))]
+    return [list(itertools.combinations(range(width - given), 1)), list(map(tuple, pairs.tolist()))]
 
 
 def _default_count(first: int, second: int, dimension: int) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sm_latent.data import Table
 from sm_latent.errors import require_count, warn
 from sm_latent.sampling import Density
 from sm_latent.sampling.latents import draw_latents, require_memory, to_arviz
@@ -44,11 +45,26 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
     labels = table.row_labels
     plain = labels.is_unique and labels.nlevels == 1
     coords = {"row": labels.to_numpy() if plain else np.arange(len(table)), "column": layout.names}
-    replicas = density.sample(copies * len(table), seed).reshape(1, copies, len(table), -1)
+    replicas = density._replicate(table, copies, seed).told().draws[None]
     groups["observed_data"] = xarray.Dataset({"x": (("row", "column"), table.rows())}, coords)
     groups["posterior_predictive"] = xarray.Dataset(
         {"x": (("chain", "draw", "row", "column"), replicas)},
         coords | {"chain": [0], "draw": np.arange(copies)},
     )
+    if layout.given:
+        groups["constant_data"] = xarray.Dataset(_covariates(table), {"row": coords["row"]})
     tree = xarray.DataTree.from_dict(groups)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+
+
+def _covariates(table: Table) -> dict[str, Any]:
+    """One variable for each, with levels as text."""
+    variables: dict[str, Any] = {}
+    for one, values in zip(table.layout.given.columns, table.covariates().T, strict=True):
+        name = str(one.key).replace("/", ".") if table.layout.labels else f"x[{one.key}]"
+        while name == "row" or name in variables:
+            name += "_"
+        if one.levels:
+            values = np.array([str(level) for level in one.levels])[values.astype(int)]
+        variables[name] = "row", values
+    return variables

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from sm_latent._numbers import random_key
+from sm_latent.data import Table
+from sm_latent.data.units import mean_and_spread
 from sm_latent.errors import DataError
 from sm_latent.geometry import Columns
 from sm_latent.sampling import Density
@@ -21,6 +24,7 @@ _RESAMPLES = 999
 _LEAST_ROWS = 10
 _SCORE_TOLERANCE = 0.1
 _BANDWIDTH = 0.5  # In units of the median distance between rows.
+_LEVEL_GAP = 4 / _BANDWIDTH**2  # Two levels are as far apart as those of a standardised fair coin.
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class _Features(NamedTuple):
     point: np.ndarray  # (rows, columns, 2)
     tangent: np.ndarray  # h · d point / dx
     drift: np.ndarray  # (rows, columns): h s + dh/dx
+    numbers: np.ndarray  # (rows, numeric covariates), scaled like the points.
+    codes: np.ndarray  # (rows, covariates with levels)
 
     def take(self, rows: Any) -> "_Features":
         return _Features(*(part[rows] for part in self))
@@ -48,7 +54,8 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
 
     This is the kernel Stein test of Kanagawa et al. (2023), with a wild bootstrap. It needs no
     normaliser, and so is nearly blind to the weights of well separated modes. The smallest
-    p-value is 0.001. Past 2,048 rows, time grows in proportion to their number.
+    p-value is 0.001. Past 2,048 rows, time grows in proportion to their number. With covariates
+    the kernel is over x and c together (Jitkrittum et al. 2020), so it tests p(x | c).
 
     Args:
         density: A `Fit` or a `Density`.
@@ -73,7 +80,7 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
         return GoodnessOfFit(np.nan, np.nan, len(rows))  # The scores have warned of it.
 
     rng = np.random.default_rng(random_key(seed, 2))
-    features = _features(rng, Columns.measure(rows, bound.columns.support), rows, scores)
+    features = _features(rng, Columns.measure(rows, bound.columns.support), table, rows, scores)
     groups = np.array_split(rng.permutation(len(rows)), -(-len(rows) // GROUP_ROWS))
     sums = np.sum([_signed_sums(rng, features.take(group)) for group in groups], axis=0)
     statistics = sums / sum(len(group) * (len(group) - 1) / 2 for group in groups)
@@ -89,13 +96,21 @@ def boundary_weights(columns: Columns, rows: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _features(
-    rng: np.random.Generator, columns: Columns, rows: np.ndarray, scores: np.ndarray
+    rng: np.random.Generator, columns: Columns, table: Table, rows: np.ndarray, scores: np.ndarray
 ) -> _Features:
     """Columns of unit size and rows about a bandwidth apart, so that units do not matter."""
     holes, embedded = np.isnan(rows), columns.embed(np.nan_to_num(rows))
     point, tangent = (np.stack([part.real, part.imag], axis=2) for part in embedded)
 
     present = np.ma.array(point, mask=np.repeat(holes[..., None], 2, 2))
+    c, coded = (
+        table.covariates(),
+        np.array([bool(one.levels) for one in table.layout.given.columns], bool),
+    )
+    numbers, codes = c[:, ~coded], c[:, coded]
+    numbers = np.divide(numbers - mean_and_spread(numbers)[0], mean_and_spread(numbers)[1])
+    if c.size:
+        present = _without_trend(present, numbers, codes)
     point = (present - np.ma.median(present, axis=0)).filled(0)
     gaps = np.ma.masked_equal(np.linalg.norm(point, axis=2), 0)
     size = np.ma.median(gaps, axis=0).filled(1)
@@ -106,9 +121,28 @@ def _features(
     h, slope = boundary_weights(columns, rows)
     drift = size * (h * np.where(holes, 0, scores) + slope)
     planes = slice(2 if np.iscomplexobj(embedded[0]) else 1)
+    point, tangent = (point / size[:, None])[..., planes], (h[..., None] * tangent)[..., planes]
+    # Rows are typically about as far apart in all their covariates as in x.
     return _Features(
-        (point / size[:, None])[..., planes], (h[..., None] * tangent)[..., planes], drift
+        point, tangent, drift, numbers / np.sqrt(max(c.shape[1], 1)) / _BANDWIDTH, codes
     )
+
+
+def _without_trend(points: Any, numbers: np.ndarray, codes: np.ndarray) -> Any:
+    """Points less their regression on the covariates, so that the bandwidth suits x given c.
+
+    Any shift that depends on c alone leaves the test valid. Few rows get only a few terms.
+    """
+    design, most = np.column_stack([np.ones(len(numbers)), numbers]), len(numbers) // _LEAST_ROWS
+    for column in codes.T:
+        if design.shape[1] + len(levels := np.unique(column)) <= min(most, _TILE):
+            design = np.column_stack([design, column[:, None] == levels[1:]])
+    points = points.copy()
+    for column in range(points.shape[1]) if design.shape[1] <= most else ():
+        seen = ~np.ma.getmaskarray(points)[:, column, 0]
+        own = points.data[seen, column]
+        points[seen, column] = own - design[seen] @ np.linalg.lstsq(design[seen], own)[0]
+    return points
 
 
 def _signed_sums(rng: np.random.Generator, features: _Features) -> np.ndarray:
@@ -132,6 +166,7 @@ def stein_kernel(x: _Features, y: _Features) -> np.ndarray:
 
     With t the tangents, a the drifts and Δ = point(x) - point(y), it is Σᵢ over the columns of
     k aᵢ(x)aᵢ(y) + k³[aᵢ(x) tᵢ(y)·Δᵢ - aᵢ(y) tᵢ(x)·Δᵢ + tᵢ(x)·tᵢ(y)] - 3k⁵ (tᵢ(x)·Δᵢ)(tᵢ(y)·Δᵢ).
+    Covariates only add to r².
     """
 
     def inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -144,7 +179,12 @@ def stein_kernel(x: _Features, y: _Features) -> np.ndarray:
 
     (px, qx), (py, qy) = factors(x), factors(y)
     norms = (x.point**2).sum((1, 2))[:, None] + (y.point**2).sum((1, 2))
-    square = 1 / (1 + np.maximum(norms - 2 * inner(x.point, y.point), 0))
+    radii = np.maximum(norms - 2 * inner(x.point, y.point), 0)
+    if count := x.numbers.shape[1] + x.codes.shape[1]:
+        radii += cdist(x.numbers, y.numbers, "sqeuclidean")
+        for first, second in zip(x.codes.T, y.codes.T, strict=True):
+            radii += (first[:, None] != second) * _LEVEL_GAP / count
+    square = 1 / (1 + radii)
     first = inner(
         np.dstack([x.tangent, -x.drift[..., None] * qx, -px]),
         np.dstack([y.tangent, py, y.drift[..., None] * qy]),

@@ -1,17 +1,21 @@
 """The total variation between two samples, and between a density and held-out rows."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sm_latent.data import read_table
-from sm_latent.errors import DataError, ModelError
-from sm_latent.inference.histograms import distances
+from sm_latent._numbers import random_key
+from sm_latent.data import Table, read_table
+from sm_latent.errors import DataError, Finding, ModelError, warn
+from sm_latent.inference.histograms import Distance, distances
 from sm_latent.sampling import Density
 
 _LEAST_DRAWS = 4000
 _FLOOR_ROWS = 20_000  # The floor is a mean over repeats that draw about this many rows in all.
+_CONDITIONAL_ROWS = 5000  # Each row with covariates needs draws of its own, so fewer are used.
+_REFERENCE_DRAWS = 32  # Among which a value is ranked: a few for each bin.
+_LEAST_COPIES = 4  # Of such a table, in the model's own sample.
 
 
 def total_variation(
@@ -64,6 +68,7 @@ class TotalVariation:
     floor_spread: float
     worst: tuple[str, ...]
     rows: int
+    findings: tuple[Finding, ...] = field(default=(), repr=False)  # The sampler's trouble.
 
     @property
     def above_floor(self) -> bool:
@@ -78,36 +83,95 @@ class TotalVariation:
         )
 
 
+class Samples(NamedTuple):
+    """Held-out `rows`, the `model`'s draws, and `stand_ins` for the rows from the model too.
+
+    With covariates, each modelled column holds its value's rank among draws at that row's own.
+    That changes no total variation, and bins then follow the conditional law. The last `given`
+    columns are the covariates, and `model` holds whole copies of the table.
+    """
+
+    rows: np.ndarray
+    model: np.ndarray
+    stand_ins: np.ndarray
+    given: int
+    names: list[str]
+    findings: list[Finding]
+
+    def distances(self, rows: np.ndarray) -> dict[str, Distance]:
+        return distances(self.model, rows, given=self.given)
+
+    def resampled(self, seed: int, repeat: int) -> float:
+        """`l1` after one bootstrap, which takes the same held-out rows for every model."""
+        rng, count = np.random.default_rng(random_key(seed, 3, repeat)), len(self.rows)
+        chosen = rng.integers(count, size=count)
+        drawn = rng.integers(len(self.model), size=len(self.model))
+        if self.given:
+            drawn = drawn // count * count + np.resize(chosen, len(drawn))
+        return distances(self.model[drawn], self.rows[chosen], given=self.given)["l1"].value
+
+    def report(self) -> TotalVariation:
+        count, findings = len(self.rows), tuple(self.findings)
+        if not len(self.model):
+            return TotalVariation(np.nan, np.nan, np.nan, np.nan, np.nan, (), count, findings)
+        found = self.distances(self.rows)
+        floors = np.array(
+            [[one.value for one in self.distances(s).values()] for s in self.stand_ins]
+        )
+        return TotalVariation(
+            l1=found["l1"].value,
+            l1_floor=float(floors[:, 0].mean()),
+            sup=found["sup"].value,
+            sup_floor=float(floors[:, 1].mean()),
+            floor_spread=float(floors[:, 0].std(ddof=1)),
+            worst=tuple(self.names[column] for column in found["l1"].columns),
+            rows=count,
+            findings=findings,
+        )
+
+
 def total_variation_report(density: Density, held_out: Any, seed: int = 0) -> TotalVariation:
     """Both kinds of distance from `density` to `held_out`, each with its floor.
 
     Of a very large table a random part is used. Holes in it are left out of each projection.
     """
-    rows = held_out_rows(density, held_out)
-    size, repeats = max(len(rows), _LEAST_DRAWS), int(np.clip(_FLOOR_ROWS // len(rows), 4, 20))
-    draws = density.sample(size + repeats * len(rows), seed).reshape(-1, rows.shape[1])
-    if np.isnan(draws).any():
-        return TotalVariation(np.nan, np.nan, np.nan, np.nan, np.nan, (), len(rows))
-    found = distances(draws[:size], rows)
-    stand_ins = np.where(np.isnan(rows), np.nan, draws[size:].reshape(repeats, *rows.shape))
-    floors = np.array(
-        [[one.value for one in distances(draws[:size], other).values()] for other in stand_ins]
-    )
-    names = density._bound.layout.names
-    return TotalVariation(
-        l1=found["l1"].value,
-        l1_floor=float(floors[:, 0].mean()),
-        sup=found["sup"].value,
-        sup_floor=float(floors[:, 1].mean()),
-        floor_spread=float(floors[:, 0].std(ddof=1)),
-        worst=tuple(names[column] for column in found["l1"].columns),
-        rows=len(rows),
-    )
+    report = draw_samples(density, density._bound.read(held_out, missing=True), seed).report()
+    for finding in report.findings:
+        warn(finding.message)
+    return report
 
 
-def held_out_rows(density: Density, held_out: Any) -> np.ndarray:
-    """Flat rows in the density's column order, with angles on the turn that its draws use."""
-    units, rows = density._bound.units, density._bound.read(held_out, missing=True).sample().rows()
-    if np.isnan(rows).all():
+def draw_samples(density: Density, table: Table, seed: int, others: Any = ()) -> Samples:
+    """What is compared. `others` holds the same rows as each of several models reads them."""
+    context: dict[str, np.ndarray] = {}
+    tables, rng = others or [table], np.random.default_rng(random_key(seed, 5))
+    if any(one.layout.given for one in tables):
+        kept = np.sort(np.random.default_rng(0).permutation(len(table))[:_CONDITIONAL_ROWS])
+        for one in tables:
+            keys = [str(key) if one.layout.labels else f"x[{key}]" for key in one.layout.given.keys]
+            context |= dict(zip(keys, one.covariates(kept).T, strict=True))
+        table = table.take(kept)
+    else:
+        table = table.sample()
+    rows, names = density._bound.units.turn(table.rows()), [*table.layout.names, *context]
+    if (holes := np.isnan(rows)).all():
         raise DataError("The held-out data hold no values.")
-    return units.turn(rows)
+    repeats = int(np.clip(_FLOOR_ROWS // len(rows), 4, 20))
+    copies = max(-(-_LEAST_DRAWS // len(rows)), _LEAST_COPIES if context else 1)
+    reference = _REFERENCE_DRAWS if context else 0
+    draws, _, findings = density._replicate(table, repeats + copies + reference, seed)
+    if np.isnan(draws).any():
+        return Samples(rows, rows[:0], rows[:0], len(context), names, findings)
+    tables_drawn = np.concatenate([rows[None], draws[: repeats + copies]])
+    if context:
+        ranks = sum(one < tables_drawn for one in draws[-reference:]) + rng.random(
+            tables_drawn.shape
+        )
+        c = np.broadcast_to(np.transpose([*context.values()]), (*ranks.shape[:2], len(context)))
+        tables_drawn = np.dstack([np.where(holes, np.nan, ranks), c])
+    else:
+        tables_drawn[: 1 + repeats, holes] = np.nan
+    model = tables_drawn[1 + repeats :].reshape(-1, len(names))
+    return Samples(
+        tables_drawn[0], model, tables_drawn[1 : 1 + repeats], len(context), names, findings
+    )

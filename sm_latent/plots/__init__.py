@@ -4,5 +4,6 @@ from sm_latent.plots._bars import repeated_distances, total_variation
 from sm_latent.plots._contours import contours
 from sm_latent.plots._graph import graph
 from sm_latent.plots._history import history
+from sm_latent.plots._predictions import predictions
 
-__all__ = ["contours", "graph", "history", "repeated_distances", "total_variation"]
+__all__ = ["contours", "graph", "history", "predictions", "repeated_distances", "total_variation"]

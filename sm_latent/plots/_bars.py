@@ -38,6 +38,11 @@ def repeated_distances(
     require_count("repeats", repeats)
     require_count("rows", 2 if rows is None else rows, 2)
     rng, bound = np.random.default_rng(seed), learned._bound
+    if any(one._bound.layout.given for one in (learned, true) if isinstance(one, Density)):
+        raise ModelError(
+            "These distances are between whole samples, and would ignore the covariates. Use "
+            "`Fit.total_variation(held_out)` or `compare`, which draw at each row's own."
+        )
     if isinstance(true, Density):
         rows = rows or 2000
         pool = bound.read(labelled(true, true.sample(2 * rows * repeats, seed=2 * seed))).rows()

@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
-from sm_latent.plots._rows import labelled
+from sm_latent.plots._rows import draws_like, labelled
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
 from sm_latent.sampling import Density
 
@@ -32,7 +32,8 @@ def contours(
 
     Densities of two columns and no continuous latents are evaluated on a grid. Otherwise both
     sides are samples under the same smoothing, which stays within the support and wraps around
-    the circle.
+    the circle. With covariates, draws are at those of the data if `true` is data, and otherwise at
+    those of each density's training rows.
 
     Args:
         learned: A `Fit` or a `Density`.
@@ -51,24 +52,26 @@ def contours(
     sources = {"learned": learned}
     if true is not None:
         sources = {"true" if isinstance(true, Density) else "data": true} | sources
-    samples = {name: _pairs(learned, source, pair, seed) for name, source in sources.items()}
+    samples = {name: _pairs(learned, one, true, pair, seed) for name, one in sources.items()}
     pooled = np.concatenate(list(samples.values()))
     sides = [_Side.of(learned, column, pooled[:, i]) for i, column in enumerate(pair)]
     fewest = min(map(len, samples.values()))
     on_grid = layout.width == 2 and all(
-        isinstance(one, Density) and not one._bound.flattened.continuous for one in sources.values()
+        isinstance(one, Density)
+        and not (one._bound.flattened.continuous or one._bound.layout.given)
+        for one in sources.values()
     )
 
     ax, handles = axes(ax), []
     for name, source in sources.items():
         if on_grid:
-            height = _evaluated(learned, source, sides, pair, seed)
+            density = _evaluated(learned, source, sides, pair, seed)
         else:
-            height = _smoothed(samples[name], sides, fewest)
+            density = _smoothed(samples[name], sides, fewest)
         colour = GREEN if name == "learned" else BLUE
         style: Literal["dashed", "solid"] = "dashed" if name == "learned" else "solid"
-        points, levels = [side.centres for side in sides], _levels(height, masses)
-        ax.contour(*points, height.T, levels, colors=colour, linestyles=style)
+        points, levels = [side.centres for side in sides], _levels(density, masses)
+        ax.contour(*points, density.T, levels, colors=colour, linestyles=style)
         handles.append(Line2D([], [], color=colour, linestyle=style, label=name))
     x_label, y_label = (layout.names[column] for column in pair)
     ax.set_xlabel(x_label, **verbatim([x_label]))
@@ -116,12 +119,17 @@ def _positions(layout: Layout, columns: Sequence[Hashable] | None) -> list[int]:
     return pair
 
 
-def _pairs(learned: Density, source: Any, pair: list[int], seed: int) -> np.ndarray:
+def _pairs(learned: Density, source: Any, true: Any, pair: list[int], seed: int) -> np.ndarray:
     """Complete pairs from `source`, with angles on the turn that `learned` uses."""
-    if isinstance(source, Density):
-        source = labelled(source, source.sample(_DRAWS, seed=seed))
     bound = learned._bound
-    rows = bound.units.turn(bound.read(source, missing=True).rows())[:, pair]
+    if not isinstance(source, Density):
+        rows = bound.read(source, missing=True).rows()
+    elif bound.layout.given and not (true is None or isinstance(true, Density)):
+        table = bound.read_covariates(true).sample(0.1)
+        rows = learned._replicate(table, -(-_DRAWS // len(table)), seed).told().draws
+    else:
+        rows = draws_like(learned, source, _DRAWS, seed)
+    rows = bound.units.turn(rows.reshape(-1, bound.layout.width))[:, pair]
     rows = rows[~np.isnan(rows).any(axis=1)]
     if len(rows) < 2:
         raise DataError("Contours need rows in which both columns are present, or valid draws.")
@@ -147,7 +155,7 @@ def _smoothed(rows: np.ndarray, sides: list[_Side], count: int) -> np.ndarray:
     )
 
 
-def _levels(height: np.ndarray, masses: Sequence[float]) -> np.ndarray:
-    """The heights above which each of `masses` lies."""
-    descending = np.sort(height.ravel())[::-1]
+def _levels(density: np.ndarray, masses: Sequence[float]) -> np.ndarray:
+    """The densities above which each of `masses` lies."""
+    descending = np.sort(density.ravel())[::-1]
     return np.unique(np.interp(masses, descending.cumsum() / descending.sum(), descending))

@@ -26,19 +26,22 @@ def anneal(
         previous, beta = beta, schedule(particles, beta)
         log_weights += (beta - previous) * np.where(beta > previous, log_ratios(particles), 0)
         if resample:
-            particles = particles.take(systematic(resample, log_weights))
+            particles = particles.take(
+                systematic(resample, log_weights, particles.target.shape[-1])
+            )
             log_weights[...] = log_mean(log_weights)[..., None]
         particles = move(particles, beta)
     return particles, log_weights
 
 
-def systematic(rng: np.random.Generator, log_weights: np.ndarray) -> np.ndarray:
+def systematic(rng: np.random.Generator, log_weights: np.ndarray, count: int) -> np.ndarray:
     """Places drawn in proportion to the weights along the last axis, with one uniform for each."""
-    count, log_weights = log_weights.shape[-1], np.nan_to_num(log_weights)
+    log_weights = np.nan_to_num(log_weights)
     bounds = np.exp(log_weights - log_weights.max(-1, keepdims=True)).cumsum(-1)
     edges = np.floor(count * (bounds / bounds[..., -1:]) + rng.random(bounds[..., :1].shape))
     copies = np.diff(edges.astype(int), prepend=0)
-    return np.repeat(np.arange(copies.size) % count, copies.ravel()).reshape(copies.shape)
+    places = np.repeat(np.arange(copies.size) % copies.shape[-1], copies.ravel())
+    return places.reshape(*copies.shape[:-1], count)
 
 
 def log_mean(log_weights: np.ndarray) -> np.ndarray:

@@ -40,8 +40,8 @@ class Chart:
     kinds: tuple[str, ...] = static()
 
     @classmethod
-    def of(cls, bound: BoundModel, params: Params) -> "Chart":
-        joint, columns = bound.joint(), bound.columns
+    def of(cls, bound: BoundModel, params: Params, c: Any) -> "Chart":
+        joint, columns = bound.joint().given(c), bound.columns
         tests = [np.array(joint.periodic, bool), np.array(joint.bent, bool)]
         kinds = np.append(np.select(tests, ["periodic", "bent"], "real"), columns.coordinates)
         bend = np.append(np.ones(joint.size), columns.reach)

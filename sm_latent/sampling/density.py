@@ -1,26 +1,33 @@
 """`Density`: checked input and the user's units, around the algorithms of this package."""
 
+import math
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sm_latent._numbers import as_float
-from sm_latent.data import Table, read_table
+from sm_latent._numbers import as_float, random_key
+from sm_latent.data import Row, Table, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.frontends import BoundModel, bind
 from sm_latent.model import Params
 from sm_latent.posterior import Engine
+from sm_latent.sampling.conditional import Conditional, complaints
 from sm_latent.sampling.derivatives import estimate_scores
 from sm_latent.sampling.imputation import MEAN_DRAWS, Imputation, draw_cells, mean_row, refill
 from sm_latent.sampling.latents import draw_latents, require_memory, to_arviz
-from sm_latent.sampling.model_sampler import Estimate, ModelSampler, SamplingReport
+from sm_latent.sampling.model_sampler import Estimate, ModelSampler
 from sm_latent.sampling.row_chains import Conditioned
 from sm_latent.sampling.row_marginals import log_marginals
 
 _KEPT_SAMPLERS = 2
 _DEGENERATE = 0.25  # A row's error in nats, at which its weights are worth about 15 draws.
+_DEGENERATED = "have importance weights that degenerate, so `log_prob` is probably too low there."
+_MANY_MODES = (
+    "have posteriors with more modes than were counted, so `log_prob` is probably too low there. "
+    "Break the latents' symmetries, or write separate modes as a discrete latent."
+)
 _DISAGREE = (
     "have chains that disagree or diverge, so the result is unreliable there. The posterior may "
     "have several modes or a narrow neck: break the latents' symmetry, or rescale them."
@@ -28,11 +35,32 @@ _DISAGREE = (
 
 
 class Likelihood(NamedTuple):
-    """Each row's log-density and its own Monte Carlo error, and the error that all rows share."""
+    """Each row's log density and its Monte Carlo error, and what normalisers add to the mean's."""
 
     values: np.ndarray
     errors: np.ndarray
     shared_error: float
+
+
+class Prediction(NamedTuple):
+    """`mean` has the axes (rows, modelled columns), and `draws` has one more in front."""
+
+    mean: np.ndarray
+    draws: np.ndarray
+
+
+class Replicas(NamedTuple):
+    """Draws at the covariates of a table's rows, as in a `Prediction`, and any trouble they met."""
+
+    draws: np.ndarray
+    means: np.ndarray
+    findings: list[Finding]
+
+    def told(self) -> "Replicas":
+        """The same, once the user has been warned."""
+        for finding in self.findings:
+            warn(finding.message)
+        return self
 
 
 class Density:
@@ -45,6 +73,8 @@ class Density:
             units and order of results. Its values matter only as a hint of their size, to
             `transform="standardize"`, and for whether angles start at 0 or at -π.
         transform: As in `fit`.
+        given: As in `fit`. The density is then conditional on these columns of `like`, and every
+            table that it is asked about must hold them.
 
     >>> from sm_latent import Model
     >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2).sum() / 2, {"m": 0.0})
@@ -55,8 +85,10 @@ class Density:
     array([-1.838])
     """
 
-    def __init__(self, model: Any, params: Params, *, like: Any, transform: Any = None) -> None:
-        sample = read_table(like, missing=True).sample()
+    def __init__(
+        self, model: Any, params: Params, *, like: Any, transform: Any = None, given: Any = None
+    ) -> None:
+        sample = read_table(like, missing=True, given=given).sample()
         logged = np.array(
             ["log" in str(name) for name in transform_names(transform, sample.layout)]
         )
@@ -82,7 +114,9 @@ class Density:
         self._normalisers: dict[tuple[int, bool], tuple[Estimate, Finding | None]] = {}
 
     def __repr__(self) -> str:
-        return f"Density(params={list(self.params)}, row_shape={self._bound.layout.shape})"
+        layout = self._bound.layout
+        given = f", given={layout.given.keys}" if layout.given else ""
+        return f"Density(params={list(self.params)}, row_shape={layout.shape}{given})"
 
     def score(self, x: Any, seed: int = 0) -> np.ndarray:
         """∇ₓ log p(x) for each row, which is the posterior mean of ∇ₓ log p̃(x, z).
@@ -145,29 +179,41 @@ class Density:
             )
             _warn_of_rows(some, doubtful, _DISAGREE)
         if (empty := holes.all(1)).any():
-            count = draws * empty.sum()
-            pool = self.sample(max(count, 4 * MEAN_DRAWS), seed).reshape(-1, layout.width)
-            means[empty] = mean_row(self._bound, pool)
-            drawn[:, empty] = pool[:count].reshape(draws, -1, layout.width)
+            found = self._replicate(table.take(np.flatnonzero(empty)), draws, seed, means=True)
+            drawn[:, empty], means[empty], _ = found.told()
         mean, *tables = (refill(data, layout, holes, values) for values in (means, *drawn))
         return Imputation(mean, np.stack(tables) if isinstance(mean, np.ndarray) else tables)
+
+    def predict(self, table: Any, draws: int = 200, seed: int = 0) -> Prediction:
+        """x given each row's covariates: its `mean`, and `draws` of it.
+
+        `mean` is an array of rows × modelled columns, and `draws` has one more axis in front. The
+        mean does not rest on those draws alone, and for an angle it is the circular mean. Both
+        take the parameters as known. Where there is no finite normaliser it warns and gives NaN.
+
+        Args:
+            table: The covariates. Modelled columns may be absent, and are ignored: to condition
+                on some of them too, use `impute`.
+            draws: The number for each row.
+            seed: Fixes the random draws.
+        """
+        require_count("draws", draws)
+        found = self._replicate(self._bound.read_covariates(table), int(draws), seed, means=True)
+        return Prediction(found.told().means, found.draws)
 
     def sample(self, n: int, seed: int = 0) -> np.ndarray:
         """`n` nearly independent rows, by sequential Monte Carlo on the joint of x and z.
 
         It warns if independent runs disagree. With no finite normaliser it warns and gives NaN.
+        With covariates, each draw takes those of a random training row, and the result holds the
+        modelled columns. To choose the covariates, use `predict`.
 
         Args:
             n: The number of rows.
             seed: Fixes the random draws.
         """
         require_count("n", n, 0)
-        bound = self._bound
-        require_memory(16 * int(n) * bound.layout.width, f"{n:,} draws", "Draw them in parts.")
-        sampler = self._sampler(seed)
-        if sampler.report.problem:
-            warn(sampler.report.problem.message)
-        return bound.units.decode(sampler.draw(int(n))).reshape(n, *bound.layout.shape)
+        return self._draw(int(n), seed).told().draws.reshape(n, *self._bound.layout.shape)
 
     def log_prob(
         self,
@@ -180,7 +226,8 @@ class Density:
         """log p(x) = log ∫ p̃(x, z) dz - log ∫∫ p̃(x, z) dx dz, for each row.
 
         Each integral comes from a closed form, from quadrature in one or two dimensions, or from
-        annealing. Missing cells are integrated out.
+        annealing. Missing cells are integrated out. With covariates this is log p(x | c), and
+        each distinct c gets a normaliser of its own.
 
         Args:
             x: A table, or one row.
@@ -191,16 +238,36 @@ class Density:
         if method not in ("auto", "annealing"):
             raise ModelError(f"`method` must be 'auto' or 'annealing', not {method!r}.")
         found = self._likelihood(self._bound.read(x, missing=True), seed, exact=method == "auto")
-        values, errors = found.values, np.hypot(found.errors, found.shared_error)
-        return (
-            (self._per_row(x, values), self._per_row(x, errors))
-            if return_error
-            else self._per_row(x, values)
-        )
+        values, errors = self._per_row(x, found.values), self._per_row(x, found.errors)
+        return (values, errors) if return_error else values
 
-    def _sampling_report(self, seed: int = 0) -> SamplingReport:
-        """How `sample` fares with this seed. It issues no warning."""
-        return self._sampler(seed).report
+    def _draw(self, count: int, seed: int) -> Replicas:
+        """`count` rows, at the covariates of random training rows."""
+        require_count("seed", seed, -(2**63))
+        sample = self._bound.sample
+        require_memory(16 * count * sample.layout.width, f"{count:,} draws", "Draw them in parts.")
+        if not sample.layout.given:
+            return self._replicate(sample.take(np.zeros(1, int)), count, seed)
+        chosen = np.random.default_rng(random_key(seed, 4)).integers(len(sample), size=count)
+        return self._replicate(sample.take(chosen), 1, seed)
+
+    def _replicate(self, table: Table, copies: int, seed: int, *, means: bool = False) -> Replicas:
+        """Copies of a table drawn from the model. Its means are accurate only if asked for."""
+        require_count("seed", seed, -(2**63))
+        bound, shape = self._bound, (copies, len(table), self._bound.layout.width)
+        what = f"{copies:,} draws for each of {len(table):,} rows"
+        require_memory(16 * math.prod(shape), what, "Ask for fewer rows or `draws`.")
+        if bound.layout.given:
+            model = Conditional(bound, self._params, seed)
+            draws, centres, status = model.predict(
+                as_float(table.covariates()), copies, means=means
+            )
+            return Replicas(draws, centres, _of_covariates(table, status))
+        sampler, count = self._sampler(seed), copies * len(table)
+        pool = bound.units.decode(sampler.draw(max(count, 4 * MEAN_DRAWS * means)))
+        centres = np.tile(mean_row(bound, pool) if means else np.nan, (len(table), 1))
+        problem = sampler.report.problem
+        return Replicas(pool[:count].reshape(shape), centres, [problem] if problem else [])
 
     def _sampler(self, seed: int) -> ModelSampler:
         require_count("seed", seed, -(2**63))
@@ -208,14 +275,15 @@ class Density:
         self._samplers = dict([*self._samplers.items(), (seed, sampler)][-_KEPT_SAMPLERS:])
         return sampler
 
-    def _given(self, table: Table, seed: int, *, inside: bool = True) -> Conditioned:
+    def _rows(self, table: Table, *, inside: bool = True) -> Row:
         """The rows as the joint takes them. `inside` moves those on a boundary just off it."""
+        (x, c), columns = self._bound.rows(table), self._bound.columns
+        on_end = (x == as_float(columns.support.lower)) | (x == as_float(columns.support.upper))
+        return Row(np.where(on_end & inside, as_float(columns.interior(x, xp=np)), x), c)
+
+    def _given(self, table: Table, seed: int) -> Conditioned:
         require_count("seed", seed, -(2**63))
-        x, columns = self._bound.encode(table.rows()), self._bound.columns
-        if inside:
-            on_end = (x == as_float(columns.support.lower)) | (x == as_float(columns.support.upper))
-            x = np.where(on_end, as_float(columns.interior(x, xp=np)), x)
-        return Conditioned(self._bound, self._params, self._engine, x, seed)
+        return Conditioned(self._bound, self._params, self._engine, self._rows(table).x, seed)
 
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
         """Flat scores in the model's units, with NaN in the holes."""
@@ -231,24 +299,30 @@ class Density:
         return np.where(holes, np.nan, scores)
 
     def _likelihood(self, table: Table, seed: int, *, exact: bool = True) -> Likelihood:
-        normaliser, rows = self._normaliser(seed, exact), table.rows()
-        values, errors = np.zeros(len(rows)), np.zeros(len(rows))
-        if not np.isfinite(normaliser.value):
-            return Likelihood(values + np.nan, errors + np.nan, np.nan)
-        if (seen := ~np.isnan(rows).all(1)).any():
-            some = table.take(np.flatnonzero(seen))
-            given = self._given(
-                some, seed, inside=bool(some.incomplete or self._bound.joint().size)
-            )
-            values[seen], errors[seen] = log_marginals(given, quadrature=exact)
-        slopes = np.where(np.isnan(rows), 1, self._bound.units.slope(rows))
-        values += np.log(slopes).sum(1) - seen * normaliser.value
-        complaint = (
-            "have importance weights that degenerate, so `log_prob` is probably too low there."
-        )
-        _warn_of_rows(table, errors > _DEGENERATE, complaint)
-        _warn_of_rows(table, np.isnan(values), "have a log joint that is NaN. Check the support.")
-        return Likelihood(values, errors, normaliser.error)
+        require_count("seed", seed, -(2**63))
+        bound, cells = self._bound, table.rows()
+        rows = self._rows(table, inside=bool(table.incomplete or bound.joint().size))
+        if bound.layout.given:
+            model = Conditional(bound, self._params, seed)
+            log_z, z_errors, status, groups = model.normalisers(rows, quadrature=exact)
+            for finding in _of_covariates(table, status):
+                warn(finding.message)
+        else:
+            groups = np.zeros(len(table), int)
+            log_z, z_errors = np.array([self._normaliser(seed, exact)])[groups].T
+        values, errors, unfinished = 0 * log_z, np.zeros(len(table)), np.zeros(len(table), bool)
+        if (seen := ~np.isnan(cells).all(1) & np.isfinite(log_z)).any():
+            some = Row(rows.x[seen], rows.c[seen])
+            found = log_marginals(bound, self._params, some, seed, quadrature=exact)
+            values[seen], errors[seen], unfinished[seen] = found
+        log_jacobian = np.log(np.where(np.isnan(cells), 1, bound.units.slope(cells))).sum(1)
+        values += log_jacobian - seen * log_z
+        _warn_of_rows(table, errors > _DEGENERATE, _DEGENERATED)
+        _warn_of_rows(table, unfinished, _MANY_MODES)
+        undefined = seen & np.isnan(values)
+        _warn_of_rows(table, undefined, "have a log joint that is NaN. Check the support.")
+        shared = np.linalg.norm(np.bincount(groups, seen * z_errors)) / len(table)
+        return Likelihood(values, np.hypot(errors, seen * z_errors), float(shared))
 
     def _normaliser(self, seed: int, exact: bool) -> Estimate:
         closed_form = self._bound.description.log_normaliser
@@ -268,12 +342,23 @@ class Density:
     def _per_row(self, x: Any, values: np.ndarray) -> np.ndarray:
         """Results without their first axis, if `x` was one row without it."""
         layout = self._bound.layout
-        bare = len(values) == 1 and layout.width > 1 and not hasattr(x, "columns")
-        return values[0] if bare and np.shape(x) == layout.shape else values
+        shape = (len(layout.header),) if layout.header else layout.shape
+        bare = len(values) == 1 and math.prod(shape) > 1 and not hasattr(x, "columns")
+        return values[0] if bare and np.shape(x) == shape else values
+
+
+def _of_covariates(table: Table, status: np.ndarray) -> list[Finding]:
+    return [
+        Finding(name, f"{_some_rows(table, marked)} {complaint}")
+        for marked, (name, complaint) in complaints(status)
+    ]
 
 
 def _warn_of_rows(table: Table, marked: np.ndarray, complaint: str) -> None:
     if marked.any():
-        first = ", ".join(map(str, table.row_labels[marked][:5]))
-        more = ", …" if marked.sum() > 5 else ""
-        warn(f"{marked.sum()} of {len(marked)} rows ({first}{more}) {complaint}")
+        warn(f"{_some_rows(table, marked)} {complaint}")
+
+
+def _some_rows(table: Table, marked: np.ndarray) -> str:
+    first, more = ", ".join(map(str, table.row_labels[marked][:5])), ", …" * int(marked.sum() > 5)
+    return f"{marked.sum()} of {len(marked)} rows ({first}{more})"

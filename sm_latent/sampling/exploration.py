@@ -15,8 +15,8 @@ from sm_latent.sampling.reference import Reference
 
 POPULATION = 1024
 _ROUNDS, _MOVES, _STEPS = 30, 5, 6
-_FAR = 1e15  # Chains beyond this have escaped: squares would soon overflow in float32.
-_RIDGE = 1e5  # A population this many times longer than wide is spreading without limit.
+FAR = 1e15  # Chains beyond this have escaped: squares would soon overflow in float32.
+RIDGE = 1e5  # A population this many times longer than wide is spreading without limit.
 _LEVELS, _SHIFTS = (0.1, 0.5, 0.9), (0.06, 0.1, 0.06)  # Quantiles, and 4.5 errors of their change.
 TAIL_RADII, TAIL_DECAY = (1e4, 1e6), 0.05  # Between these, the log mass in a shell must fall.
 
@@ -119,7 +119,7 @@ def _wander(
         step_size = step_size * np.select([chance < 0.01, chance < 0.6], [0.3, 0.7], 1.4)
         step_size = step_size.clip(1e-8, 1.0 if periodic.all() else 1e3)
         particles = particles.wrapped(periodic)
-        if np.abs(particles.position).max() > _FAR or particles.target.max() > _FAR:
+        if np.abs(particles.position).max() > FAR or particles.target.max() > FAR:
             raise Escape("its chains escape to infinity")
     return particles, step_size
 
@@ -138,7 +138,7 @@ def _check_resolution(particles: Particles, chart: Chart) -> None:
     position = particles.position[:, line].astype(float)
     steepness = np.median(np.abs(particles.target_gradient[:, line]), axis=0)
     length = np.median(np.abs(position - np.median(position, axis=0)), axis=0)
-    if (length * steepness > _RIDGE).any():
+    if (length * steepness > RIDGE).any():
         raise Escape("its chains spread without limit along a ridge")
     if (np.finfo(float_type()).eps * np.median(np.abs(position), axis=0) * steepness > 0.1).any():
         raise Escape(f"its chains run to where {float_type()} cannot resolve the density")

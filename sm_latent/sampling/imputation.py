@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Layout
+from sm_latent.data.frames import as_pandas, like_native
 from sm_latent.frontends import BoundModel
 from sm_latent.sampling.latents import draw_blocks
 from sm_latent.sampling.row_chains import BLOCK, Conditioned
@@ -66,9 +67,14 @@ def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray) -> 
         return _refill_column(data, holes[:, 0], values[:, 0])
     if isinstance(data, pd.DataFrame):
         frame = data.copy()
-        for i, label in enumerate(layout.labels or data.columns):
+        for i, label in enumerate(layout.labels or data.columns[list(layout.keys)]):
             frame[label] = _refill_column(data[label], holes[:, i], values[:, i]).array
         return frame
+    if not isinstance(data, np.ndarray) and (frame := as_pandas(data)) is not data:
+        filled = pd.DataFrame(refill(frame, layout, holes, values))
+        return like_native(
+            filled[list(layout.labels)] if layout.header and layout.labels else filled, data
+        )
     array = np.array(data)
     if array.dtype.names:
         frame = refill(pd.DataFrame(array), layout, holes, values)
@@ -77,7 +83,10 @@ def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray) -> 
         return array
     if holes.any():
         array = array if array.dtype.kind in "fO" else array.astype(float)
-        array[holes.reshape(array.shape)] = values[holes]
+        rows, columns = np.nonzero(holes)
+        if layout.header and array.shape[-1] == len(layout.header):
+            columns = np.array([layout.header.index(key) for key in layout.keys])[columns]
+        array.flat[rows * (array.size // len(holes)) + columns] = values[holes]
     return array
 
 

@@ -1,7 +1,7 @@
 """Draws from a whole model and its normaliser, from independent runs that check each other."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import chdtri
@@ -20,12 +20,12 @@ from sm_latent.sampling.reference import Reference
 from sm_latent.sampling.tempering import Tempering, standard_ranks
 
 _RUNS, _MAX_RUNS = 8, 64
-_NORMALISER_ERROR = 0.004  # More runs are made until the error is this small,
+NORMALISER_ERROR = 0.004  # More runs are made until the error is this small,
 _WORK = 1e10  # or until they have computed about this many numbers.
 _MAX_THINNING = 8
 _PILOTS = 4
 _SHORT = 4  # A schedule of this many stages is not worth shortening.
-_HIDDEN = 0.003  # The share of mass within rounding of a boundary that log Z's error conceals.
+HIDDEN = 0.003  # The share of mass within rounding of a boundary that log Z's error conceals.
 _SPREAD = 0.5  # Runs whose log normalisers vary by more than this disagree.
 IMPROPER, UNRELIABLE = "no finite normaliser", "unreliable draws"
 
@@ -62,13 +62,13 @@ def no_normaliser(reason: str) -> Finding:
 
 
 class ModelSampler:
-    """Everything follows from the seed, whatever the order in which it is asked for."""
+    """Everything follows from the seed, in whatever order it is asked for. `c` is one row's."""
 
-    def __init__(self, bound: BoundModel, params: Params, seed: int) -> None:
+    def __init__(self, bound: BoundModel, params: Params, seed: int, c: Any = None) -> None:
         self.seed, self.width = seed, bound.layout.width
         rng = np.random.default_rng(random_key(seed, 0))
         try:
-            self.chart, particles = explore(rng, Chart.of(bound, params), bound)
+            self.chart, particles = explore(rng, Chart.of(bound, params, c), bound)
             covered = self._plan(rng, particles)
             if covered and len(self.tempering.stages) > _SHORT:
                 self._shorten(rng)
@@ -98,7 +98,7 @@ class ModelSampler:
         evaluations = POPULATION * sum(one.moves * (one.steps + 1) for one in self.tempering.stages)
         cost = evaluations * (self.chart.joint.cost + self.tempering.reference.roots.size + 500)
         # The number of runs is settled first: stopping at a small error would understate it.
-        wanted = 2 * (self.report.spread / _NORMALISER_ERROR) ** 2
+        wanted = 2 * (self.report.spread / NORMALISER_ERROR) ** 2
         runs = int(min(max(wanted, 2 * _RUNS), _WORK / cost, _MAX_RUNS))
         return _pool(values + [self._run(index)[1] for index in range(_RUNS, runs)])
 
@@ -147,7 +147,7 @@ class ModelSampler:
         problem, hidden = None, self.chart.at_boundary(position).mean(0).max()
         if hidden > 0.5:
             raise Escape("its chains collapse onto a boundary")
-        if hidden > _HIDDEN:
+        if hidden > HIDDEN:
             problem = Finding(
                 IMPROPER,
                 f"The density piles up nearer to a boundary than {float_type()} can resolve, so it "

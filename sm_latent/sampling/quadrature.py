@@ -1,6 +1,6 @@
 """The trapezoid rule in one or two dimensions, with a measure of its own error."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
@@ -16,11 +16,14 @@ class Grid(NamedTuple):
     parts: np.ndarray
 
     @classmethod
-    def of(cls, periodic: np.ndarray, points: int, reach: float) -> "Grid":
-        """Even nodes on each circle, and sinh-spaced ones out to ±`reach` on each line."""
+    def of(cls, periodic: np.ndarray, points: int, reach: float, shift: Any = 0.5) -> "Grid":
+        """Even nodes on each circle, and sinh-spaced ones out to ±`reach` on each line.
+
+        `shift` is where a node lies within its cell, along each axis.
+        """
         index = np.indices((points,) * len(periodic)).reshape(len(periodic), -1).T
         span = np.where(periodic, np.pi, np.arcsinh(reach))
-        even = span * (2 * (index + 0.5) / points - 1)
+        even = span * (2 * (index + shift) / points - 1)
         volumes = np.where(periodic, 1, np.cosh(even)) * 2 * span / points
         rim = (~periodic & ((index == 0) | (index == points - 1))).any(1)
         parts = np.vstack([(index % 2 == 0).T, index.sum(1) % 2 == 0, rim])

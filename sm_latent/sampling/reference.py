@@ -19,7 +19,7 @@ _DEFENSIVE = 0.2  # The weight of the component that covers all clusters.
 _FURTHEST = 4.5  # No particle lies more deviations out: a normal's range in a million draws.
 
 
-def freedom(size: int | np.ndarray) -> float | np.ndarray:
+def freedom(size: Any) -> Any:
     """Degrees of freedom that give heavy tails without wasting most draws in many dimensions."""
     return 3 + size / 4
 
@@ -30,9 +30,9 @@ def student_constant(size: int | np.ndarray) -> np.ndarray:
     return gammaln((nu + size) / 2) - gammaln(nu / 2) - size / 2 * np.log(nu * np.pi)
 
 
-def student_kernel(radii: Any, size: Any) -> Array:
+def student_kernel(radii: Any, size: Any, xp: Any = jnp) -> Any:
     """What that log density loses at these squared distances from the centre."""
-    return -(freedom(size) + size) / 2 * jnp.log1p(radii / freedom(size))
+    return -(freedom(size) + size) / 2 * xp.log1p(radii / freedom(size))
 
 
 @jax.tree_util.register_dataclass

@@ -32,7 +32,7 @@ def test_kernel_is_the_stein_operator_applied_twice():
 
     point = np.array([[[a, 0], [np.cos(b), np.sin(b)]] for a, b in x])
     tangent = h[..., None] * np.array([[[1, 0], [-np.sin(b), np.cos(b)]] for _, b in x])
-    features = stein._Features(point, tangent, drift)
+    features = stein._Features(point, tangent, drift, x[:, :0], x[:, :0])
     assert stein.stein_kernel(features, features)[0, 1] == pytest.approx(
         float(by_autodiff(*x)), 1e-4
     )

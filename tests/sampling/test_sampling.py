@@ -89,7 +89,7 @@ def test_no_finite_normaliser_gives_no_numbers(precision):
         assert np.isnan(density.sample(5)).all()
     with pytest.warns(FitWarning, match="no finite normaliser"):
         assert np.isnan(density.log_prob(np.zeros((3, 2)))).all()
-    assert density._sampling_report().escaped
+    assert density._sampler(0).report.escaped
 
 
 def test_tails_are_refused_only_when_they_cannot_be_integrated():

@@ -1,0 +1,131 @@
+"""Predictions and their bands, against one covariate."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from sm_latent.data import Table
+from sm_latent.data.covariates import find_column
+from sm_latent.data.frames import as_pandas
+from sm_latent.errors import DataError, ModelError
+from sm_latent.geometry import wrap
+from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+from sm_latent.sampling import Density
+from sm_latent.sampling.imputation import mean_row
+
+_CURVE, _BINS = 100, 20  # The most places along a curve, and the most bins of pooled rows.
+_BIN_ROWS = 10, 200  # The fewest rows that make a bin, and the most that stand for it.
+_DRAWS = 4000  # Behind each band.
+_POINTS = 5000
+
+
+def predictions(
+    fit: Density,
+    table: Any,
+    covariate: Hashable,
+    *,
+    column: Hashable | None = None,
+    masses: Sequence[float] = (0.5, 0.95),
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """The mean of a modelled column, and bands for new values of it, against a covariate.
+
+    If other covariates vary in `table`, the predictions for its rows are pooled in bins along
+    this one, so that they compare with the data. For a curve with the others held still, pass a
+    table in which they are constant. The bands take the parameters as known.
+
+    Args:
+        fit: A `Fit` or a `Density` with covariates.
+        table: The rows to predict. If it has the modelled columns, they are shown as points.
+        covariate: The label, or for an array the position, of the covariate.
+        column: That of the modelled column. By default, the first.
+        masses: The probability within each band, whose two tails are equal.
+        seed: Fixes the random draws.
+        ax: The axes to draw on. By default, those of a new figure.
+    """
+    if not (isinstance(fit, Density) and fit._bound.layout.given):
+        raise ModelError("`fit` must be a Fit or a Density with covariates. See `given=` in `fit`.")
+    if not (len(masses) and all(0 < mass < 1 for mass in masses)):
+        raise ModelError(f"`masses` must lie between 0 and 1, not {masses!r}.")
+    bound, layout = fit._bound, fit._bound.layout
+    across = _place(fit, covariate, layout.given.keys, "covariate")
+    up = 0 if column is None else _place(fit, column, list(layout.keys), "column")
+    rows, rng = _read(fit, table).sample(), np.random.default_rng(seed)
+    c, levels = rows.covariates(), layout.given.columns[across].levels
+    bins = [rng.permutation(one)[: _BIN_ROWS[1]] for one in _bins(c, across, levels is not None)]
+    # Each bin is filled to one size by repeating all its rows in turn.
+    size = max(map(len, bins))
+    chosen = np.concatenate([np.resize(one, size) for one in bins])
+    found = fit._replicate(rows.take(chosen), -(-_DRAWS // size), seed, means=True).told()
+    mean = mean_row(bound, found.means.reshape(len(bins), size, -1).swapaxes(0, 1))[:, up]
+    offsets = found.draws[..., up].reshape(-1, len(bins), size) - mean[:, None]
+    places = c[chosen, across].reshape(len(bins), size).mean(1)
+
+    ax, turns = axes(ax), [0.0]
+    if np.isfinite(seam := bound.units.seam[up]):  # A band that leaves the turn comes back in.
+        offsets, mean = wrap(offsets), np.unwrap(mean)
+        lowest, highest = (np.array([np.nanmin(mean), np.nanmax(mean)]) - seam) // (2 * np.pi)
+        turns = list(-2 * np.pi * np.arange(lowest - 1, highest + 2))
+        ax.set_ylim(seam, seam + 2 * np.pi)
+    shown = rng.permutation(len(rows))[:_POINTS]
+    if not np.isnan(seen := bound.units.turn(rows.rows(shown))[:, up]).all():
+        along = c[shown, across] + bool(levels) * rng.uniform(-0.25, 0.25, len(shown))
+        ax.scatter(along, seen, 7, BLUE, alpha=0.5, linewidths=0, label="data", zorder=2)
+    for turn in turns:
+        hide = "" if turn == turns[0] else "_"  # Matplotlib leaves such labels out of a legend.
+        for rank, mass in enumerate(sorted(masses, reverse=True)):
+            low, high = mean + turn + np.quantile(offsets, [0.5 - mass / 2, 0.5 + mass / 2], (0, 2))
+            style: Any = {"color": GREEN, "alpha": 0.4 * (rank + 1) / len(masses), "linewidth": 0}
+            style["label"] = f"{hide}{100 * mass:g}% band"
+            if levels or len(bins) == 1:
+                ax.bar(places, high - low, 0.7, low, **style)
+            else:
+                ax.fill_between(places, low, high, **style)
+        line = "D" if levels or len(bins) == 1 else "-"
+        ax.plot(places, mean + turn, line, color="black", label=f"{hide}mean", zorder=3)
+    ax.use_sticky_edges = False
+    if levels:
+        names = [str(levels[round(code)]) for code in places]
+        ax.set_xticks(places, names, **verbatim(names))
+    key = layout.given.keys[across]
+    x_label, y_label = str(key) if layout.labels else f"x[{key}]", layout.names[up]
+    ax.set_xlabel(x_label, **verbatim([x_label]))
+    ax.set_ylabel(y_label, **verbatim([y_label]))
+    ax.legend(frameon=False)
+    return ax
+
+
+def _place(fit: Density, key: Hashable, keys: list[Hashable], argument: str) -> int:
+    layout = fit._bound.layout
+    if (found := find_column(key, layout.header, bool(layout.labels), argument)) not in keys:
+        raise DataError(f"`{argument}` must be one of {keys}, not {key!r}.")
+    return keys.index(found)
+
+
+def _read(fit: Density, table: Any) -> Table:
+    """The table, with its modelled columns if it has them."""
+    layout, source = fit._bound.layout, as_pandas(table)
+    if layout.labels and hasattr(source, "columns"):
+        whole = all(label in source.columns for label in layout.labels)
+    else:
+        whole = np.ndim(source) == 2 and np.shape(source)[1] > len(layout.given)
+    return fit._bound.read(table, missing=True) if whole else fit._bound.read_covariates(table)
+
+
+def _bins(c: np.ndarray, across: int, categorical: bool) -> list[np.ndarray]:
+    """The rows that stand for each place along the axis."""
+    values, first, which, counts = np.unique(c[:, across], True, True, True)
+    if len(np.unique(c, axis=0)) == len(values) and (
+        categorical or (np.ptp(np.delete(c, across, 1), axis=0) == 0).all()
+    ):
+        grid = values if categorical else np.linspace(values[0], values[-1], _CURVE)
+        if len(values) > _CURVE:
+            first = first[np.unique(np.searchsorted(values, grid))]
+        return list(first[:, None])
+    count = int(np.clip(len(c) // _BIN_ROWS[0], 2, _BINS))
+    if not categorical and len(values) > count:
+        which = (count * (counts.cumsum() - counts / 2) // len(c))[which]
+    return [np.flatnonzero(which == one) for one in np.unique(which)]
