@@ -41,3 +41,8 @@ def numbered_keys(key: Numbers, shape: tuple[int, ...], use: ArrayLike) -> jax.A
     numbers = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(*shape, 1)
     words = jnp.where(np.array([True, False]), numbers, jnp.asarray(use, jnp.uint32)) + key
     return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def next_key(key: Any) -> Any:
+    """An unrelated key, by a congruential step that is the same on the host and when traced."""
+    return key * np.uint32(1664525) + np.uint32(1013904223)

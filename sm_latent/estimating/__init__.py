@@ -1,7 +1,17 @@
-"""A model, an objective and an engine put together, and run over a table in batches."""
+"""From a problem and θ to a loss, a gradient and a curvature: for one batch, and over a table."""
 
-from sm_latent.estimating.evaluator import Evaluator, Moments
 from sm_latent.estimating.problem import Problem, choose_engine, choose_objective
-from sm_latent.estimating.sampler import Sampler
+from sm_latent.estimating.stats import Curvature, Info, Request, Stats
+from sm_latent.estimating.sweep import Sweep, commit
 
-__all__ = ["Evaluator", "Moments", "Problem", "Sampler", "choose_engine", "choose_objective"]
+__all__ = [
+    "Curvature",
+    "Info",
+    "Problem",
+    "Request",
+    "Stats",
+    "Sweep",
+    "choose_engine",
+    "choose_objective",
+    "commit",
+]

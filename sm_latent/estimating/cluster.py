@@ -4,7 +4,8 @@ import io
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
+
+from sm_latent._jax import process_allgather
 
 
 def exchange(arrays: list[np.ndarray]) -> list[list[np.ndarray]]:

@@ -1,6 +1,7 @@
 """Where batches run: over this process's devices, and summed over all processes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -33,6 +34,30 @@ class Devices:
     def place(self, tree: Any) -> Any:
         """Arrays with their first axis shared out among this process's devices."""
         return tree if self.sharding is None else jax.device_put(tree, self.sharding)
+
+    def submit(self, executor: Executor, task: Callable[[], Any]) -> Future:
+        """`task` in another thread, at this one's precision. Devices' work must stay in order."""
+        double = jax.dtypes.canonicalize_dtype(float) == np.float64
+
+        def run() -> Any:
+            with jax.enable_x64(double), np.errstate(all="ignore"):
+                return task()
+
+        future = executor.submit(run)
+        if self.sharding is not None:
+            future.result()
+        return future
+
+    def side_by_side(self, tasks: list[Callable[[], Any]]) -> Iterator[Any]:
+        """The tasks' results in order. After the first, which compiles, two run at a time."""
+        yield from (task() for task in tasks[:1])
+        with ThreadPoolExecutor(2) as threads:
+            running: list[Future] = []
+            for task in tasks[1:]:
+                running.append(self.submit(threads, task))
+                if len(running) > 2:
+                    yield running.pop(0).result()
+            yield from (future.result() for future in running)
 
     def total(self, tree: Any) -> Any:
         """The sum of a pytree of arrays over the processes."""

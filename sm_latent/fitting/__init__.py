@@ -2,10 +2,10 @@
 
 from sm_latent.fitting.gradient import value_and_grad
 from sm_latent.fitting.main import fit
-from sm_latent.fitting.penalty import L1
-from sm_latent.fitting.pure import Stepper
 from sm_latent.fitting.result import Fit, load
 from sm_latent.fitting.selection import Selection, choose_sigma, l1_path
+from sm_latent.fitting.stepper import Stepper
+from sm_latent.solvers import L1
 
 __all__ = [
     "L1",

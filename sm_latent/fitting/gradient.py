@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 
 from sm_latent._jax import evaluate
+from sm_latent._numbers import random_key
 from sm_latent.data import read_table
 from sm_latent.errors import ModelError, warn
-from sm_latent.estimating import Evaluator, choose_engine, choose_objective
+from sm_latent.estimating import Request, Sweep, choose_engine, choose_objective
 from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
 from sm_latent.frontends import bind
 from sm_latent.inference.findings import kinks
@@ -34,8 +34,11 @@ def value_and_grad(
 ) -> tuple[float, Params]:
     """The objective's mean over rows, and its gradient in the parameters as they are written.
 
-    Both are unbiased, and come from chains that are warmed anew. A parameter that `params` leaves
-    out keeps its starting value.
+    Both are unbiased, and come from chains that are warmed anew.
+
+    Args:
+        params: Values for some or all parameters. The others keep their starting values.
+        model, data, objective, posterior, seed, missing: As in `fit`.
 
     >>> from sm_latent import Model
     >>> gaussian = Model.from_statistics(lambda x, z: -(x**2) / 2, [1.0])
@@ -53,12 +56,12 @@ def value_and_grad(
         warn(finding.message)
 
     direct = replace(bound, space=Space.of(own, {}))  # θ is then the constrained values.
-    evaluator = Evaluator(direct, table, objective, engine, seed)
-    losses, gradient, _ = evaluator.gradient(flatten(own), np.arange(len(table)), _WARM_UP)
-    if not np.isfinite([losses.sum(), *gradient]).all():
+    sweep, key = Sweep.of(direct, table, objective, engine, seed), random_key(seed, 0)
+    stats = sweep.measure(Request(flatten(own), len(table)), sweep.new_chains(), key, _WARM_UP)[0]
+    if not stats.finite:
         refuse_non_finite_start(bound, table, theta)
         raise ModelError("The objective or its gradient is not finite at these parameters.")
-    for finding in chain_findings(evaluator):
+    for finding in chain_findings(sweep, flatten(own), key):
         warn(finding.message)
 
     def pull_back(written: Params, gradient: Params) -> Params:
@@ -66,5 +69,5 @@ def value_and_grad(
 
     written = bound.export(own) | in_double(dict(params))
     with jax.enable_x64(True):
-        gradient = evaluate(pull_back, written, unflatten(gradient, own))
-    return float(losses.mean()), {name: gradient[name] for name in written}
+        gradient = evaluate(pull_back, written, unflatten(stats.gradient, own))
+    return stats.loss, {name: gradient[name] for name in written}

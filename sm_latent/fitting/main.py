@@ -2,29 +2,28 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from sm_latent.data import Table
+from sm_latent._numbers import random_key
 from sm_latent.errors import ModelError, require_count, warn
-from sm_latent.estimating import Evaluator, choose_engine, choose_objective
+from sm_latent.estimating import Sweep, choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
-from sm_latent.fitting.penalty import Penalty
-from sm_latent.fitting.restarts import Interrupted, best_of, break_symmetry
+from sm_latent.estimating.problem import context_of
+from sm_latent.fitting.loop import Progress, Run
+from sm_latent.fitting.restarts import best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
-from sm_latent.fitting.run import Run
-from sm_latent.fitting.searches import State, Status, choose_search
 from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.fitting.storage import Checkpoint
-from sm_latent.fitting.verdict import FATAL, after_fitting, at_edge, refuse_non_finite_start
+from sm_latent.fitting.verdict import FATAL, UNWARNED, after_fitting, refuse_non_finite_start
 from sm_latent.frontends import bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
+from sm_latent.solvers import Penalty, Status, choose_solver
 
 
 def fit(
@@ -90,79 +89,76 @@ def fit(
         bound.check(table)
     objective = choose_objective(bound, objective)
     engine = choose_engine(bound, posterior, objective, table.incomplete)
-    evaluator = Evaluator(bound, table, objective, engine, seed, devices=hardware)
-    unseen = None
+    sweep = Sweep.of(bound, table, objective, engine, seed, hardware)
+    unseen = beside = None
     if held_out is not None:
         unseen = common_sample(
             own_rows(held_out, bound.layout, missing == "marginalize", hardware), hardware
         )
         bound.check(unseen)
+        beside = sweep.on(unseen)
+        if unseen.incomplete and not table.incomplete:  # Its holes need a program of their own.
+            beside = Sweep.of(bound, unseen, objective, engine, seed)
 
     start = bound.space.free(bound.restore(init, "init"))
-    cost = Penalty.of(penalty, bound, start)
-    search = choose_search(evaluator, cost, optimizer)
-    findings = before_fitting(bound, objective)
-    for finding in findings:
+    solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer)
+    doubts = before_fitting(bound, objective)
+    for finding in doubts:
         warn(finding.message)
 
-    def report(step: int, theta: np.ndarray) -> None:
-        if callback:
-            callback(step, bound.export(bound.space.params(theta)))
-
+    weights = context_of(bound, table).weights(getattr(objective, "scale", None))
+    unit_loss = (weights / bound.columns.spread**2).sum() / 2
+    run = Run(sweep, solver, max_steps or solver.max_steps, unit_loss, beside)
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
-    limit, runs = max_steps or search.max_steps, np.zeros((0, 2))
-    run = Run(
-        search, search.start(theta, evaluator.count), limit, _beside(evaluator, unseen), report
-    )
     count = restarts or (bound.model._restarts if init is None else 1)
     empty_rows = int(hardware.total(len(given) - len(table)))
 
-    def judge(state: State) -> Record:
-        verdict = after_fitting(evaluator, start, state)
+    def judge(now: Progress, interrupted: bool) -> Record:
+        now = now.with_search(status=Status.INTERRUPTED) if interrupted else now
+        findings, theta = [*doubts, *after_fitting(run, start, now)], now.state.theta
+        kinks = solver.task.penalty.kinks
         return Record(
-            theta=state.theta,
-            converged=not any(finding.name in FATAL for finding in verdict),
-            findings=findings + verdict,
-            history=run.table(state.steps),
+            theta=theta,
+            converged=not any(finding.name in FATAL for finding in findings),
+            findings=findings,
+            history=now.table(),
             objective=objective,
             engine=engine,
-            method=search.name,
+            method=solver.name,
             seed=seed,
-            rows=evaluator.count,
+            rows=sweep.count,
             empty_rows=empty_rows,
-            averaged=0 if evaluator.exact else state.averaged,
-            at_edge=at_edge(bound, start, state),
-            penalty=cost,
-            restarts=runs,
+            averaged=0 if sweep.problem.exact else now.state.search.averaged,
+            at_edge=now.verdict.at_edge
+            | (theta <= bound.floor)
+            | ((theta == kinks) & (kinks != 0)),
+            penalty=solver.task.penalty,
+            restarts=np.zeros((0, 2)) if trials is None else trials,
             held_out=unseen,
         )
 
-    keeper = Checkpoint(checkpoint, run, count, judge)
-    try:
-        if (resumed := keeper.resume()) is not None:
-            runs = resumed
-        elif count > 1:
-            theta, runs = best_of(search, theta, count, limit, seed, progress)
-            run.state = search.start(theta, evaluator.count)
-        state = run.finish(progress, keeper.between_steps)
-    except Interrupted as interruption:
-        state = replace(interruption.args[0], status=Status.INTERRUPTED)
-    if state.status == Status.NOT_FINITE:
+    def after_step(now: Progress) -> None:
+        keeper.now_and_then(now, lambda: judge(now, True))
+        if callback:
+            callback(len(now.history), bound.export(bound.space.params(now.state.theta)))
+
+    first = run.start(theta, random_key(seed, 0))
+    keeper = Checkpoint(checkpoint, run, first, objective, seed, count)
+    now, trials = keeper.resume() or (first, None)
+    interrupted = False
+    if trials is None and count > 1:
+        best, trials = best_of(run, theta, count, seed, progress)
+        interrupted = trials is None
+        now = best if interrupted else run.start(best.state.theta, first.state.key)
+    resumable = not interrupted
+    if resumable:
+        now, interrupted = run.finish(now, progress, after_step)
+    if now.status == Status.NOT_FINITE:
         refuse_non_finite_start(bound, table, start)
 
-    record = judge(state)
-    keeper.write(record)
-    for finding in record.findings[len(findings) :]:
-        warn(finding.message)
+    record = judge(now, interrupted)
+    keeper.write(now if resumable else None, record)
+    for finding in record.findings[len(doubts) :]:
+        if finding.name not in UNWARNED:
+            warn(finding.message)
     return Fit(bound, record)
-
-
-def _beside(training: Evaluator, table: Table | None) -> Evaluator | None:
-    """An evaluator for held-out rows, which shares the compiled code of the training rows."""
-    if table is None:
-        return None
-    table = replace(table, incomplete=table.incomplete or training.table.incomplete)
-    objective, engine = training.objective, training.engine
-    return Evaluator(
-        training.bound, table, objective, engine, training.seed + 1, size=training.size
-    )

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sm_latent._numbers import as_float
 from sm_latent.data import Table
 from sm_latent.errors import Finding
-from sm_latent.fitting.penalty import Penalty
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
+from sm_latent.solvers import Penalty
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,4 @@ class Record:
         """The Hessian in θ of the penalty's smooth part."""
         if self.stored_curvature is not None:
             return self.stored_curvature
-        if self.penalty.program is None:
-            return np.zeros((len(self.theta),) * 2)
-        return self.penalty._second.run(as_float(self.theta)).astype(float)
+        return self.penalty.hessian(self.theta)

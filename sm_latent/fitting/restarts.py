@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from sm_latent._numbers import random_key
 from sm_latent.errors import FitWarning, ModelError
-from sm_latent.fitting.run import Run
-from sm_latent.fitting.searches import Search, State, Status
+from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
 from sm_latent.model.parameters import flatten, unflatten
 from sm_latent.sampling import Density
+from sm_latent.solvers import Status
 
 _TRIAL_ROWS, _RANKING_ROWS = 4096, 1000
 
@@ -27,27 +28,28 @@ def break_symmetry(bound: BoundModel, theta: np.ndarray, seed: int) -> np.ndarra
 
 
 def best_of(
-    search: Search, first: np.ndarray, count: int, max_steps: int, seed: int, progress: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The end of the best of `count` runs on some of the rows, and each run's (J, log-likelihood).
+    run: Run, first: np.ndarray, count: int, seed: int, show: bool
+) -> tuple[Progress, np.ndarray | None]:
+    """The best of `count` runs on some of the rows, and each run's (J, log-likelihood).
 
-    The likelihood ranks them, because J hardly sees the weights of well separated modes.
+    The likelihood ranks them, because J hardly sees the weights of well separated modes. After
+    Ctrl-C, it gives the lowest run so far, and None.
     """
-    evaluator, ends = search.evaluator, []
-    rows = min(max(_TRIAL_ROWS, 10 * len(first)), evaluator.count)
-    for start in _starts(evaluator.bound, first, count, seed):
-        ends.append(Run(search, search.start(start, rows), max_steps).finish(progress))
-        if ends[-1].status == Status.INTERRUPTED:
-            raise Interrupted(min(ends, key=lambda end: np.nan_to_num(end.loss, nan=np.inf)))
-        if evaluator.sampler:
-            evaluator.sampler.forget()
-    scores = np.array([[end.loss, _log_likelihood(search, end, seed)] for end in ends])
+    bound, task, ends = run.sweep.bound, run.solver.task, []
+    task = replace(task, rows=min(max(_TRIAL_ROWS, 10 * len(first)), task.rows))
+    trial = replace(run, solver=replace(run.solver, task=task), held_out=None, checked=False)
+    for number, theta in enumerate(_starts(bound, first, count, seed)):
+        end, interrupted = trial.finish(trial.start(theta, random_key(seed, 3, number)), show)
+        ends.append(end._replace(state=end.state._replace(chains=None)))
+        if interrupted:
+            return min(ends, key=lambda end: np.nan_to_num(_loss(end), nan=np.inf)), None
+    scores = np.array([[_loss(end), _log_likelihood(bound, end, seed)] for end in ends])
     ranks = np.nan_to_num(scores, nan=np.inf) * [1, -1]
-    return ends[np.lexsort(ranks.T)[0]].theta, scores
+    return ends[np.lexsort(ranks.T)[0]], scores
 
 
-class Interrupted(Exception):
-    """Ctrl-C among the restarts. It carries the best run so far."""
+def _loss(end: Progress) -> float:
+    return end.history[-1, 0] if len(end.history) else np.nan
 
 
 def _starts(bound: BoundModel, first: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
@@ -70,13 +72,12 @@ def _size(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(values**2))) or 1.0
 
 
-def _log_likelihood(search: Search, end: State, seed: int) -> float:
+def _log_likelihood(bound: BoundModel, end: Progress, seed: int) -> float:
     """The mean over some training rows, or -∞ for a run that failed or has no normaliser."""
-    bound = search.evaluator.bound
     if end.status in (Status.NOT_FINITE, Status.COLLAPSED):
         return -np.inf
     density = Density.__new__(Density)
-    density._set(bound, bound.space.params(end.theta))
+    density._set(bound, bound.space.params(end.state.theta))
     rows = bound.sample.rows(slice(None, None, -(-len(bound.sample) // _RANKING_ROWS)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)

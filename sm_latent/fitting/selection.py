@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_latent._numbers import random_key
 from sm_latent.data import read_table
 from sm_latent.data.units import Units, mean_and_spread, transform_names
 from sm_latent.errors import ModelError, warn
-from sm_latent.estimating import Evaluator
+from sm_latent.estimating import Request, Sweep
 from sm_latent.fitting.main import fit
-from sm_latent.fitting.penalty import L1
 from sm_latent.fitting.result import Fit
 from sm_latent.model.parameters import flatten
 from sm_latent.objectives import Denoising
+from sm_latent.solvers import L1
 
 _PATH_RATIO, _LONGEST_PATH = 1.6, 40
 _PASSES = 8  # Over the held-out rows, when their losses are noisy.
@@ -49,7 +50,14 @@ def l1_path(
     """Fits under `L1(strength, *names)`, judged by the objective on `held_out`.
 
     By default the strength grows from 0 until all those parameters are zero. Each fit starts from
-    the last, and `options` go to `fit`.
+    the last.
+
+    Args:
+        model, data: As in `fit`.
+        *names: The parameters to penalise. By default, all.
+        held_out: Rows that are not fitted.
+        strengths: The strengths to try, in place of the default path.
+        **options: Further arguments of `fit`.
     """
     options = {"progress": False} | options
     fits: list[Fit] = []
@@ -81,7 +89,13 @@ def choose_sigma(
     """Fits under `Denoising(sigma)`, judged by minus the log-likelihood of the clean `held_out`.
 
     The objectives themselves cannot be compared, as each has a target of its own. By default σ
-    runs from 3% to 50% of the columns' typical deviation. `options` go to `fit`.
+    runs from 3% to 50% of the columns' typical deviation.
+
+    Args:
+        model, data: As in `fit`.
+        held_out: Rows that are not fitted.
+        sigmas: The noise levels to try.
+        **options: Further arguments of `fit`.
     """
     if "objective" in options:
         raise ModelError("`choose_sigma` sets the objective itself, to Denoising(sigma).")
@@ -107,12 +121,10 @@ def choose_sigma(
 def _held_out_losses(one: Fit) -> np.ndarray:
     record = one._record
     assert record.held_out is not None
-    evaluator = Evaluator(one._bound, record.held_out, record.objective, record.engine, record.seed)
-    places = np.arange(len(record.held_out))
-    return np.mean(
-        [evaluator.losses(record.theta, places) for _ in range(1 if evaluator.exact else _PASSES)],
-        axis=0,
-    )
+    sweep = Sweep.of(one._bound, record.held_out, record.objective, record.engine, record.seed)
+    request = Request(record.theta, sweep.count, 1 if sweep.problem.exact else _PASSES)
+    batches = sweep.halves(request, sweep.new_chains(), random_key(record.seed))
+    return np.concatenate([batch.losses.mean(0) for batch in batches])
 
 
 def _rank(

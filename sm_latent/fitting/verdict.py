@@ -8,25 +8,34 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import stage
-from sm_latent._numbers import as_float
-from sm_latent.data import Table
+from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent.data import Row, Table
 from sm_latent.errors import Finding, ModelError
-from sm_latent.estimating import Evaluator
-from sm_latent.estimating.sampler import r_hat
-from sm_latent.fitting.run import sharpness
-from sm_latent.fitting.searches import State, Status
-from sm_latent.fitting.searches.base import on_floor
+from sm_latent.estimating import Sweep
+from sm_latent.estimating.batch import draw
+from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
+from sm_latent.posterior.agreement import LEAST_DRAWS, R_HAT, TOLERATED, Agreement, disagree
+from sm_latent.solvers import Status
+from sm_latent.solvers.check import Outcome
 
-FATAL = frozenset({"not converged", "collapsing scale", "stuck chains"})
-_CHECK_TRANSITIONS = 40
+# Findings under which `converged` is false. With the last three, the objective itself is wrong.
+FATAL = frozenset(
+    {"not converged", "collapsing scale", "stuck chains", "kinks", "jumps", "precision"}
+)
+UNWARNED = frozenset({"spare weights"})
+_COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
+_SHRUNK = 4  # and the move in θ for which a constrained entry is named as the cause.
 _WHY = {
-    Status.RUNNING: "it reached max_steps={steps}. Raise that, start nearer with `init=`, or, "
-    "if the objective in `history` is noisy, give the engine more `draws`.",
-    Status.STALLED: "no step lowers the objective, though its gradient is not zero. Look for a "
-    'kink in the parameters, try transform="standardize", or turn on float64.',
+    Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
+    Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
+    'standard errors away. Look for a kink in the parameters, try transform="standardize", or '
+    "turn on float64.",
+    Status.NOISY: "Monte Carlo noise hides the minimum, even after thousands of visits to each "
+    "row. Give the engine more `draws`, write funnels in non-centred form, or integrate a latent "
+    "out by hand.",
     Status.NOT_FINITE: "the gradient turned non-finite at step {steps}. Constrain any parameter "
     "that must stay positive or in a range, or take smaller steps.",
     Status.OVERFITTED: "the held-out objective began to rise, so the model overfits. Use more "
@@ -34,97 +43,97 @@ _WHY = {
     Status.INTERRUPTED: "it was interrupted after {steps} steps. Pass its `params` as `init=` to "
     "go on, or resume from the checkpoint.",
 }
+_STALLED_BY = {
+    Outcome.ROUNDING: "{precision} cannot resolve the minimum, which is {distance:.2g} standard "
+    'errors away. Use transform="standardize", or turn on float64 with '
+    'jax.config.update("jax_enable_x64", True).',
+    Outcome.PLATEAU: "it is on a plateau, where {dead} no longer change the density at any row. "
+    "Start nearer the data with `init=`, or use `restarts=`.",
+}
 
 
-def after_fitting(evaluator: Evaluator, start: np.ndarray, state: State) -> list[Finding]:
-    space, status = evaluator.bound.space, Status(state.status)
-    moved = np.where(space.bounded, state.theta - start, 0)
-    settled = status == Status.CONVERGED and not _far_out(start, state, space.bounded).any()
-    collapsing = (
-        not settled and status != Status.INTERRUPTED and sharpness(evaluator, state.loss) > 1e5
-    )
-    if status == Status.COLLAPSED or collapsing:
-        named = f" ({_names(space.owners[np.abs(moved) > 4])})" if (np.abs(moved) > 4).any() else ""
-        message = (
-            f"The fit did not converge: a scale is collapsing{named}, and the objective is running "
-            "to -∞. Tied or rounded values, or a column that others determine, cause this. Use "
-            "Denoising or Implicit(regularization=...). These are the last good parameters."
+def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[Finding]:
+    space, status, verdict = run.sweep.bound.space, progress.status, progress.verdict
+    theta, names = progress.state.theta, np.array(entry_names(space.free_shapes), object)
+    unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED)
+    rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
+    if unfinished and not rounded and run.sharpness(progress) > _COLLAPSING:
+        shrunk = space.owners[space.bounded & (np.abs(theta - start) > _SHRUNK)]
+        yield Finding(
+            "collapsing scale",
+            f"The fit did not converge: a scale is collapsing{f' ({_list(shrunk)})' * bool(len(shrunk))}, and the objective "
+            "is running to -∞. Tied or rounded values, or a column that others determine, cause "
+            "this. Use Denoising or Implicit(regularization=...). These are the last good parameters.",
         )
-        return [Finding("collapsing scale", message)]
-    findings = []
-    if status != Status.CONVERGED:
-        why = _WHY[status].format(steps=state.steps)
-        findings.append(
-            Finding(
-                "not converged",
-                f"The fit did not converge: {why} These are the last good parameters.",
-            )
-        )
-    if evaluator.sampler and status in (Status.CONVERGED, Status.RUNNING, Status.STALLED):
-        transitions = _CHECK_TRANSITIONS + 4 * round(evaluator.sampler.extra)
-        next(
-            evaluator.batches(
-                state.theta, evaluator.first(evaluator.count)[: evaluator.size], transitions
-            )
-        )
-        findings += chain_findings(evaluator)
-    low = on_floor(state.theta, evaluator.bound.floor)
-    if (edge := _far_out(start, state, space.bounded) & ~low).any():
-        message = (
-            f"The optimum is at the edge of the constraint of {_names(space.owners[edge])}: the "
-            "objective flattens on the way there. The density may be sound, but do not interpret "
-            "that estimate. A simpler model may fit as well."
-        )
-        findings.append(Finding("edge", message))
-    if low.any():
-        names = np.array(entry_names(space.free_shapes), object)[low]
-        message = (
-            f"The optimum is at the edge: a floor holds up {_names(names)}, as the objective keeps "
-            "falling towards zero noise. The density may be sound, but do not interpret that "
-            "estimate. Share the noise between columns, or use Denoising."
-        )
-        findings.append(Finding("edge", message))
-    return findings
-
-
-def at_edge(bound: BoundModel, start: np.ndarray, state: State) -> np.ndarray:
-    return _far_out(start, state, bound.space.bounded) | on_floor(state.theta, bound.floor)
-
-
-def _far_out(start: np.ndarray, state: State, bounded: np.ndarray) -> np.ndarray:
-    """Constrained entries of θ that went far outwards, to where the data no longer hold them."""
-    outward = bounded & (np.abs(state.theta) - np.abs(start) > 1) & (np.abs(state.theta) > 2)
-    if state.errors.size:
-        return outward & (state.errors > 0.6)
-    return outward & (np.abs(state.theta - start) > 7)
-
-
-def _names(owners: np.ndarray) -> str:
-    return ", ".join(repr(name) for name in dict.fromkeys(owners))
-
-
-def chain_findings(evaluator: Evaluator) -> Iterator[Finding]:
-    """Whether the chains of the last batch mixed. They must have run for a few dozen steps."""
-    if evaluator.sampler is None:
         return
-    health = evaluator.last_health
-    stuck = (r_hat(health.between, health.within).mean(1) > 1.5) | (health.within.min(1) == 0)
-    share, diverging = evaluator.mean(stuck), evaluator.mean(health.diverging.mean(1))
-    if share > 0.02 or evaluator.mean(np.ravel(evaluator.sampler.tuning.step_size)) < 1e-3:
-        places = evaluator.last_places[
-            np.flatnonzero(stuck)[:3] // evaluator.problem.probes_per_row
-        ]
-        rows = evaluator.table.row_labels[evaluator.order[places]]
+    if status != Status.CONVERGED:
+        why = _STALLED_BY.get(Outcome(verdict.outcome)) if status == Status.STALLED else None
+        why = (why or _WHY[status]).format(
+            steps=len(progress.history),
+            distance=verdict.distance,
+            precision=float_type(),
+            dead=_list(names[verdict.dead]),
+        )
+        message = f"The fit did not converge: {why} These are the last good parameters."
+        yield Finding("not converged", message)
+    elif verdict.outcome == Outcome.SPARE_WEIGHTS:
+        yield Finding(
+            "spare weights",
+            "The objective has settled, but some parameters could go on fitting the rows' own "
+            "noise, as a network's can. Use the density, and do not interpret single parameters.",
+        )
+    if status in (Status.CONVERGED, Status.RUNNING, Status.STALLED, Status.NOISY):
+        yield from chain_findings(run.sweep, theta, progress.state.key)
+    if status == Status.CONVERGED and verdict.at_edge.any():
+        yield Finding(
+            "edge",
+            f"The optimum is at the edge of the constraint of {_list(space.owners[verdict.at_edge])}: the "
+            "objective flattens on the way there. The density may be sound, but do not interpret "
+            "that estimate. A simpler model may fit as well.",
+        )
+    if (low := theta <= run.solver.task.floor).any():
+        yield Finding(
+            "edge",
+            f"The optimum is at the edge: a floor holds up {_list(names[low])}, as the objective keeps "
+            "falling towards zero noise. The density may be sound, but do not interpret that "
+            "estimate. Share the noise between columns, or use Denoising.",
+        )
+
+
+def _list(names: np.ndarray) -> str:
+    return ", ".join(repr(name) for name in dict.fromkeys(names))
+
+
+def chain_findings(sweep: Sweep, theta: np.ndarray, key: np.ndarray) -> Iterator[Finding]:
+    """Whether new chains, from dispersed starts, agree at θ on one batch of rows."""
+    problem, places = sweep.problem, sweep.places(sweep.count)[: sweep.size]
+    if not problem.joint.size:
+        return
+    batch, chains = sweep.batch(places, sweep.on(sweep.table.take(places[:1])).new_chains())
+    points, agreement, diverging = len(places) * problem.probes_per_row, Agreement(), []
+    for index in range(-2, -(-LEAST_DRAWS // problem.engine.draws)):  # Two visits to warm up.
+        own = random_key(*key, index)
+        drawn, chains, health = draw(
+            problem, as_float(theta), batch, chains, own, index < 0, 8 * (index < 0)
+        )
+        if index >= 0 and drawn.draws and health:
+            agreement = agreement.add(np.asarray(drawn.draws.epsilon)[:points])
+            diverging.append(np.asarray(health.diverging)[:points].mean())
+    stuck = disagree(agreement.r_hat).reshape(len(places), -1).any(1)
+    shares = sweep.devices.total(np.array([stuck.mean(), np.mean(diverging)]))
+    stuck_share, diverging_share = shares / sweep.devices.processes
+    if stuck_share > TOLERATED:
+        rows = sweep.table.row_labels[sweep.order[places[stuck][:3]]]
         yield Finding(
             "stuck chains",
-            f"The chains are stuck or disagree (R-hat above 1.5) in {share:.0%} of rows, such as "
+            f"The chains are stuck or disagree (R-hat above {R_HAT}) in {stuck_share:.0%} of rows, such as "
             f"{list(rows)}, so the gradient is biased. The posterior may have separate modes or be "
             "improper. Break its symmetries, write modes as a discrete latent, or try NUTS().",
         )
-    elif diverging > 0.02:
+    elif diverging_share > TOLERATED:
         yield Finding(
             "divergences",
-            f"{diverging:.0%} of the chains' transitions diverge, so they may miss part of the "
+            f"{diverging_share:.0%} of the chains' transitions diverge, so they may miss part of the "
             "posterior. Give each latent its true support, and write funnels in non-centred form.",
         )
 
@@ -132,31 +141,32 @@ def chain_findings(evaluator: Evaluator) -> Iterator[Finding]:
 def refuse_non_finite_start(bound: BoundModel, table: Table, theta: np.ndarray) -> None:
     """Raise an error that names the row and the site, if ℓ or a derivative is not finite at θ."""
     model, params = bound.flattened, as_float(bound.space.params(theta))
-    u = as_float(np.full(bound.joint().size, 0.1))
 
-    def finite(params: Params, x: Array) -> dict[str, Array]:
-        x = bound.columns.interior(jnp.where(jnp.isnan(x), bound.columns.centre, x))
+    def finite(params: Params, row: Row, u: Array) -> dict[str, Array]:
+        x = bound.columns.interior(jnp.where(jnp.isnan(row.x), bound.columns.centre, row.x))
 
         def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
-            return model.trace(
-                params, x, u, jnp.ones_like(u), jnp.asarray(bound.discrete.states[0])
-            )[0]
+            h = jnp.asarray(bound.discrete.states[0])
+            return model.trace(params, x, u, jnp.ones_like(u), h)[0]
 
         def along_ones(*point: Array) -> tuple[dict[str, Array], dict[str, Array]]:
             return jax.jvp(terms, point, jax.tree.map(jnp.ones_like, point))
 
-        point = params, x, jnp.asarray(u)
-        (value, slope), (_, bend) = jax.jvp(along_ones, point, jax.tree.map(jnp.ones_like, point))
-        return {name: jnp.isfinite(value[name] + slope[name] + bend[name]) for name in value}
+        point = params, x, u
+        (value, first), (_, second) = jax.jvp(along_ones, point, jax.tree.map(jnp.ones_like, point))
+        return {name: jnp.isfinite(value[name] + first[name] + second[name]) for name in value}
 
-    size = min(len(table), 256)
-    check = stage(jax.vmap(finite, (None, 0)), params, bound.encode(table.rows(slice(size))))
-    for start in range(0, len(table), size):
-        rows = bound.encode(table.rows(slice(start, start + size)))
-        for site, good in check.run(params, np.resize(rows, (size, rows.shape[1]))).items():
-            if not good.all():
-                raise ModelError(
-                    f"The log joint or its gradient is not finite at the starting values, in row "
-                    f"{table.row_labels[start + np.argmin(good)]} at site {site!r}. Check that the "
-                    "row is in the site's support, and that the start is a valid parameter value."
-                )
+    size, u = min(len(table), 256), as_float(np.full(bound.joint().size, 0.1))
+    program = stage(jax.vmap(finite, (None, 0, None)), params, bound.rows(table, slice(size)), u)
+    causes = "Check that the row is in the site's support, and that the start is a valid parameter value."
+    if len(u):
+        causes += f" The latents {list(model.continuous)} must give a finite value all over their supports."
+    for value in (u, -10 * u, 30 * u, -30 * u)[: 4 if len(u) else 1]:
+        for start in range(0, len(table), size):
+            rows = bound.rows(table, np.arange(start, start + size) % len(table))
+            for site, good in program.run(params, rows, value).items():
+                if not good.all():
+                    raise ModelError(
+                        "The log joint or its gradient is not finite at the starting values, in row "
+                        f"{table.row_labels[(start + np.argmin(good)) % len(table)]} at site {site!r}. {causes}"
+                    )

@@ -5,12 +5,12 @@ import pandas as pd
 from scipy.special import ndtri
 
 from sm_latent.errors import Finding
+from sm_latent.posterior.agreement import R_HAT, TOLERATED, disagree
 from sm_latent.sampling import Density
 from sm_latent.sampling.latents import draw_blocks
 
 DRAWS = 192
 _ROWS, _ENTRIES = 256, 8192  # The most rows, and the most rows × sampled quantities.
-_R_HAT, _LEAST_ESS, _SHARE = 1.1, 40, 0.02
 
 
 def row_mixing(density: Density, seed: int = 0) -> pd.DataFrame | None:
@@ -96,15 +96,15 @@ def r_hat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def mixing_findings(table: pd.DataFrame) -> list[Finding]:
     findings = []
-    if (slow := (table.r_hat > _R_HAT) | (table.ess < _LEAST_ESS)).mean() > _SHARE:
+    if (slow := disagree(table.r_hat)).mean() > TOLERATED:
         message = (
-            f"The chains mix badly (R-hat above {_R_HAT}, or an ESS below {_LEAST_ESS}) in "
+            f"The chains mix badly (R-hat above {R_HAT}) in "
             f"{slow.sum()} of {len(table)} rows, such as {table.index[slow][:3].tolist()}, so the "
             "estimate may be biased. Break the latents' symmetries, write separate modes as a "
             "discrete latent, or try NUTS()."
         )
         findings.append(Finding("stuck chains", message))
-    if (share := table.divergences.mean()) > _SHARE:
+    if (share := table.divergences.mean()) > TOLERATED:
         message = (
             f"{share:.0%} of the chains' transitions diverge, most in the rows "
             f"{table.divergences.nlargest(3).index.tolist()}, so they may miss part of the "

@@ -2,13 +2,9 @@
 
 import numpy as np
 
-from sm_latent._numbers import as_float, float_type, random_key
-from sm_latent.data import Table
-from sm_latent.estimating import Evaluator
-from sm_latent.estimating.problem import row_gradients
-from sm_latent.frontends import BoundModel
-from sm_latent.objectives import Objective
-from sm_latent.posterior import Engine
+from sm_latent._numbers import next_key
+from sm_latent.estimating import Curvature, Request, Sweep, commit
+from sm_latent.estimating.sweep import nudged
 
 _WARM_UP = 24
 
@@ -20,30 +16,15 @@ class Replicates:
     it. Their θ differ in the last bits, so that rounding error counts as noise too.
     """
 
-    def __init__(
-        self,
-        bound: BoundModel,
-        table: Table,
-        objective: Objective,
-        engine: Engine,
-        theta: np.ndarray,
-        seed: int,
-    ) -> None:
-        rng = np.random.default_rng(random_key(seed, 4))
-        self._pair = [Evaluator(bound, table, objective, engine, seed + k) for k in (2, 3)]
-        self._pair[1].order = self._pair[0].order
-        nudge = 2 * np.finfo(float_type()).eps * rng.choice([-2, -1, 1, 2], len(theta))
-        self._points = theta, theta * (1 + nudge)
-        self._places = np.arange(len(table))
-        self._signs = as_float(rng.choice([-1, 1], (len(table), bound.layout.width)))
-        self._sums = np.zeros((2, 2, len(table), len(theta)))
-        self.rows, self.exact = len(table), self._pair[0].exact
-        self.visits = 0
+    def __init__(self, sweep: Sweep, theta: np.ndarray, key: np.ndarray) -> None:
+        self._sweep, self._key = sweep, key
+        self._requests = [
+            Request(at, sweep.count, 1, Curvature.GAUSS_NEWTON) for at in (theta, nudged(theta))
+        ]
+        self._chains = [sweep.new_chains() for _ in range(2)]
+        self._sums = np.zeros((2, 2, sweep.count, len(theta)))
+        self.rows, self.exact, self.visits = sweep.count, sweep.problem.exact, 0
         self.hessians: list[np.ndarray] = []
-        for evaluator in self._pair:
-            if evaluator.sampler:
-                for _ in evaluator.batches(theta, self._places, _WARM_UP):
-                    pass
 
     @property
     def gradients(self) -> np.ndarray:
@@ -56,19 +37,25 @@ class Replicates:
         return self._sums[1] / self.visits
 
     def add_visits(self, count: int) -> None:
-        for index in [0, 1] * count:
-            evaluator, theta, start = self._pair[index], self._points[index], 0
-            for batch, filled in evaluator.batches(theta, self._places):
-                rows = slice(start, start + filled)
-                signs = np.resize(self._signs[rows], (evaluator.size, self._signs.shape[1]))
-                _, *results = row_gradients(evaluator.problem, as_float(theta), batch, signs)
-                self._sums[:, index, rows] += np.asarray(results)[:, :filled]
-                start += filled
+        for index, request in enumerate(self._requests if count else []):
+            chains, warm_up = self._chains[index], 0 if self.visits else _WARM_UP
+            found = list(
+                self._sweep.halves(request._replace(visits=count), chains, self._next(), warm_up)
+            )
+            self._sums[0, index] += count * np.concatenate([one.gradients.mean(0) for one in found])
+            self._sums[1, index] += count * np.concatenate([one.responses.mean(0) for one in found])
+            self._chains[index] = commit(chains, [part for one in found for part in one.update])
         self.visits += count
 
     def add_hessians(self, pairs: int) -> None:
         for index in [0, 1] * pairs:
-            self.hessians.append(self._pair[index].hessian(self._points[index], self._places))
+            operator = self._sweep.hessian(self._requests[index], self._chains[index], self._next())
+            hessian = operator @ np.eye(operator.shape[0])
+            self.hessians.append((hessian + hessian.T) / 2)
+
+    def _next(self) -> np.ndarray:
+        self._key = next_key(self._key)
+        return self._key
 
 
 def cross_moment(pair: np.ndarray) -> np.ndarray:

@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import stage
+from sm_latent._numbers import random_key
 from sm_latent.errors import Finding, ModelError
+from sm_latent.estimating import Sweep
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.replicates import Replicates
 from sm_latent.inference.sandwich import sandwich
@@ -126,7 +128,8 @@ def _replicates(bound: BoundModel, solution: Solution) -> Replicates:
         objective = Denoising(objective.sigma)
     least = 8 if getattr(objective, "regularization", 0) else 4  # For an unbiased Hessian.
     engine = replace(engine, chains=max(engine.chains, least))
-    return Replicates(bound, table, objective, engine, solution.theta, solution.seed)
+    sweep = Sweep.of(bound, table, objective, engine, solution.seed)
+    return Replicates(sweep, solution.theta, random_key(solution.seed, 4))
 
 
 def _jacobian(bound: BoundModel, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,9 @@
-"""The chains of a batch of rows: one visit refits their frames, moves them and tunes the engine."""
+"""The chains of a batch of rows, which are kept from one visit to the next.
+
+A visit has three parts. The frames are refitted, and the chains keep their whitened positions.
+A warm-up follows, as long as their staleness calls for, in which the engine is tuned. Then come
+the draws, from fixed transitions that leave each row's posterior invariant.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,250 +14,222 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import inlined
+from sm_latent._jax import compiled, inlined
 from sm_latent._numbers import as_float, numbered_keys
-from sm_latent.data.columns import wrap
+from sm_latent.data import Row
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.engines import Engine
 from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable
+from sm_latent.posterior.moves import move
 
-_MAX_REFINEMENTS = 30
-_LONG_VISIT = 20  # Transitions.
-_SETTLING = 6  # Transitions in which new chains fall from their dispersed starts.
-_JUMP_SCALES = np.array([1.0, 3.0, 12.0])
-_BEND_ROWS = 8
+_FALLING = 6  # Transitions in which new chains fall from their dispersed starts.
+_STALENESS = 0.1, 100.0  # What a warm-up may leave in the worst row, and that of new chains.
+_AUTOCORRELATION = 0.3, 0.9  # The range in which the measured one is believed.
+_THINNED = 0.35  # The autocorrelation that is left between two draws.
+_REFINEMENTS = 8, 30  # Of the frames: while any does not fit, and while a tenth do not.
+_FITS = 0.5  # The misfit below which a frame needs no more refinement.
+_BEND_ROWS = 8  # The bend is shared, so a few rows can choose it.
 
-
-class Chains(NamedTuple):
-    """What is kept of a row between visits. `fresh` marks chains that have never moved."""
-
-    frame: Frame
-    epsilon: Array  # (chains, latents)
-    fresh: Array
+LogJoint = Callable[[Row, Array, Array], Array]  # Of a row, u and the bend.
 
 
 class Tuning(NamedTuple):
-    """What all rows share."""
+    """What all rows share. Each entry is a number or an array that may be averaged."""
 
-    step_size: Array
-    bend: Array
-    excess: Array  # The mean of ε², which is 1 if the frames fit.
+    step_size: Any
+    autocorrelation: Any  # Of ε, across one transition.
+    bend: Any
     typical: Frame  # Where a new row's frame starts.
-    untried: Array  # 1 until the first visit, then 0.
+    spread: Any  # The mean of ε², which is 1 if the frames fit.
+    untried: Any  # 1 until the first visit, then 0.
+
+
+class RowState(NamedTuple):
+    """What is kept of each row."""
+
+    frame: Frame
+    epsilon: Any  # (chains, latents)
+    log_density: Any  # (chains,): at ε, when the chains were last moved.
+    pace: Any  # A factor on the step size, which is below 1 for a row that rejects often.
+    fits: Any  # Whether the frame came to fit.
+    used: Any  # False until the first visit.
+
+
+class Chains(NamedTuple):
+    rows: RowState
+    tuning: Tuning
 
 
 class Draws(NamedTuple):
     """A row's draws, and whether its frame is good enough to move with θ and x."""
 
     frame: Frame
-    epsilon: Array  # (chains, draws, latents)
+    epsilon: Any  # (chains, draws, latents)
     trusted: Any
 
 
 class Health(NamedTuple):
-    """How a row's chains did in one visit. `memory` is their correlation across it."""
+    """For each row, chain and draw: the chance of acceptance, and whether it diverged."""
 
-    acceptance: Array  # (chains,)
-    diverging: Array  # (chains,): the share of transitions.
-    between: Array  # (latents,): the variance between the chains' means,
-    within: Array  # and that within a chain.
-    memory: Array
+    acceptance: Any
+    diverging: Any
 
 
-def new_chains(joint: Joint, engine: Engine, rows: int, key: np.ndarray) -> Chains:
-    """Chains at dispersed starts, as NumPy arrays."""
-    frames = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(unit_frame(joint)))
-    starts = np.random.default_rng(key).uniform(-2, 2, (rows, engine.chains, joint.size))
-    return Chains(frames, as_float(starts), np.ones(rows, bool))  # type: ignore[arg-type]
-
-
-def new_tuning(joint: Joint) -> Tuning:
-    step_size, typical = 0.6 * min(1, 2 * joint.size**-0.25), unit_frame(joint)
-    return as_float(Tuning(step_size, np.ones(joint.size), 1.0, typical, 1.0))  # type: ignore[arg-type]
+def new_chains(joint: Joint, engine: Engine, rows: int) -> Chains:
+    """Chains that have never been visited, as NumPy arrays."""
+    frame, size = unit_frame(joint), joint.size
+    one = frame, np.zeros((engine.chains, size)), np.zeros(engine.chains), 1.0
+    each = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(one))
+    step_size = 0.6 * min(1, 2 * size**-0.25)  # Leapfrog's error grows with the fourth root.
+    tuning = Tuning(step_size, _AUTOCORRELATION[0], np.ones(size), frame, 1.0, 1.0)
+    return Chains(RowState(*each, *np.zeros((2, rows), bool)), as_float(tuning))
 
 
 class _Walk(NamedTuple):
     epsilon: Array
-    pace: Array
+    log_density: Array
+    pace: Array  # (rows, chains)
     step_size: Array
-    kept: Array
-    sums: tuple[Array, Array, Array, Array]
+    correlation: Array  # Summed over the transitions since the chains stopped falling.
+    kept: tuple[Array, Array, Array]
 
 
+@partial(compiled, static="engine")
 def visit(
     joint: Joint,
     engine: Engine,
     params: Params,
-    x: Array,
+    rows: Row,
     chains: Chains,
-    tuning: Tuning,
     key: Array,
-    extra: Array,
-) -> tuple[Chains, Tuning, Draws, Health]:
-    """Bring the chains up to date with (params, x), and draw after `extra` more transitions.
+    changed: Array,
+    warm_up: Array,
+) -> tuple[Chains, Draws, Health]:
+    """`engine.draws` draws of each chain, which go with the `bend` of the chains returned.
 
-    The draws go with the `bend` of the tuning that is returned.
+    `changed` says whether `params` or `rows` differ from those of the last visit, and `warm_up`
+    is the least number of transitions to discard.
     """
 
-    def log_density(x: Array, u: Array, bend: Array) -> Array:
-        return joint(params, x, u, bend)
+    def log_joint(row: Row, u: Array, bend: Array) -> Array:
+        return joint.given(row.c)(params, row.x, u, bend)
 
-    frame, bend, misfit = _fit_frames(joint, log_density, x, chains, tuning, extra)
-    settled = misfit < 1
-    dispersed = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * chains.epsilon
-    stayed = jax.vmap(Frame.position)(chains.frame, chains.epsilon)
-    stayed = _pick(chains.fresh, dispersed, stayed)
-    # Chains ride a good frame, which keeps them current. They stay put under any other, unless
-    # it has left them far behind. Then they ride it, and the batch takes time to settle.
-    can_ride = ~chains.fresh & (joint.full_frame or joint.separable)
-    far = jnp.abs(frame.mean - chains.frame.mean) > 2 * jax.vmap(lambda one: one.widths)(frame)
-    behind = can_ride & ~settled & far.any(1)
-    rides = (can_ride & settled) | behind
-    epsilon = _pick(rides, chains.epsilon, jax.vmap(Frame.whiten)(frame, stayed))
+    old, tuning = chains
+    new = ~old.used
+    frame, bend, fits = _fit_frames(joint, log_joint, rows, chains, changed)
+    starts = jax.random.uniform(numbered_keys(key, (), 0), old.epsilon.shape, bend.dtype, -2, 2)
+    starts = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * starts
+    epsilon = _pick(new, jax.vmap(Frame.whiten)(frame, starts), old.epsilon)
 
-    settling = _SETTLING * (chains.fresh | behind).any()
-    total = settling + extra + engine.draws
-    measured = jnp.maximum((total - settling) // 2, engine.draws)
+    def whitened(row: Row, frame: Frame, epsilon: Array) -> Array:
+        return usable(log_joint(row, frame.position(epsilon), bend))
 
-    def move(index: Array, walk: _Walk) -> _Walk:
-        falling = jnp.broadcast_to((chains.fresh & (index < settling))[:, None], walk.pace.shape)
-        one = partial(move_chain, joint, engine, partial(log_density, bend=bend), walk.step_size)
-        keys = numbered_keys(key, walk.pace.shape, index)
-        epsilon, pace, acceptance, diverging = jax.vmap(jax.vmap(one, (None, None, 0, 0, 0, 0)))(
-            x, frame, keys, walk.epsilon, walk.pace, falling
+    log_density = jax.vmap(jax.vmap(whitened, (None, None, 0)))(rows, frame, epsilon)
+    decay = -jnp.log(tuning.autocorrelation.clip(*_AUTOCORRELATION))
+    lag = jnp.log(_staleness(old, log_density).max() / _STALENESS[0]) / decay
+    falling = _FALLING * new.any()
+    discarded = falling + jnp.maximum(jnp.ceil(lag.clip(0)).astype(int), warm_up)
+    thinning = jnp.ceil(-np.log(_THINNED) / decay).astype(int)
+    total = discarded + thinning * engine.draws
+
+    def transition(index: Array, walk: _Walk) -> _Walk:
+        falls = new[:, None] & jnp.broadcast_to(index < falling, walk.pace.shape)
+
+        def one(row: Row, frame: Frame, *chain: Array) -> tuple[Array, ...]:
+            return move(joint, engine, partial(whitened, row, frame), frame, walk.step_size, *chain)
+
+        keys = numbered_keys(key, walk.pace.shape, index + 1)
+        epsilon, log_density, acceptance, diverging = jax.vmap(
+            jax.vmap(one, (None, None, 0, 0, 0, 0, 0))
+        )(rows, frame, keys, walk.epsilon, walk.log_density, walk.pace, falls)
+
+        # A falling chain slows down by itself when it is rejected. Later a row's chains share
+        # one pace, which slows if they accept less than half as often as is wanted.
+        own = walk.pace * jnp.where(acceptance < 0.1, 0.2, 2)
+        surplus = acceptance.mean(1, keepdims=True) - engine.target_acceptance / 2
+        pace = jnp.where(falls, own, walk.pace * jnp.exp(surplus * (index < discarded)))
+        pace = jnp.where(falls & (index == falling - 1), 1, pace.clip(1e-6, 1))
+        # With few chains the mean acceptance is noisy, so the step size follows it slowly.
+        rate = min(1, acceptance.size / 200) * ((index >= falling) & (index < discarded))
+        step_size = walk.step_size * jnp.exp(rate * (acceptance.mean() - engine.target_acceptance))
+
+        slot = jnp.maximum(index - discarded, 0) // thinning
+        kept = jax.tree.map(
+            lambda kept, now: jax.lax.dynamic_update_index_in_dim(kept, now, slot, 2),
+            walk.kept,
+            (epsilon, acceptance, diverging),
         )
-        surplus = (index >= settling) * (acceptance.mean() - engine.target_acceptance)
-        step_size = (walk.step_size * jnp.exp(min(1, acceptance.size / 200) * surplus)).clip(
-            1e-4, 2
-        )
-        kept = jnp.concatenate([walk.kept[:, :, 1:], epsilon[:, :, None]], axis=2)
-        counts = (index >= total - measured) / measured
-        terms = acceptance, diverging, epsilon, epsilon**2
-        sums = jax.tree.map(lambda a, b: a + counts * b, walk.sums, terms)
-        return _Walk(epsilon, pace, step_size, kept, sums)
+        correlation = walk.correlation + (index >= falling) * _correlation(walk.epsilon, epsilon)
+        return _Walk(epsilon, log_density, pace, step_size.clip(1e-4, 2), correlation, kept)
 
-    zeros, ones = jnp.zeros_like(epsilon), jnp.ones(epsilon.shape[:2], x.dtype)
-    kept = jnp.repeat(zeros[:, :, None], engine.draws, axis=2)
-    walk = _Walk(epsilon, ones, tuning.step_size, kept, (0 * ones, 0 * ones, zeros, zeros))
-    walk = jax.lax.fori_loop(0, total, move, walk)
-
-    acceptance, diverging, first, second = walk.sums
-    within = (second - first**2).mean(1) * measured / jnp.maximum(measured - 1, 1)
-    between = first.var(1, ddof=1) - within / measured
-    excess = (tuning.excess + jnp.minimum(second, 100).mean()) / 2
-    typical = jax.tree.map(lambda *a: _pick(settled, *a).mean(0), frame, tuning.typical)
-    return (
-        Chains(frame, walk.epsilon, jnp.zeros_like(chains.fresh)),
-        Tuning(walk.step_size, bend, excess, typical, 0 * tuning.untried),
-        Draws(frame, walk.kept, settled & ((excess < 4) | joint.separable)),
-        Health(acceptance, diverging, between, within, _correlation(epsilon, walk.epsilon)),
+    shape = (*log_density.shape, engine.draws)
+    kept = jnp.zeros((*shape, joint.size), bend.dtype), jnp.zeros(shape, bend.dtype)
+    pace = jnp.broadcast_to(old.pace[:, None], log_density.shape)
+    walk = _Walk(
+        epsilon, log_density, pace, tuning.step_size, 0 * bend, (*kept, jnp.zeros(shape, bool))
     )
+    walk = jax.lax.fori_loop(0, total, transition, walk)
+
+    drawn, *health = walk.kept
+    after = Tuning(
+        step_size=walk.step_size,
+        autocorrelation=(tuning.autocorrelation + walk.correlation.max() / (total - falling)) / 2,
+        bend=bend,
+        typical=jax.tree.map(lambda *a: _pick(fits, *a).mean(0), frame, tuning.typical),
+        spread=(tuning.spread + jnp.minimum(drawn**2, 100).mean()) / 2,
+        untried=0 * tuning.untried,
+    )
+    state = RowState(frame, walk.epsilon, walk.log_density, walk.pace[:, 0], fits, new | True)
+    # Under a posterior twice as wide as its frames, moving them would add noise.
+    trusted = fits & ((after.spread < 4) | joint.separable)
+    return Chains(state, after), Draws(frame, drawn, trusted), Health(*health)
+
+
+def _staleness(old: RowState, log_density: Array) -> Array:
+    """How far each row's chains are from their posterior, now that θ, x or the frame has changed.
+
+    It is the deviation of their log importance weights, from the whitened posterior that they
+    were drawn from to the present one. Each transition shrinks it by the autocorrelation.
+    """
+    deviation = (log_density - old.log_density).std(1)
+    return jnp.where(old.used & (deviation < _STALENESS[1]), deviation, _STALENESS[1])
 
 
 def _fit_frames(
-    joint: Joint,
-    log_density: Callable[..., Array],
-    x: Array,
-    chains: Chains,
-    tuning: Tuning,
-    extra: Array,
+    joint: Joint, log_joint: LogJoint, rows: Row, chains: Chains, changed: Array
 ) -> tuple[Frame, Array, Array]:
-    """Refine the frames until nearly all fit. At the first visit, the bend moves with them.
-
-    One poor frame can outweigh the noise of all the rest, so a long visit waits for the last.
-    """
+    """The refined frames, their bend, and which of them fit."""
+    old, tuning = chains
 
     def unfinished(state: tuple[Array, Frame, Array, Array]) -> Array:
         count, _, _, misfit = state
-        patience = jnp.where(count < 8, 0 if joint.separable else 0.01, 0.1)
-        patience *= extra <= _LONG_VISIT
-        return (count < jnp.where(chains.fresh.any(), _MAX_REFINEMENTS, 10)) & (
-            (misfit > 0.5).mean() > patience
-        )
+        tolerated = jnp.where(count < _REFINEMENTS[0], 0, 0.1)
+        return changed & (count < _REFINEMENTS[1]) & ((misfit > _FITS).mean() > tolerated)
 
     @inlined
     def improve(state: tuple[Array, Frame, Array, Array]) -> tuple[Array, Frame, Array, Array]:
         count, frame, bend, _ = state
         if any(joint.bent):
-            few = slice(_BEND_ROWS)
+            few = jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
             wanted = jax.vmap(
-                lambda x, mean: choose_bend(joint, partial(log_density, x), mean, bend)
-            )(x[few], frame.mean[few])
+                lambda row, mean: choose_bend(joint, partial(log_joint, row), mean, bend)
+            )(*few)
             change = jnp.nan_to_num(jnp.log(wanted / bend)).clip(-2, 2).mean(0)
-            rate = jnp.where(tuning.untried, (count > 0) * (count < 8), 0.3 * (count == 0))
+            # At first the bend moves with the frames. Later it follows slowly, and only if it is
+            # off by a fifth, as each change makes the chains stale.
+            early = (count > 0) & (count < _REFINEMENTS[0])
+            rate = jnp.where(tuning.untried > 0, early, 0.3 * (count == 0))
             bend *= jnp.exp(rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0))
         damping = jnp.where(count % 3 == 2, 0.5, 1)  # Full steps alone can cycle.
         frame, misfit = jax.vmap(
-            lambda x, frame: refine(joint, lambda u: log_density(x, u, bend), frame, damping)
-        )(x, frame)
+            lambda row, frame: refine(joint, lambda u: log_joint(row, u, bend), frame, damping)
+        )(rows, frame)
         return count + 1, frame, bend, misfit
 
-    frame = jax.tree.map(partial(_pick, chains.fresh), tuning.typical, chains.frame)
-    start = jnp.array(0), frame, tuning.bend, jnp.full(len(x), jnp.inf, x.dtype)
-    return jax.lax.while_loop(unfinished, improve, start)[1:]
-
-
-def move_chain(
-    joint: Joint,
-    engine: Engine,
-    log_density: Callable[[Array, Array], Array],
-    step_size: Array,
-    x: Array,
-    frame: Frame,
-    key: Array,
-    epsilon: Array,
-    pace: Array,
-    falling: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """An independent jump, then one of the engine's transitions, at a random pace.
-
-    A falling chain makes no jump, so that it finds the mode below its own start, and it slows
-    down when rejected.
-    """
-
-    def whitened(epsilon: Array) -> Array:
-        return usable(log_density(x, frame.position(epsilon)))
-
-    second = numbered_keys(jax.random.key_data(key), (), np.uint32(1 << 31))
-    noise = jax.random.normal(key, (joint.size + 4,), x.dtype)
-    epsilon = jnp.where(falling, epsilon, _jump(joint, whitened, frame, epsilon, noise[1:]))
-    # A varying pace breaks periodic orbits, and an occasional slow one gets into narrow places.
-    pace = jnp.where(falling, pace, jnp.where(noise[0] < -1.5, 0.3, 1 + 0.1 * noise[0]))
-    moved = engine.transition(second, lambda e: whitened(pace * e), epsilon / pace, step_size)
-    epsilon = pace * moved.position
-    if any(joint.periodic):
-        offset = frame.stretch(epsilon)
-        offset = jnp.where(np.array(joint.periodic), wrap(offset), offset)
-        epsilon = frame.whiten((frame.mean + offset)[None])[0]
-    acceptance = jnp.nan_to_num(moved.acceptance)
-    pace = jnp.minimum(pace * jnp.where(acceptance < 0.1, 0.2, 2), 1)
-    return epsilon, pace, acceptance, moved.diverging
-
-
-@inlined
-def _jump(
-    joint: Joint, log_density: Callable[[Array], Array], frame: Frame, epsilon: Array, noise: Array
-) -> Array:
-    """A Metropolis step whose proposal is a mixture of centred normals, mostly wide ones.
-
-    It carries chains between nearby modes. One that is stranded so far below the proposal that a
-    stationary chain would never be there always jumps.
-    """
-    scale = _JUMP_SCALES.astype(noise.dtype) @ (
-        np.arange(3) == (noise[0] > np.array([-0.43, 0.43])).sum()
-    )
-    pair = jnp.stack([epsilon, scale * noise[3:]])
-    radii = (pair**2).sum(1, keepdims=True)
-    proposal = jax.nn.logsumexp(
-        -radii / (2 * _JUMP_SCALES**2) - joint.size * np.log(_JUMP_SCALES), 1
-    )
-    heights = jax.vmap(log_density)(pair)
-    old, new = heights - proposal
-    stranded = heights[1] - heights[0] > 30 + 5 * joint.size
-    accepted = jnp.isfinite(new) & (stranded | ~(old - new > (noise[1:3] ** 2).sum() / 2))
-    if any(joint.periodic):
-        accepted &= (jnp.abs(frame.stretch(pair)) * np.array(joint.periodic) <= np.pi).all()
-    return jnp.where(accepted, pair[1], epsilon)
+    frame = jax.tree.map(partial(_pick, ~old.used), tuning.typical, old.frame)
+    start = jnp.array(0), frame, tuning.bend, jnp.full_like(old.pace, jnp.inf)
+    _, frame, bend, misfit = jax.lax.while_loop(unfinished, improve, start)
+    return frame, bend, jnp.where(changed, misfit < 2 * _FITS, old.fits)
 
 
 def _pick(rows: Array, marked: Array, others: Array) -> Array:
@@ -261,7 +238,7 @@ def _pick(rows: Array, marked: Array, others: Array) -> Array:
 
 
 def _correlation(before: Array, after: Array) -> Array:
-    """Each row's correlation across its chains, between two sets of positions."""
+    """Each latent's correlation between two sets of positions, across a row's chains."""
     before, after = (a - a.mean(1, keepdims=True) for a in (before, after))
     norms = jnp.sqrt((before**2).sum(1) * (after**2).sum(1))
-    return jnp.nan_to_num((before * after).sum(1) / norms).mean(1)
+    return jnp.nan_to_num((before * after).sum(1) / norms).mean(0)

@@ -47,11 +47,15 @@ class Frame(NamedTuple):
     def position(self, epsilon: Numbers) -> Array:
         return self.mean + self.stretch(epsilon)
 
+    def shrink(self, offsets: Array) -> Array:
+        """root⁻¹ times each row of `offsets`."""
+        if self.root.ndim == 1:
+            return offsets / self.root
+        return jax.scipy.linalg.solve_triangular(self.root, offsets.T).T
+
     def whiten(self, u: Array) -> Array:
         """ε for each row of u."""
-        if self.root.ndim == 1:
-            return (u - self.mean) / self.root
-        return jax.scipy.linalg.solve_triangular(self.root, (u - self.mean).T).T
+        return self.shrink(u - self.mean)
 
 
 def times(a: Numbers, b: Numbers) -> Array:
@@ -59,9 +63,9 @@ def times(a: Numbers, b: Numbers) -> Array:
     return jnp.sum(a[..., None] * b, -2) if len(b) <= 4 else jnp.matmul(a, b)
 
 
-def usable(height: Array) -> Array:
+def usable(log_density: Array) -> Array:
     """A log-density, with -∞ for what is not finite. A latent that underflows to 0 can give +∞."""
-    return jnp.where(jnp.isfinite(height), height, -jnp.inf)
+    return jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
 
 
 def unit_frame(joint: Joint) -> Frame:
@@ -89,20 +93,20 @@ def refine(
     """One safeguarded Newton update, and how far the frame was from fitting before it."""
     points = frame.position(sigma_points(joint.size, joint.full_frame).astype(frame.mean.dtype))
     gradients = frame.pull_back(jax.vmap(jax.grad(log_density))(points))
-    slope = jnp.nan_to_num(gradients[0], posinf=0, neginf=0)
+    gradient = jnp.nan_to_num(gradients[0], posinf=0, neginf=0)
     update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten
     change, misfit = update(-secants(gradients))
 
     newton = Frame(frame.mean, change)
-    step = newton.stretch(newton.pull_back(slope))
+    step = newton.stretch(newton.pull_back(gradient))
     # From a flat place every multiple of Newton's step overshoots, so some have a set length.
     lengths = jnp.append(_STEP_LENGTHS, _SET_LENGTHS / jnp.maximum(jnp.abs(step).max(), 1))
     steps = lengths[:, None] * frame.stretch(step)
-    heights = jax.vmap(log_density)(frame.mean + steps)
-    best = jnp.argmax(usable(heights))
-    # At a kink the slope stays large, so the gain in height is what measures the distance left.
-    # The compiler may round one height in two ways, so a gain of zero can come out negative.
-    distance = jnp.sqrt(2 * jnp.abs(heights[best] - heights[0]) / joint.size)
+    log_densities = jax.vmap(log_density)(frame.mean + steps)
+    best = jnp.argmax(usable(log_densities))
+    # At a kink the gradient stays large, so the gain in log density measures the distance left.
+    # The compiler may round one value in two ways, so a gain of zero can come out negative.
+    distance = jnp.sqrt(2 * jnp.abs(log_densities[best] - log_densities[0]) / joint.size)
     misfit = jnp.nan_to_num(jnp.maximum(misfit, distance), nan=jnp.inf)
 
     if frame.root.ndim == 1:
@@ -112,7 +116,7 @@ def refine(
     if any(joint.periodic):  # A flat angle has no curvature, and must not widen for ever.
         widths = Frame(frame.mean, root).widths
         root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
-    keep = (misfit < 0.03) | ~_all_below(root, 1e15)
+    keep = ~_all_below(root, 1e15)
     mean = jnp.where(keep, frame.mean, frame.mean + steps[best])
     return Frame(mean, jnp.where(keep, frame.root, root)), misfit
 
@@ -133,8 +137,9 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     precision = (precision + precision.T) / 2
     diagonal = jnp.diagonal(precision)
     norms = jax.lax.rsqrt(jnp.maximum(diagonal, 1 / 9))
-    correlation = eye + 0.99 * (1 - eye) * precision * norms * norms[:, None]
-    factor = jnp.linalg.cholesky(correlation, upper=True)
+    correlation = eye + (1 - eye) * precision * norms * norms[:, None]
+    # A little shrinkage keeps one update from stretching any axis more than tenfold.
+    factor = jnp.linalg.cholesky(0.99 * correlation + 0.01 * eye, upper=True)
     inverse = jax.scipy.linalg.solve_triangular(factor, eye)
     change = _scales(diagonal)[:, None] * jnp.where(_all_below(inverse, 30), inverse, eye)
     return change, distance_from_identity(precision)
@@ -164,7 +169,7 @@ def choose_bend(
     That is measured near the posterior and far above it, and the wider is taken. A Gamma-like
     latent is straight far out, so it gets a wide bend, which is the exponential map.
     """
-    measure = partial(sharpness, joint, log_density, mean, bend)
+    measure = partial(log_curvature, joint, log_density, mean, bend)
     near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(
         np.eye(joint.size), np.array([_NEAR, FAR])
     )
@@ -174,7 +179,7 @@ def choose_bend(
     )
 
 
-def sharpness(
+def log_curvature(
     joint: Joint,
     log_density: Callable[[Array, Array], Array],
     mean: Array,
@@ -185,11 +190,13 @@ def sharpness(
     """-z² ∂²ℓ/∂z² for the latent that `axis` marks, by a second difference at `multiples` of z."""
     bent, typical = np.array(joint.bent), bend * softplus(mean / bend)
 
-    def height(multiple: Array) -> Array:
+    def at(multiple: Array) -> Array:
         z = typical * (1 + (multiple - 1) * axis * bent)
         return log_density(
             jnp.where(bent, z * np.log(np.e - 1), mean), z
         )  # The softplus is then 1.
 
-    heights = jax.vmap(height)(jnp.asarray(multiples, mean.dtype))
-    return (2 * heights[1] - heights[0] - heights[2]) / (multiples[1] - multiples[0]) ** 2
+    log_densities = jax.vmap(at)(jnp.asarray(multiples, mean.dtype))
+    return (2 * log_densities[1] - log_densities[0] - log_densities[2]) / (
+        multiples[1] - multiples[0]
+    ) ** 2

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from sm_latent.model import Joint, Params
+from sm_latent.model import Joint, Marginal, Params
 from sm_latent.model.joint import second_derivative
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import times
-from sm_latent.posterior.motion import follow, moves
+from sm_latent.posterior.motion import Motion, follow
 
 
 def _curvatures(log_density: Callable[[Array], Array], x: Array, directions: Array | None) -> Array:
@@ -108,23 +108,24 @@ class SampledMarginal:
         x: Array,
         draws: Draws,
         bend: Array,
-        *,
-        moving: bool,
+        motion: Motion,
         order: int = 1,
     ) -> None:
         self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
-        self.epsilon, self.centre = draws.epsilon, draws.frame.mean
-        self.moving = moves(joint, moving)
+        self.epsilon, self.centre, self.motion = draws.epsilon, draws.frame.mean, motion
         frame = draws.frame
-        if self.moving:
+        if motion:
             frame, self.drift = follow(self._derivatives, x, frame, draws.trusted)
         self.u = frame.position(self.epsilon)
-        self.log_joint, (self.slope, latent_slope) = jax.vmap(
+        if motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.
+            moved, self.u = self.u, stop_gradient(self.u)
+            self.epsilon -= jax.vmap(frame.shrink)(moved - self.u)
+        self.log_joint, (self.x_gradient, u_gradient) = jax.vmap(
             jax.vmap(partial(self._derivatives, x))
         )(self.u)
-        self.g = self.slope
-        if self.moving:
-            self.g += times(frame.pull_back(latent_slope), self.drift)
+        self.g = self.x_gradient
+        if motion:
+            self.g += times(frame.pull_back(u_gradient), self.drift)
 
     def _log_joint(self, x: Array, u: Array) -> Array:
         """ℓ, with u stretched along with the bend wherever that moves with θ."""
@@ -163,10 +164,27 @@ class SampledMarginal:
             direct = at(self.centre)
         else:
             direct = means.mean(jax.vmap(jax.vmap(at))(self.u[chains]))
-        slope = along(self.slope[chains])
-        if not self.moving:
-            return direct + means.covariance(slope, slope)
+        gradient = along(self.x_gradient[chains])
+        if not self.motion:
+            return direct + means.covariance(gradient, gradient)
         drift = along(self.drift)
         p = times(self.epsilon[chains], drift)
-        spread = means.covariance(p, along(self.g[chains])) + means.covariance(slope - p, slope)
+        spread = means.covariance(p, along(self.g[chains])) + means.covariance(
+            gradient - p, gradient
+        )
         return direct + (drift**2).sum(0) + spread
+
+
+def marginal_of(
+    joint: Joint,
+    params: Params,
+    x: Array,
+    draws: Draws | None,
+    bend: Array,
+    motion: Motion,
+    order: int = 1,
+) -> Marginal:
+    """The marginal at x, from `draws` if anything is sampled."""
+    if draws is None:
+        return ExactMarginal(joint, params, x)
+    return SampledMarginal(joint, params, x, draws, bend, motion, order)

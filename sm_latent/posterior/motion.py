@@ -5,13 +5,17 @@ frame whose value is that of the one given, and the drift C = ∂⟨ε⟩/∂x, 
 """
 
 from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from sm_latent.model import Joint
+from sm_latent._analysis import Dependence, dependence
+from sm_latent.data import Row
+from sm_latent.model import Joint, Params
 from sm_latent.posterior.frame import (
     RADIUS,
     Frame,
@@ -24,9 +28,28 @@ from sm_latent.posterior.frame import (
 Derivatives = Callable[[Array, Array], tuple[Array, tuple[Array, Array]]]
 
 
-def moves(joint: Joint, wanted: bool) -> bool:
-    """Whether the frame is differentiated. At a kink in u, that would lose a term."""
-    return wanted and joint.smooth and (joint.full_frame or joint.separable)
+class Motion(IntEnum):
+    """What follows the posterior as θ changes."""
+
+    NOTHING = 0
+    CONTROLS = 1  # Only the control variates. Draws that crossed a kink would lose a term.
+    DRAWS = 2
+
+
+def choose_motion(joint: Joint, params: Params, row: Row, wanted: bool) -> Motion:
+    """The most that may move. Stein's identity needs ℓ and ∂θℓ to be continuous in u."""
+    framed = joint.size and (joint.full_frame or joint.separable)
+    if not (wanted and framed) or any(joint.periodic):
+        return Motion.NOTHING
+    if joint.smooth:
+        return Motion.DRAWS
+
+    def both(params: Params, row: Row, u: Array, bend: Array) -> Any:
+        return jax.value_and_grad(joint.given(row.c))(params, row.x, u, bend)
+
+    u = np.ones(joint.size, row.x.dtype)
+    levels = jax.tree.leaves(dependence(both, params, row, u, u, on=(2,)))
+    return Motion.CONTROLS if max(levels) <= Dependence.KINKED else Motion.NOTHING
 
 
 def follow(derivatives: Derivatives, x: Array, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
@@ -45,18 +68,18 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     """
     size = len(frame.mean)
     points = frame.position(sigma_points(size))
-    heights, (slopes, latent_slopes) = jax.vmap(derivatives, (None, 0))(x, points)
-    falls = (heights[0] - heights[1:]).reshape(2, size).sum(0) / RADIUS**2
-    pulls = frame.pull_back(latent_slopes)
-    precision = -secants(pulls)
+    log_densities, (x_gradients, latent_gradients) = jax.vmap(derivatives, (None, 0))(x, points)
+    falls = (log_densities[0] - log_densities[1:]).reshape(2, size).sum(0) / RADIUS**2
+    gradients = frame.pull_back(latent_gradients)
+    precision = -secants(gradients)
     precision = (precision + precision.T) / 2
     fits = ((falls > 0.5) & (falls < 2)).all() & (distance_from_identity(precision) < 1.5)
-    slopes, pulls, precision = fits * slopes, fits * pulls, fits * precision
+    x_gradients, gradients, precision = fits * x_gradients, fits * gradients, fits * precision
     covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
 
     stretch = -_change(precision) / 2 + np.eye(size)
-    drift = times(times(stretch, covariance), secants(slopes))
-    return times(_change(_gauss_hermite(pulls)), covariance), stretch, drift
+    drift = times(times(stretch, covariance), secants(x_gradients))
+    return times(_change(_gauss_hermite(gradients)), covariance), stretch, drift
 
 
 def _diagonal(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Array, Array]:
@@ -64,12 +87,12 @@ def _diagonal(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, 
 
     def measure(x: Array, shift: Array | float) -> tuple[Array, Array]:
         points = frame.position(shift + sigma_points(1))
-        pulls = frame.pull_back(jax.vmap(derivatives, (None, 0))(x, points)[1][1])
-        return _gauss_hermite(pulls), -secants(pulls)[0]
+        gradients = frame.pull_back(jax.vmap(derivatives, (None, 0))(x, points)[1][1])
+        return _gauss_hermite(gradients), -secants(gradients)[0]
 
-    pull, precision = measure(x, 0.0)
+    gradient, precision = measure(x, 0.0)
     variance = 1 / stop_gradient(precision).clip(0.25)
-    shift = variance * _change(pull)
+    shift = variance * _change(gradient)
     response, precision = jax.jacfwd(measure, has_aux=True)(x, shift)
     stretch = 1 - variance * _change(precision) / 2
     return shift, stretch, (stretch * variance)[:, None] * response

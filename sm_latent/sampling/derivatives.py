@@ -10,14 +10,16 @@ from jax import Array
 
 from sm_latent._jax import compiled
 from sm_latent._numbers import as_float
-from sm_latent.model import Joint, Marginal, Params
+from sm_latent.data import Row
+from sm_latent.model import Joint, Params
+from sm_latent.posterior.agreement import Agreement, disagree
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal
-from sm_latent.sampling.row_chains import Agreement, Conditioned, RowChains
+from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal, marginal_of
+from sm_latent.posterior.motion import Motion, choose_motion
+from sm_latent.sampling.row_chains import Conditioned, RowChains
 
 _PATIENCE = 16  # Blocks after which chains that are still apart count as stuck.
 _MOST_BLOCKS = 32, 256
-_MEMORY = 0.7  # A mean needs no independent draws, so it thins only very slow chains.
 _WORK = 500_000  # A dear model gets fewer blocks: about this many over its cost.
 _CURVATURE_BLOCKS = 8
 
@@ -34,29 +36,26 @@ def estimate_scores(rows: Conditioned, tolerance: float) -> Scores:
     """Draws are added until each column's error is within `tolerance` of its scores' size."""
     joint, params = rows.joint, as_float(rows.params)
     result = Scores(np.empty(rows.x.shape), *np.zeros((2, len(rows.x)), bool))
-    for places, x in rows.batches():
+    for places, batch in rows.batches():
         if joint.size:
-            found = _sampled_scores(rows.warm(places, x, _MEMORY), tolerance)
+            found = _sampled_scores(rows.warm(places, batch), tolerance)
         else:
-            found = Scores(
-                np.asarray(_exact_scores(joint, params, x)), *np.zeros((2, len(x)), bool)
-            )
+            values = np.asarray(_exact_scores(joint, params, batch))
+            found = Scores(values, *np.zeros((2, len(values)), bool))
         for whole, part in zip(result, found, strict=True):
             whole[places] = part[: places.stop - places.start]
     return result
 
 
 def _sampled_scores(chains: RowChains, tolerance: float) -> Scores:
-    joint, moments = chains.joint, Agreement()
-    for blocks in range(
-        1, int(np.clip(_WORK // (joint.cost * chains.thinning), *_MOST_BLOCKS)) + 1
-    ):
-        arguments = chains.params, chains.x, chains.advance(), chains.bend
-        moments.add(np.asarray(_score_draws(joint, chains.engine.frame, *arguments)))
+    joint, motion, moments = chains.joint, _motion(chains), Agreement()
+    for blocks in range(1, int(np.clip(_WORK // joint.cost, *_MOST_BLOCKS)) + 1):
+        arguments = chains.params, chains.rows, chains.advance(), chains.bend
+        moments = moments.add(_score_draws(joint, motion, *arguments))
         error, size = moments.error, np.sqrt(_usual(moments.mean**2))
         # At a mode the score vanishes, and the spread of its draws gives the only scale.
         allowed = tolerance * np.maximum(size, np.sqrt(_usual(moments.within)) / 4)
-        apart = (error > 5 * allowed).any(1) & (moments.r_hat > 1.1 + 2 / blocks)
+        apart = (error > 5 * allowed).any(1) & disagree(moments.r_hat)
         if apart.any() and blocks < _PATIENCE:
             continue
         # Few rows estimate their own error poorly, so they are not trusted with an early stop.
@@ -65,7 +64,12 @@ def _sampled_scores(chains: RowChains, tolerance: float) -> Scores:
             break
     noisy = (error > 20 * tolerance * np.maximum(size, np.abs(moments.mean))).any(1)
     # A few rows do not show how large scores usually are.
-    return Scores(moments.mean, apart, noisy & ~apart & (len(np.unique(chains.x, axis=0)) > 3))
+    return Scores(moments.mean, apart, noisy & ~apart & (len(np.unique(chains.rows.x, axis=0)) > 3))
+
+
+def _motion(chains: RowChains) -> Motion:
+    row = Row(*(part[0] for part in chains.rows))
+    return choose_motion(chains.joint, chains.params, row, chains.engine.frame)
 
 
 def _usual(squares: np.ndarray) -> np.ndarray:
@@ -79,42 +83,40 @@ def objective_terms(rows: Conditioned) -> np.ndarray:
     """Unbiased sᵢ, sᵢ² and cᵢ, with the axes (3, rows, columns)."""
     joint, params = rows.joint, as_float(rows.params)
     terms = np.empty((len(rows.x), 3, rows.x.shape[1]))
-    for places, x in rows.batches():
+    for places, batch in rows.batches():
         if joint.size:
-            chains = rows.warm(places, x)
-            kernel = partial(_terms, joint, chains.engine.frame, params, x)
+            chains = rows.warm(places, batch)
+            kernel = partial(_terms, joint, _motion(chains), params, batch)
             blocks = [kernel(chains.advance(), chains.bend) for _ in range(_CURVATURE_BLOCKS)]
         else:
-            blocks = [_terms(joint, False, params, x, None, None)]
+            blocks = [_terms(joint, Motion.NOTHING, params, batch, None, None)]
         terms[places] = np.mean(blocks, axis=0, dtype=float)[: places.stop - places.start]
     return terms.swapaxes(0, 1)
 
 
 @compiled
-def _exact_scores(joint: Joint, params: Params, x: Array) -> Array:
-    return jax.vmap(lambda x: ExactMarginal(joint, params, x).score())(x)
+def _exact_scores(joint: Joint, params: Params, rows: Row) -> Array:
+    return jax.vmap(lambda row: ExactMarginal(joint.given(row.c), params, row.x).score())(rows)
 
 
-@partial(compiled, static="moving")
+@partial(compiled, static="motion")
 def _score_draws(
-    joint: Joint, moving: bool, params: Params, x: Array, draws: Draws, bend: Array
+    joint: Joint, motion: Motion, params: Params, rows: Row, draws: Draws, bend: Array
 ) -> Array:
     """One unbiased value of the score for each draw."""
-    return jax.vmap(
-        lambda x, draws: SampledMarginal(joint, params, x, draws, bend, moving=moving).g
-    )(x, draws)
+
+    def of_row(row: Row, draws: Draws) -> Array:
+        return SampledMarginal(joint.given(row.c), params, row.x, draws, bend, motion).g
+
+    return jax.vmap(of_row)(rows, draws)
 
 
-@partial(compiled, static="moving")
+@partial(compiled, static="motion")
 def _terms(
-    joint: Joint, moving: bool, params: Params, x: Array, draws: Draws | None, bend: Array
+    joint: Joint, motion: Motion, params: Params, rows: Row, draws: Draws | None, bend: Array
 ) -> Array:
-    def row(x: Array, draws: Draws | None) -> Array:
-        marginal: Marginal = (
-            ExactMarginal(joint, params, x)
-            if draws is None
-            else SampledMarginal(joint, params, x, draws, bend, moving=moving)
-        )
+    def of_row(row: Row, draws: Draws | None) -> Array:
+        marginal = marginal_of(joint.given(row.c), params, row.x, draws, bend, motion)
         return jnp.stack([marginal.score(), marginal.squared_error(0.0), marginal.curvature()])
 
-    return jax.vmap(row)(x, draws)
+    return jax.vmap(of_row)(rows, draws)

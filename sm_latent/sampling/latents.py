@@ -11,11 +11,12 @@ from jax import Array
 from sm_latent._jax import stage
 from sm_latent._numbers import as_float, float_type, random_key
 from sm_latent.errors import DataError
-from sm_latent.sampling.row_chains import BLOCK, Agreement, Conditioned
+from sm_latent.posterior.agreement import Agreement, disagree
+from sm_latent.sampling.row_chains import BLOCK, Conditioned
 
 MEMORY_LIMIT = 2 << 30  # Bytes, for the draws that one call returns.
 _LEAST_BLOCKS = 8  # Enough to tell whether chains agree.
-_R_HAT, _DIVERGENCES = 1.15, 0.1
+_DIVERGENCES = 0.1  # The share of a single row's transitions that puts it in doubt.
 
 
 class Block(NamedTuple):
@@ -62,18 +63,18 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
             keys, params, x, u, bend
         )
 
-    for places, x in rows.batches():
-        chains = rows.warm(places, x) if joint.size else None
+    for places, batch in rows.batches():
+        x, chains = batch.x, rows.warm(places, batch) if joint.size else None
         u, bend = as_float((np.zeros((len(x), rows.chains, BLOCK, 0)), np.zeros(0)))
         acceptance, diverging = np.ones(u.shape[:3]), np.zeros(u.shape[:3], bool)
         agreement, divergences, doubtful = Agreement(), np.zeros(len(x)), np.zeros(len(x), bool)
         for index in range(blocks):
             if chains:
                 u, bend = chains.positions(chains.advance()), chains.bend
-                acceptance, diverging = chains.acceptance, chains.diverging
-                agreement.add(u)
+                acceptance, diverging = chains.health
+                agreement = agreement.add(u)
                 divergences += diverging.mean((1, 2)) / blocks
-                doubtful = ~(agreement.r_hat < _R_HAT) | (divergences > _DIVERGENCES)
+                doubtful = disagree(agreement.r_hat) | (divergences > _DIVERGENCES)
             arguments = random_key(rows.seed, places.start, index, 1), params, x, u, bend
             program = program or stage(constrain, *arguments)
             parts = *program.run(*arguments), acceptance, diverging, doubtful

@@ -9,7 +9,6 @@ import pandas as pd
 
 from sm_latent.data import Layout, Table
 from sm_latent.errors import DataError, Finding, ModelError
-from sm_latent.fitting.penalty import Penalty
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container, settings
 from sm_latent.fitting.storage.codec import storable_label
@@ -17,6 +16,7 @@ from sm_latent.fitting.storage.signature import mismatch, sign
 from sm_latent.frontends import BoundModel, bind
 from sm_latent.inference.standard_errors import PARAMETER_LIMIT, Uncertainty
 from sm_latent.model import Params
+from sm_latent.solvers import Penalty
 
 _PLAIN_FIELDS = "converged", "method", "seed", "rows", "empty_rows", "averaged", "restarts"
 

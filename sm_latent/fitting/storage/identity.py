@@ -1,56 +1,58 @@
 """What must be the same for a checkpoint to be resumed."""
 
 import hashlib
-from dataclasses import fields
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import stage
-from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._jax import evaluate, stage
+from sm_latent._numbers import as_float, float_type, numbered_keys, random_key
 from sm_latent.data import Table
-from sm_latent.estimating import Evaluator
-from sm_latent.estimating.problem import make_probes
-from sm_latent.fitting.run import Run
-from sm_latent.fitting.searches.first_order import FirstOrder, optax_update
+from sm_latent.estimating import Stats
+from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.storage.settings import stable_repr
-from sm_latent.model.parameters import flatten, unflatten
+from sm_latent.model.parameters import flatten
+from sm_latent.objectives import Objective
+from sm_latent.solvers.first_order import Descent, FirstOrder
 
 Identity = dict[str, list[Any]]
+_LAYOUT = 2  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
-def identify(run: Run, restarts: int) -> Identity:
+def identify(run: Run, first: Progress, objective: Objective, seed: int, restarts: int) -> Identity:
     """Texts and numbers for each thing that sets the path of a run that has not yet begun.
 
     Code is known by what it computes, and data by a hash of every row.
     """
-    search, start = run.search, run.state.theta
-    evaluator, bound = search.evaluator, search.evaluator.bound
+    sweep, solver, start = run.sweep, run.solver, first.state.theta
+    bound, problem, penalty = sweep.bound, sweep.problem, solver.task.penalty
     nearby = start + np.random.default_rng(0).normal(0, 0.3, len(start))
-    rows = bound.encode(
-        np.resize(bound.sample.rows(slice(64)), (evaluator.size, bound.layout.width))
-    )
-    probes = make_probes(evaluator.problem.probes, random_key(0), rows)
-    layout = [type(run.state).__name__, *(one.name for one in fields(run.state))]
+
+    def probes(x: Array) -> Any:
+        return jax.vmap(problem.probes)(numbered_keys(random_key(0), (len(x),), 0), x)
+
     return {
-        "data": [_hash_table(evaluator.table), stable_repr(bound.layout)],
+        "release of sm_latent": [_LAYOUT],
+        "data": [_hash_table(sweep.table), stable_repr(bound.layout)],
         "held-out data": [run.held_out and _hash_table(run.held_out.table)],
         "precision": [float_type().name],
         "`transform`": [repr(bound.transform)],
-        "`seed`": [int(evaluator.seed)],
+        "`seed`": [int(seed)],
         "`objective`": [
-            stable_repr(evaluator.objective),
-            *(np.asarray(leaf)[:64] for leaf in jax.tree.leaves(probes)),
+            stable_repr(objective),
+            *jax.tree.leaves(evaluate(probes, bound.rows(bound.sample, slice(64)).x)),
         ],
-        "`posterior`": [stable_repr(evaluator.engine)],
-        "`penalty`": [np.array(search.penalty.smooth(nearby)[0]), search.penalty.weights],
-        "`optimizer`": [search.name, isinstance(search, FirstOrder) and _hash_optimizer(search)],
+        "`posterior`": [stable_repr(problem.engine)],
+        "`penalty`": [np.array(penalty.smooth(nearby)[0]), penalty.weights],
+        "`optimizer`": [
+            solver.name,
+            isinstance(solver, FirstOrder) and _hash_optimizer(solver.descent, start),
+        ],
         "`restarts`": [int(restarts)],
         "start (`init`)": [start, flatten(bound.space.params(nearby))],
-        "`devices`": [evaluator.devices.local, evaluator.devices.processes],
-        "release of sm_latent": [*layout, evaluator.size, *sampler_fields(evaluator)],
+        "`devices`": [sweep.devices.local, sweep.devices.processes, sweep.size],
     }
 
 
@@ -70,12 +72,6 @@ def difference(now: Identity, then: Identity) -> str | None:
     return None
 
 
-def sampler_fields(evaluator: Evaluator) -> list[str]:
-    """The fields of the sampler that change as it runs."""
-    sampler = evaluator.sampler
-    return [one.name for one in fields(sampler) if not one.init] if sampler else []
-
-
 def _hash_table(table: Table) -> str:
     digest = hashlib.sha256()
     for _, rows in table.chunks():
@@ -83,15 +79,15 @@ def _hash_table(table: Table) -> str:
     return digest.hexdigest()
 
 
-def _hash_optimizer(search: FirstOrder) -> str:
+def _hash_optimizer(descent: Descent, theta: np.ndarray) -> str:
     """A hash of the traced update, which holds every rate and the whole of any schedule."""
 
     def update(theta: Array) -> Any:
-        state = search.optimizer.init(unflatten(theta, search.space.free_shapes))
-        arguments = theta, theta, state, theta.sum(), lambda theta: theta @ theta
-        return optax_update(search.optimizer, search.space, *arguments)
+        stats = Stats(theta.sum(), theta, objective=lambda theta: theta @ theta)
+        search = descent.step(descent.init(theta), stats)
+        return search.theta, search.memory
 
-    program = stage(update, as_float(np.zeros(len(search.space.owners))))
+    program = stage(update, as_float(theta))
     digest = hashlib.sha256(stable_repr(program.code.fingerprint).encode())
     for constant in program.constants:
         is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)

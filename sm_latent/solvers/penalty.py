@@ -3,21 +3,28 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, stage
 from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
+from sm_latent.estimating import Stats
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
 
 
 class L1:
     """The penalty `strength` · Σ|θ| over the parameters in `names`, or over all of them.
+
+    Args:
+        strength: The weight of the penalty beside the mean objective, 0 or more.
+        *names: The parameters that it applies to.
 
     >>> float(L1(0.5, "w")({"w": np.array([1.0, -3.0]), "b": 7.0}))
     2.0
@@ -41,10 +48,11 @@ class L1:
 
 @dataclass(frozen=True)
 class Penalty:
-    """A function of θ, split as a smooth part plus `weights` · |θ|."""
+    """A function of θ, split as a smooth part plus `weights` · |θ - `kinks`|."""
 
     program: Program | None
     weights: np.ndarray
+    kinks: np.ndarray | float = 0.0
 
     @classmethod
     def of(
@@ -66,18 +74,13 @@ class Penalty:
         whole = cls(stage(value, as_float(theta)), np.zeros_like(theta))
         if not np.isfinite(whole.smooth(theta)[0]):
             raise ModelError("`penalty` is not finite at the starting values.")
-        # Half the jump of the slope at zero. It stays as the gap closes only at a true kink.
-        wide, narrow = (
-            (
-                whole.smooth(np.where(bound.space.bounded, theta, gap))[1]
-                - whole.smooth(np.where(bound.space.bounded, theta, -gap))[1]
+        if dependence(whole, as_float(theta), on=(0,)) <= Dependence.SMOOTH:
+            return whole
+        with np.errstate(all="ignore"):
+            return cls(
+                whole.program,
+                *_find_kinks(lambda at: whole.smooth(at)[1], theta, bound.space.bounded),
             )
-            / 2
-            for gap in (1e-9, 1e-12)
-        )
-        return cls(
-            whole.program, np.where((narrow > 0) & np.isclose(wide, narrow, 0.01, 0), narrow, 0)
-        )
 
     def __call__(self, theta: Array) -> Array | float:
         return 0.0 if self.program is None else self.program(theta)
@@ -89,21 +92,35 @@ class Penalty:
         value, gradient = self._first.run(as_float(theta))
         return float(value), gradient.astype(float)
 
-    def expand(self, theta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray | float]:
-        """The whole value, with the gradient and the positive curvature of the smooth part."""
-        value, gradient = self.smooth(theta)
+    def hessian(self, theta: np.ndarray) -> np.ndarray:
+        """That of the smooth part."""
         if self.program is None:
-            return value, gradient, 0.0
-        roots, axes = np.linalg.eigh(np.nan_to_num(self._second.run(as_float(theta)).astype(float)))
-        return value + self.weights @ np.abs(theta), gradient, axes * roots.clip(0) @ axes.T
+            return np.zeros((len(theta),) * 2)
+        return self._second.run(as_float(theta)).astype(float)
+
+    def absolute(self, theta: Any) -> Any:
+        """The value of the part that is not smooth."""
+        return self.weights @ abs(theta - self.kinks)
+
+    def add_to(self, stats: Stats, theta: np.ndarray) -> Stats:
+        """`stats` with the smooth part's value, gradient and, if dense, positive curvature."""
+        if self.program is None:
+            return stats
+        value, gradient = self.smooth(theta)
+        stats = stats._replace(loss=stats.loss + value, gradient=stats.gradient + gradient)
+        if stats.variance.ndim == 1:
+            return stats
+        roots, axes = np.linalg.eigh(np.nan_to_num(self.hessian(theta)))
+        return stats._replace(penalty_curvature=axes * roots.clip(0) @ axes.T)
 
     def steepest(self, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """The smallest subgradient, given the gradient of all that is smooth."""
-        at_zero = np.sign(gradient) * np.maximum(np.abs(gradient) - self.weights, 0)
-        return np.where(theta == 0, at_zero, gradient + self.weights * np.sign(theta))
+        at_kink = np.sign(gradient) * np.maximum(np.abs(gradient) - self.weights, 0)
+        side = np.sign(theta - self.kinks)
+        return np.where(side == 0, at_kink, gradient + self.weights * side)
 
     def _smooth(self, theta: Array) -> Array:
-        return self(theta) - (self.weights * jnp.abs(theta)).sum()
+        return self(theta) - self.absolute(theta)
 
     @cached_property
     def _first(self) -> Program:
@@ -112,3 +129,32 @@ class Penalty:
     @cached_property
     def _second(self) -> Program:
         return stage(jax.hessian(self._smooth), as_float(self.weights))
+
+
+def _find_kinks(
+    slope: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, bounded: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Half the jump in each entry's own slope, and where it is: at zero, or found by bisection."""
+
+    def jump(low: np.ndarray, high: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        """It stays as the gap closes only at a true kink."""
+        wide, narrow = (
+            slope(np.where(moved, high + gap, theta)) - slope(np.where(moved, low - gap, theta))
+            for gap in (30 * (high - low), 0)
+        )
+        return np.where(moved & (narrow > 0) & np.isclose(wide, narrow, 0.01, 0), narrow / 2, 0)
+
+    weights, kinks = jump(0 * theta - 1e-12, 0 * theta + 1e-12, ~bounded), 0 * theta
+    reach = np.where(bounded, 10, 1e6)  # Constrained entries are like logarithms.
+    low, high = theta - reach, theta + reach
+    for _ in range(0 if weights.all() else 72):  # The smooth part is alike in both halves.
+        middle = as_float((low + high) / 2).astype(float)
+        left = 2 * slope(middle) > slope(low) + slope(high)
+        low, high = np.where(left, low, middle), np.where(left, middle, high)
+    gap = 2 * np.spacing(as_float(np.abs(high) + 1e-6))
+    for entry in np.flatnonzero(jump(high - gap, high + gap, weights == 0)):
+        # A kink in several entries together, as of |a - b|, is not there for one alone.
+        alone = np.arange(len(theta)) == entry
+        weights[entry] = jump(high - gap, high + gap, alone)[entry]
+        kinks[entry] = high[entry] * (weights[entry] > 0)
+    return weights, kinks

@@ -1,0 +1,165 @@
+"""One visit to one batch of rows. All of it is pure, and can be traced."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from sm_latent._jax import Program, compiled, inlined
+from sm_latent._numbers import next_key, numbered_keys
+from sm_latent.data import Row
+from sm_latent.estimating.problem import Drawn, Problem
+from sm_latent.objectives import Probe
+from sm_latent.posterior.chains import Chains, Health, visit
+
+GROUPS = 4  # Without a gradient for each row, their variance comes from this many partial sums.
+
+
+class Batch(NamedTuple):
+    """Rows, with a weight of 1 for each and of 0 for padding.
+
+    `signs` asks for a gradient of each row's own, and holds a random ±1 for each cell.
+    """
+
+    rows: Row
+    weights: Any
+    signs: Any = None
+
+
+class Terms(NamedTuple):
+    """Each row's loss, and the gradient of each row or else of each of `GROUPS` sums of rows.
+
+    `responses` are the gradients of the rows' scores along their signs. Their mean outer product
+    is the Gauss-Newton matrix, the mean of (∂s/∂θ)ᵀ(∂s/∂θ).
+    """
+
+    losses: Any
+    gradients: Any
+    responses: Any
+    drawn: Drawn
+
+
+def evaluate(
+    problem: Problem,
+    theta: Any,
+    batch: Batch,
+    chains: Chains | None,
+    key: Any,
+    changed: bool = True,
+    warm_up: int = 0,
+) -> tuple[Terms, Chains | None, Health | None]:
+    """The batch's terms at θ. `changed` is false if the chains were last moved at this θ."""
+    drawn, chains, health = draw(problem, theta, batch, chains, key, changed, warm_up)
+    return differentiate(problem, theta, drawn, batch.signs), chains, health
+
+
+def draw(
+    problem: Problem,
+    theta: Any,
+    batch: Batch,
+    chains: Chains | None,
+    key: Any,
+    changed: bool = True,
+    warm_up: int = 0,
+) -> tuple[Drawn, Chains | None, Health | None]:
+    probes, points, params = _prepare(
+        problem.probes, problem.constrain, theta, batch.rows, next_key(key)
+    )
+    if chains is None:
+        return (
+            Drawn(probes, None, batch.rows.c, batch.weights, np.zeros(0, theta.dtype)),
+            None,
+            None,
+        )
+    settings = np.bool_(changed or problem.noisy), np.int32(warm_up)
+    chains, draws, health = visit(
+        problem.joint, problem.engine, params, points, chains, key, *settings
+    )
+    return Drawn(probes, draws, batch.rows.c, batch.weights, chains.tuning.bend), chains, health
+
+
+def differentiate(problem: Problem, theta: Any, drawn: Drawn, signs: Any) -> Terms:
+    if signs is None:
+        return Terms(*_by_group(_for_any_engine(problem), theta, drawn), None, drawn)
+    return Terms(*_by_row(_for_any_engine(problem), theta, drawn, signs), drawn)
+
+
+def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> Array:
+    """The batch's loss as a function of θ, with unbiased derivatives up to `order`."""
+    bend = problem.moving_bend(theta, _by_probe(drawn))(theta)
+    losses = _losses(problem, theta, bend, _by_probe(drawn), order)
+    return losses @ drawn.weights / drawn.weights.sum()
+
+
+def hessian_products(problem: Problem, theta: Any, drawn: Drawn, vectors: Any) -> Array:
+    """The Hessian of the batch's mean loss, times each row of `vectors`. It is unbiased."""
+    return _hessian_products(_for_any_engine(problem), theta, drawn, vectors)
+
+
+def _for_any_engine(problem: Problem) -> Problem:
+    """Draws are differentiated alike whoever made them, so all engines share compiled code."""
+    return replace(problem, engine=None)  # type: ignore[arg-type]
+
+
+@partial(compiled, effort=0)
+def _prepare(
+    probes: Program, constrain: Program, theta: Array, rows: Row, key: Array
+) -> tuple[Probe, Row, Any]:
+    """The rows' probes, the same points as one flat batch, and the parameters."""
+    found = jax.vmap(probes)(numbered_keys(key, (len(rows.x),), 0), rows.x)
+    each, width = found.point.shape[1:]
+    return found, Row(found.point.reshape(-1, width), rows.c.repeat(each, 0)), constrain(theta)
+
+
+def _by_probe(drawn: Drawn) -> Drawn:
+    """The chains' flat batch of points, as rows × probes."""
+    shape = drawn.probes.point.shape[:2]
+    return drawn._replace(draws=jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), drawn.draws))
+
+
+@inlined
+def _losses(problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int = 1) -> Array:
+    terms = partial(problem.row_terms, theta, bend, order=order)
+    return jax.vmap(terms)(rows._replace(bend=None))[:, 0]
+
+
+@compiled
+def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> tuple[Array, Array]:
+    drawn = _by_probe(drawn)
+    bend = problem.moving_bend(theta, drawn)
+
+    def total(theta: Array, group: Drawn) -> tuple[Array, Array]:
+        losses = _losses(problem, theta, bend(theta), group)
+        return losses @ group.weights, losses
+
+    groups = GROUPS if len(drawn.weights) % GROUPS == 0 else 1
+    split = jax.tree.map(
+        lambda a: a.reshape(len(a) // groups, groups, *a.shape[1:]), drawn._replace(bend=None)
+    )
+    gradients, losses = jax.vmap(jax.grad(total, has_aux=True), (None, 1))(theta, split)
+    return losses.T.ravel(), gradients
+
+
+@compiled
+@inlined
+def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> tuple[Array, ...]:
+    drawn = _by_probe(drawn)
+    bend = problem.moving_bend(theta, drawn)
+
+    def terms(theta: Array, row: Drawn, signs: Array) -> tuple[Array, Array]:
+        both = problem.row_terms(theta, bend(theta), row, signs)
+        return both, both[0]
+
+    jacobians, losses = jax.vmap(jax.jacrev(terms, has_aux=True), (None, 0, 0))(
+        theta, drawn._replace(bend=None), signs
+    )
+    return losses, jacobians[:, 0], jacobians[:, 1]
+
+
+@compiled
+def _hessian_products(problem: Problem, theta: Array, drawn: Drawn, vectors: Array) -> Array:
+    gradient = jax.grad(partial(mean_loss, problem, drawn, order=2))
+    return jax.vmap(lambda v: jax.jvp(gradient, (theta,), (v,))[1])(vectors)

@@ -1,0 +1,303 @@
+"""A problem on a table: measurements that stream its rows in batches of one fixed size."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from scipy.sparse.linalg import LinearOperator
+
+from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent.data import Row, Table
+from sm_latent.errors import ModelError
+from sm_latent.estimating import store
+from sm_latent.estimating.batch import (
+    GROUPS,
+    Batch,
+    differentiate,
+    draw,
+    evaluate,
+    hessian_products,
+    mean_loss,
+)
+from sm_latent.estimating.devices import Devices
+from sm_latent.estimating.problem import Drawn, Problem
+from sm_latent.estimating.stats import Curvature, Info, Request, Stats
+from sm_latent.frontends import BoundModel
+from sm_latent.objectives import Objective
+from sm_latent.posterior import Engine
+from sm_latent.posterior.agreement import Agreement
+from sm_latent.posterior.chains import Chains
+from sm_latent.posterior.frame import sigma_points
+
+_T = TypeVar("_T")
+_BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
+_ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
+_BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
+_PAIRED_ROWS = 2048
+_PRODUCTS = 8  # Vectors that one call multiplies by the Hessian.
+
+Update = list[tuple[np.ndarray, Chains]]  # Slots, and the chains that are to go in them.
+
+
+class Halves(NamedTuple):
+    """Means over the first and the second half of the visits to a batch, without its padding.
+
+    Each has the axes (half, row or group, …). One visit gives one half.
+    """
+
+    losses: np.ndarray
+    gradients: np.ndarray
+    responses: np.ndarray
+    drawn: Drawn
+    health: np.ndarray
+    update: Update
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Rows are addressed by their place in `order`. `count` is their number over all processes."""
+
+    problem: Problem
+    bound: BoundModel
+    table: Table
+    order: np.ndarray
+    count: int
+    size: int
+    devices: Devices
+
+    @classmethod
+    def of(
+        cls,
+        bound: BoundModel,
+        table: Table,
+        objective: Objective,
+        engine: Engine,
+        seed: int,
+        devices: Devices | None = None,
+    ) -> "Sweep":
+        problem, devices = Problem.of(bound, table, objective, engine), devices or Devices()
+        joint, count = problem.joint, int(devices.total(len(table)))
+        numbers = len(bound.space.owners) // 16 + joint.cost
+        if joint.size:
+            points = engine.chains * engine.draws + len(sigma_points(joint.size, joint.full_frame))
+            numbers += (points - 1) * joint.cost
+            if engine.chains * engine.draws * joint.cost > _ROW_NUMBERS:
+                raise ModelError(
+                    f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
+                    "this model. Use fewer `draws` or `chains`: `fit` averages noise away by itself."
+                )
+        if objective._needs_curvature and not objective._random:  # A pass for each column.
+            numbers += (
+                joint.cost * bound.layout.width * (not joint.size or not joint.uniform_curvature)
+            )
+        most = max(min(_BATCH_NUMBERS // numbers, _BATCH_ROWS[problem.exact] * devices.local), 1)
+        share = -(-count // devices.processes)
+        size = -(-share // -(-share // most))
+        step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
+        size = devices.round_up(-(-size // step) * step, GROUPS)
+        order = np.random.default_rng(random_key(seed)).permutation(len(table))
+        return cls(problem, bound, table, order, count, size, devices)
+
+    def on(self, table: Table) -> "Sweep":
+        """The same problem and compiled code, on other rows in this process alone."""
+        order = np.random.default_rng(0).permutation(len(table))
+        return replace(self, table=table, order=order, count=len(table), devices=Devices())
+
+    def new_chains(self) -> Chains | None:
+        return store.new_store(self.problem, len(self.table))
+
+    def places(self, rows: int) -> np.ndarray:
+        """This process's places among the first `rows` rows."""
+        return np.arange(-(-len(self.table) * min(rows, self.count) // self.count))
+
+    def batches_in(self, rows: int) -> int:
+        return -(-rows // (self.size * self.devices.processes))
+
+    def measure(
+        self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
+    ) -> tuple[Stats, Update, Info]:
+        """The requested means. `chains` is left as it is: `commit` applies the update."""
+        sums: Any = None
+        paired, update, health = [], [], []
+        with np.errstate(all="ignore"):
+            for found in self.halves(request, chains, key, warm_up):
+                own = _sums(found, dense=request.curvature == Curvature.GAUSS_NEWTON)
+                sums = own if sums is None else jax.tree.map(np.add, sums, own)
+                if sum(len(losses) for losses, _ in paired) < _PAIRED_ROWS:
+                    paired.append((found.losses.mean(0), found.gradients.mean(0)))
+                update += found.update
+                health.append(found.health)
+            stats = _means(self.devices.total(sums))._replace(visits=request.visits)
+        if request.curvature == Curvature.GAUSS_NEWTON:
+            kept = (
+                self.devices.interleave(np.concatenate(one)) for one in zip(*paired, strict=True)
+            )
+            stats = stats._replace(losses=next(kept), gradients=next(kept))
+        elif request.curvature == Curvature.HESSIAN:
+            stats = stats._replace(curvature=self.hessian(request, chains, key))
+        if request.batch >= 0:
+            stats = stats._replace(objective=Partial(mean_loss, self.problem, found.drawn))
+        return stats, update, Info(stats.loss, *np.mean(health, axis=0))
+
+    def halves(
+        self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
+    ) -> Iterator[Halves]:
+        """Each batch in turn, after all of its visits."""
+        return self._each_batch(partial(self._visit, request, chains, key, warm_up), request)
+
+    def hessian(self, request: Request, chains: Chains | None, key: np.ndarray) -> LinearOperator:
+        """The mean Hessian in θ from one visit to each row, which every product repeats."""
+        theta, size = as_float(request.theta), len(request.theta)
+
+        def of_batch(vectors: np.ndarray, number: int, places: np.ndarray) -> tuple[Any, int]:
+            batch, own = self.batch(places, chains)
+            drawn = draw(self.problem, theta, batch, own, self._key(key, number))[0]
+            width = 1 if len(vectors) == 1 < size else _PRODUCTS
+            blocks = as_float(np.resize(vectors, (-(-len(vectors) // width), width, size)))
+            products = [hessian_products(self.problem, theta, drawn, block) for block in blocks]
+            return len(places) * np.concatenate(products, dtype=float)[: len(vectors)], len(places)
+
+        def times(vectors: np.ndarray) -> np.ndarray:
+            total, rows = 0.0, 0
+            vectors = vectors.reshape(size, -1).T
+            for products, count in self._each_batch(partial(of_batch, vectors), request):
+                total, rows = total + products, rows + count
+            return np.divide(*self.devices.total((total, rows))).T
+
+        return LinearOperator((size, size), times, matmat=times, dtype=float)
+
+    def batch(
+        self, places: np.ndarray, chains: Chains | None, by_row: bool = False
+    ) -> tuple[Batch, Chains | None]:
+        """The rows at `places` and their chains, padded with repeats and put on the devices."""
+        padded = np.resize(np.arange(len(places)), self.size)
+        rows = Row(*(part[padded] for part in self.bound.rows(self.table, self.order[places])))
+        signs = None
+        if by_row:  # A row keeps its signs, so that the Gauss-Newton matrix is smooth in θ.
+            signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], rows.x.shape))
+        batch = Batch(rows, as_float(np.arange(self.size) < len(places)), signs)
+        if chains is not None:
+            chains = store.take(chains, store.slots(self.problem, places[padded]))
+            chains = chains._replace(rows=self.devices.place(chains.rows))
+        return self.devices.place(batch), chains
+
+    def _each_batch(self, work: Callable[[int, np.ndarray], _T], request: Request) -> Iterator[_T]:
+        """`work` on each batch's number and places. One is too small to share between cores."""
+        places = self.places(request.rows)
+        if request.batch >= 0:  # The batches' borders shift from pass to pass.
+            turn, number = divmod(request.batch, count := self.batches_in(request.rows))
+            places = np.array_split(np.roll(places, turn * (self.size // 3)), count)[number]
+        parts = [places[start : start + self.size] for start in range(0, len(places), self.size)]
+        return self.devices.side_by_side([partial(work, *one) for one in enumerate(parts)])
+
+    def _key(self, key: np.ndarray, *numbers: int) -> np.ndarray:
+        return random_key(*key, self.devices.index, *numbers)
+
+    def _visit(
+        self,
+        request: Request,
+        chains: Chains | None,
+        key: np.ndarray,
+        warm_up: int,
+        number: int,
+        places: np.ndarray,
+    ) -> Halves:
+        problem, by_row = self.problem, request.curvature == Curvature.GAUSS_NEWTON
+        batch, own = self.batch(places, chains, by_row)
+        rows, points = len(places), len(places) * problem.probes_per_row
+        halves = min(request.visits, 2)
+        thetas = as_float([request.theta, nudged(request.theta)])
+        sums: list[Any] = [0.0] * halves
+        agreement, health = Agreement(), np.zeros(2)
+        with ThreadPoolExecutor(1) as thread:
+            if own is not None and own.tuning.untried and not number:
+                self.devices.submit(thread, partial(self._compile, thetas[0], batch, own))
+            for index in range(request.visits):
+                half, first = index * halves // request.visits, index == 0
+                terms, own, report = evaluate(
+                    problem, thetas[half], batch, own, self._key(key, number, index), first, first * warm_up
+                )  # fmt: skip
+                found = [np.asarray(one, float) for one in terms[: 2 + by_row]]
+                sums[half] = (
+                    found if np.isscalar(sums[half]) else list(map(np.add, sums[half], found))
+                )
+                if report is not None and terms.drawn.draws is not None:
+                    health += [np.asarray(one)[:points].mean() / request.visits for one in report]
+                    agreement = agreement.add(np.asarray(terms.drawn.draws.epsilon)[:points])
+
+        counts = np.bincount(np.arange(request.visits) * halves // request.visits)
+        means = [
+            np.stack([one / n for one, n in zip(part, counts, strict=True)])
+            for part in zip(*sums, strict=True)
+        ]
+        losses, gradients, responses = means[0][:, :rows], means[1], np.zeros(0)
+        if by_row:
+            gradients, responses = gradients[:, :rows], means[2][:, :rows]
+        if own is None:
+            return Halves(losses, gradients, responses, terms.drawn, np.full(3, np.nan), [])
+        slots = store.slots(problem, places)
+        update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []  # type: ignore[union-attr]
+        health = np.append(health, agreement.pooled_r_hat)
+        return Halves(losses, gradients, responses, terms.drawn, health, update)
+
+    def _compile(self, theta: np.ndarray, batch: Batch, chains: Chains) -> None:
+        """Compile the gradient on blank draws, while the chains' own code compiles."""
+        shapes = jax.eval_shape(lambda: draw(self.problem, theta, batch, chains, random_key(0))[0])
+        blank = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), shapes)
+        differentiate(self.problem, theta, blank, batch.signs)
+
+
+def commit(chains: Chains | None, update: Update) -> Chains | None:
+    """`chains`, which is given up, with a measurement's update. The batches' tunings are pooled."""
+    if chains is None or not update:
+        return chains
+    for slots, moved in update:
+        chains = store.put(chains, slots, moved)
+    tunings = [moved.tuning for _, moved in update]
+    return chains._replace(tuning=jax.tree.map(lambda *one: sum(one) / len(one), *tunings))
+
+
+def nudged(theta: np.ndarray) -> np.ndarray:
+    """θ with its last bit changed. The second half is taken there, so rounding shows as noise."""
+    signs = np.random.default_rng(0).choice([-1, 1], len(theta))
+    return theta * (1 + signs * np.finfo(float_type()).eps)
+
+
+def _sums(found: Halves, dense: bool) -> dict[str, Any]:
+    """What a batch adds to each mean."""
+    losses, rows = found.losses.mean(0), found.losses.shape[1]
+    sums = {"rows": rows, "loss": losses.sum(), "square": losses @ losses}
+    gradients, error = found.gradients.mean(0), (found.gradients[0] - found.gradients[-1]) / 2
+    sums |= {"gradient": gradients.sum(0), "mismatch": error.sum(0)}
+    if dense:
+        responses, blur = found.responses.mean(0), (found.responses[0] - found.responses[-1]) / 2
+        squared = {"second": gradients, "noise": error, "curvature": responses, "blur": blur}
+        return sums | {name: part.T @ part for name, part in squared.items()}
+    sizes = np.bincount(np.arange(rows) % GROUPS, minlength=GROUPS)[:, None]
+    for name, part in (("scatter", gradients), ("noise", error)):
+        deviations = (part - sizes * part.sum(0) / rows) ** 2 / np.maximum(sizes, 1)
+        sums[name] = rows * deviations.sum(0) / (GROUPS - 1)
+    return sums
+
+
+def _means(sums: dict[str, Any]) -> Stats:
+    mean = {name: total / sums["rows"] for name, total in sums.items()}
+    stats = Stats(
+        loss=float(mean["loss"]),
+        gradient=mean["gradient"],
+        noise=mean["noise"],
+        mismatch=mean["mismatch"],
+        loss_variance=max(mean["square"] - mean["loss"] ** 2, 0.0),
+        rows=int(sums["rows"]),
+    )
+    if "scatter" in mean:
+        return stats._replace(variance=mean["scatter"])
+    variance = mean["second"] - np.outer(stats.gradient, stats.gradient)
+    return stats._replace(
+        variance=variance, curvature=mean["curvature"], curvature_noise=mean["blur"]
+    )

@@ -1,0 +1,173 @@
+"""The loop around the step: its checks, its history, and the reasons to stop it early."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from sm_latent._numbers import float_type, random_key
+from sm_latent.estimating import Curvature, Info, Request, Stats, Sweep, commit
+from sm_latent.estimating.sweep import Update
+from sm_latent.fitting.plateaus import dead_entries, revive
+from sm_latent.fitting.state import FitState, step
+from sm_latent.posterior.chains import Chains
+from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
+from sm_latent.solvers.check import Outcome, Verdict, check
+
+HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
+_HELD_OUT_ROWS = 4096  # The history's held-out objective is taken on this many at most.
+_OVERFITTED = 0.1  # The share by which it must rise, in three measurements, to end a large fit.
+
+
+class Progress(NamedTuple):
+    """A fit's state, with what the loop has noted on the way. A checkpoint is this tree."""
+
+    state: FitState
+    verdict: Verdict  # Of the last check.
+    history: np.ndarray
+    held_out_chains: Chains | None
+    best: np.ndarray  # The θ with the lowest held-out objective.
+    revived: bool = False
+
+    @property
+    def status(self) -> Status:
+        return Status(self.state.search.status)
+
+    def with_search(self, **changes: Any) -> "Progress":
+        return self._replace(
+            state=self.state._replace(search=self.state.search._replace(**changes))
+        )
+
+    def table(self) -> pd.DataFrame:
+        steps = pd.RangeIndex(1, len(self.history) + 1, name="step")
+        return pd.DataFrame(self.history, steps, HISTORY_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that stays the same in a fit. `unit_loss` is -J for independent Gaussian columns."""
+
+    sweep: Sweep
+    solver: Solver
+    max_steps: int
+    unit_loss: float
+    held_out: Sweep | None = None
+    checked: bool = True  # Trial runs end at the solver's own claim.
+
+    def start(self, theta: np.ndarray, key: np.ndarray) -> Progress:
+        state = FitState(self.solver.init(theta), self.sweep.new_chains(), key)
+        verdict = Verdict(Outcome.UNCHECKED, np.nan, *np.zeros((2, len(theta)), bool))
+        history = np.zeros((0, len(HISTORY_COLUMNS)))
+        return Progress(
+            state, verdict, history, self.held_out and self.held_out.new_chains(), theta
+        )
+
+    def ended(self, progress: Progress) -> bool:
+        return progress.status != Status.RUNNING or len(progress.history) >= self.max_steps
+
+    def finish(
+        self,
+        progress: Progress,
+        show: bool,
+        after_step: Callable[[Progress], None] = lambda _: None,
+    ) -> tuple[Progress, bool]:
+        """Go on until the search ends, or until Ctrl-C, and say whether it was that."""
+        bar = tqdm(
+            desc=self.solver.name, initial=len(progress.history), unit=" steps", disable=not show
+        )
+        # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
+        with threadpool_limits(1, "blas"), bar:
+            try:
+                while not self.ended(progress):
+                    before, progress = len(progress.history), self._advance(progress)
+                    if len(progress.history) > before:
+                        bar.set_postfix_str(
+                            f"objective {progress.history[-1, 0]:.5g}", refresh=False
+                        )
+                        bar.update()
+                        after_step(progress)
+            except KeyboardInterrupt:
+                return progress, True
+        return progress, False
+
+    def sharpness(self, progress: Progress) -> float:
+        """-J, as a multiple of its value for independent Gaussian columns."""
+        return -progress.history[-1, 0] / self.unit_loss if len(progress.history) else 0.0
+
+    def _advance(self, progress: Progress) -> Progress:
+        state, info = step(self.solver.step, self._measure, progress.state)
+        progress = progress._replace(state=state)
+        if not state.search.accepted and len(progress.history):
+            info = info._replace(objective=progress.history[-1, 0])
+        while self.checked and progress.status in (Status.ARRIVED, Status.SETTLED):
+            progress = self._check(progress)
+        if state.search.steps == len(progress.history):
+            return progress
+        line = [info.objective, np.nan, *info[1:]]
+        progress = progress._replace(history=np.vstack([progress.history, line]))
+        # Past this, the widths of the density are lost in the rounding of the data.
+        if self.sharpness(progress) > np.finfo(float_type()).eps ** -1.2:
+            return progress.with_search(status=Status.COLLAPSED)
+        return self._watch(progress)
+
+    def _measure(
+        self, request: Request, chains: Chains | None, key: np.ndarray
+    ) -> tuple[Stats, Update, Info]:
+        stats, update, info = self.sweep.measure(request, chains, key)
+        return self.solver.task.penalty.add_to(stats, request.theta), update, info
+
+    def _check(self, progress: Progress) -> Progress:
+        """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
+        search, chains, key = progress.state
+
+        def measure(request: Request) -> Stats:
+            nonlocal key
+            key = random_key(*key)
+            return self._measure(request, chains, key)[0]
+
+        verdict, stats = check(
+            self.solver.task, measure, search.request, search.status == Status.SETTLED
+        )
+        if not verdict.passed:
+            search = self.solver.resume(search, stats)
+        elif (
+            dead := dead_entries(self.sweep, self.solver.task, search.theta, stats, verdict)
+        ).any():
+            verdict = verdict._replace(outcome=Outcome.PLATEAU, dead=dead)
+            search = search._replace(status=Status.STALLED)
+            if isinstance(self.solver, TrustRegion) and not progress.revived:
+                theta = revive(self.sweep.bound.space, search.theta, dead, key)
+                search = self.solver.init(theta)._replace(steps=search.steps)
+                progress = progress._replace(revived=True)
+        else:
+            search = search._replace(status=Status.CONVERGED)
+        return progress._replace(state=FitState(search, chains, random_key(*key)), verdict=verdict)
+
+    def _watch(self, progress: Progress) -> Progress:
+        """Note the held-out objective, and end a large fit that has begun to overfit."""
+        (search, _, key), history, steps = progress.state, progress.history, len(progress.history)
+        due = steps % 2 ** max(steps.bit_length() - 3, 0) == 0  # Four times as the steps double.
+        if self.held_out is None or not (due or self.ended(progress)):
+            return progress
+        # By the solver's own kind of measurement, which is compiled already.
+        kind = Curvature.GAUSS_NEWTON if isinstance(self.solver, TrustRegion) else Curvature.NONE
+        request, chains = Request(search.theta, _HELD_OUT_ROWS, 1, kind), progress.held_out_chains
+        stats, update, _ = self.held_out.measure(request, chains, random_key(*key, 1))
+        history[-1, 1] = stats.loss
+        progress = progress._replace(held_out_chains=commit(chains, update))
+        measured = history[np.isfinite(history[:, 1]), 1]
+        if not len(measured) or stats.loss == measured.min():
+            return progress._replace(best=search.theta)
+        rise = measured[-3:].min() - measured.min()
+        # The first steps may rise and fall before the model fits at all.
+        if (
+            len(search.theta) > DENSE_LIMIT
+            and measured.argmin() > 8
+            and rise > _OVERFITTED * abs(measured.min())
+        ):
+            return progress.with_search(theta=progress.best, status=Status.OVERFITTED)
+        return progress

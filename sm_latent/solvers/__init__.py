@@ -1,0 +1,38 @@
+"""The solvers, the rule that picks one, and the check of what they claim."""
+
+from typing import Any
+
+from sm_latent.data import Row
+from sm_latent.estimating import Sweep
+from sm_latent.solvers.base import Search, Solver, Status, Task
+from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent, FirstOrder
+from sm_latent.solvers.penalty import L1, Penalty
+from sm_latent.solvers.second_order import DENSE_LIMIT, LimitedMemory, LinearSolve
+from sm_latent.solvers.trust_region import TrustRegion
+
+__all__ = [
+    "DENSE_LIMIT",
+    "L1",
+    "Penalty",
+    "Search",
+    "Solver",
+    "Status",
+    "TrustRegion",
+    "choose_solver",
+]
+
+
+def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any) -> Solver:
+    bound, problem, space = sweep.bound, sweep.problem, sweep.bound.space
+    batch = sweep.size * sweep.devices.processes
+    task = Task(penalty, space.bounded, bound.floor, problem.exact, sweep.count, batch)
+    if optimizer is not None:
+        return FirstOrder(task, Descent(optimizer, space.free_shapes))
+    row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))
+    if penalty.program is None and problem.is_quadratic(penalty.weights, row):
+        return LinearSolve(task)
+    if len(space.owners) <= DENSE_LIMIT:
+        return TrustRegion(task)
+    if problem.exact:
+        return LimitedMemory(task)
+    return FirstOrder(task, Descent(DEFAULT_OPTIMIZER, space.free_shapes))

@@ -1,0 +1,98 @@
+"""The check behind `converged=True`. It is the same for every solver, and trusts none of them."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from sm_latent.estimating import Request, Stats
+from sm_latent.solvers.base import Task
+from sm_latent.solvers.distance import Distance, faint, influence, measure_distance
+
+TOLERANCE = 0.25  # Standard errors that Newton's step may be long.
+NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
+MOST_VISITS = 1024  # To each row, in one measurement.
+_SPARE_ENTRIES = 20  # A model with fewer parameters is not taken to have weights to spare.
+
+
+class Outcome(IntEnum):
+    MINIMUM = 0
+    SPARE_WEIGHTS = 1
+    SHORT = 2  # Of a minimum.
+    ROUNDING = 3
+    NOISE = 4
+    PLATEAU = 5
+    UNCHECKED = 6
+
+
+class Verdict(NamedTuple):
+    """The outcome, the step left in standard errors, and the entries on an edge or a plateau."""
+
+    outcome: int
+    distance: float
+    at_edge: np.ndarray
+    dead: np.ndarray
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome in (Outcome.MINIMUM, Outcome.SPARE_WEIGHTS)
+
+
+def check(
+    task: Task, measure: Callable[[Request], Stats], request: Request, settled: bool
+) -> tuple[Verdict, Stats]:
+    """Whether `request.theta` is a minimum, on all rows and fresh draws, and what was measured.
+
+    The visits grow until the answer is clear. `settled` says that J has long stopped falling.
+    """
+    theta, none = request.theta, np.zeros(len(request.theta), bool)
+    while True:
+        stats, at_edge = measure(request), none
+        if not stats.finite:
+            return Verdict(Outcome.SHORT, np.inf, at_edge, none), stats
+        gradient = task.gradient(theta, stats)
+        if (candidates := faint(stats, task.bounded)).any():
+            # A faint entry is at its edge if it fades further downhill, and else on a plateau.
+            downhill = theta - candidates * np.sign(gradient)
+            beyond = measure(request._replace(theta=downhill))
+            at_edge = candidates & (influence(beyond) < influence(stats))
+        free = ~task.held(theta, gradient) & ~at_edge
+        distance = measure_distance(stats, gradient, free, task.exact)
+        outcome = _judge(distance, task.exact and stats.variance.ndim == 2, settled)
+        if outcome != Outcome.NOISE or request.visits >= MOST_VISITS:
+            return Verdict(outcome, np.sqrt(max(distance.excess, 0)), at_edge, none), stats
+        visits = max(visits_to_check(distance, request.visits), 1.5 * request.visits)
+        request = request._replace(visits=even(min(visits, 8 * request.visits)))
+
+
+def _judge(distance: Distance, strict: bool, settled: bool) -> Outcome:
+    """If `strict`, the step's length is bounded. Otherwise that would ask for a noise that falls
+    with the number of parameters, so its mean square is bounded, and each axis on its own."""
+    step, noise, _ = distance
+    allowed = TOLERANCE**2 * (1 if strict else distance.size)
+    error = np.sqrt((2 * noise**2 + 4 * noise * allowed / distance.size).sum())  # Of the excess.
+    outlying = (np.abs(step) > 2 * TOLERANCE + 4 * np.sqrt(noise + TOLERANCE**2)).any()
+    # A network with weights to spare can go on fitting the rows' own noise for ever. It may stop
+    # once it has settled and that, one standard error in each direction, is all there is to gain.
+    spare = settled and distance.size >= _SPARE_ENTRIES
+    if visits_to_check(distance, 1) > 1:
+        if distance.excess < (distance.size if spare else allowed) + 3 * error:
+            return Outcome.NOISE
+    elif distance.excess <= allowed and not outlying:
+        return Outcome.MINIMUM
+    elif spare and distance.excess <= distance.size:
+        return Outcome.SPARE_WEIGHTS
+    # A step of a few last bits of θ cannot be taken.
+    rounded = not noise.any() and np.linalg.norm(step) < 10 * np.linalg.norm(distance.rounding)
+    return Outcome.ROUNDING if rounded else Outcome.SHORT
+
+
+def visits_to_check(distance: Distance, visits: int) -> float:
+    """The visits that a check needs. A mean square over more directions is more precise."""
+    return visits * distance.noise.sum() / (NOISE**2 * distance.size**1.5)
+
+
+def even(visits: float) -> int:
+    """A number of visits that has two halves."""
+    return int(np.clip(2 * np.ceil(visits / 2), 2, MOST_VISITS))

@@ -1,0 +1,221 @@
+"""Levenberg-Marquardt steps in a trust region (Moré 1978), on as many rows and draws as they need.
+
+The model of J has the Gauss-Newton matrix, corrected by secants near the minimum. A step is judged
+by ρ, its actual fall over the predicted one. Noise counts in the step's favour (Sun and Nocedal
+2023), and where it hides what is left to gain, the next measurement takes more rows or draws.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sm_latent._numbers import as_float, float_type
+from sm_latent.estimating import Curvature, Request, Stats
+from sm_latent.solvers.base import Search, Solver, Status
+from sm_latent.solvers.check import MOST_VISITS, TOLERANCE, even, visits_to_check
+from sm_latent.solvers.distance import error_scale, faint, influence, measure_distance
+from sm_latent.solvers.quadratic import constrained_step, with_secants
+
+_POOR, _GOOD = 0.25, 0.75  # The usual limits on ρ (Nocedal and Wright 2006, algorithm 4.1),
+_SHRINK, _GROW = 0.25, 3.0  # and the next radius beyond them, as a multiple of the last step.
+_REACH = 1.0  # The longest step of a constrained entry, whose map bends on this scale.
+_SECANTS = 20
+_FIRST_ROWS = 400  # And at least `_ROWS_PER_ENTRY` for each parameter.
+_ROWS_PER_ENTRY = 10
+_MORE = 4  # The factor by which rows or draws grow.
+_AIM = 1e-3, TOLERANCE / 2  # Standard errors from the minimum, if J is exact and if it is sampled.
+_WINDOW = 25  # Steps over which J must stay flat to count as settled.
+_MOST_PASSES = 6 * MOST_VISITS
+
+
+class _Memory(NamedTuple):
+    anchor: np.ndarray  # The last point that was accepted,
+    seen: Stats  # and what was measured there.
+    scales: np.ndarray  # Of the entries, in the radius.
+    outward: np.ndarray  # The direction in which each constrained entry's influence fades.
+    secants: np.ndarray  # Pairs of a step and the change that it made in the gradient.
+    falls: np.ndarray  # Of J in the last steps, in units of its own error.
+    radius: float = np.inf
+    predicted: float = 0.0  # The fall of J from the anchor to the point requested.
+    rejections: int = 0
+    passes: int = 0  # Over all rows.
+
+
+class TrustRegion(Solver):
+    name = "Gauss-Newton"
+
+    def init(self, theta: np.ndarray) -> Search:
+        size, batch = len(theta), self.task.batch
+        rows = batch * -(-max(_FIRST_ROWS, _ROWS_PER_ENTRY * size) // batch)
+        memory = _Memory(theta, Stats(), 0 * theta, 0 * theta, np.zeros((0, 2, size)), np.zeros(0))
+        return Search(theta, self._request(theta, rows, 1), memory)
+
+    def step(self, search: Search, stats: Stats) -> Search:
+        return self._update(search._replace(steps=search.steps + 1), stats)
+
+    def resume(self, search: Search, stats: Stats) -> Search:
+        memory = search.memory
+        stalled = memory.rejections and np.array_equal(search.theta, memory.anchor)
+        if stalled or memory.passes > _MOST_PASSES:
+            return search._replace(status=Status.STALLED if stalled else Status.NOISY)
+        memory = memory._replace(outward=0 * memory.outward, falls=memory.falls[:0])
+        return self._update(search._replace(memory=memory), stats, may_claim=False)
+
+    def _update(self, search: Search, stats: Stats, may_claim: bool = True) -> Search:
+        memory, theta = search.memory, search.request.theta
+        memory = memory._replace(
+            passes=memory.passes + stats.visits * (stats.rows >= self.task.rows)
+        )
+        search = search._replace(status=Status.RUNNING, accepted=True, memory=memory)
+        if not np.array_equal(theta, memory.anchor):
+            memory = self._judge(memory, theta, stats)
+        elif not stats.finite:
+            return search._replace(status=Status.NOT_FINITE, accepted=False)
+        elif not np.isfinite(memory.radius):  # The score may change by its own size.
+            memory = memory._replace(radius=np.sqrt(np.abs(stats.losses).mean()) or np.inf)
+        if not np.array_equal(theta, memory.anchor):
+            return self._retry(search._replace(memory=memory, accepted=False))
+        scales = np.sqrt(np.diag(stats.curvature + stats.penalty_curvature))
+        memory = memory._replace(seen=stats, scales=_remember(memory.scales, scales), rejections=0)
+        averaged = stats.rows * stats.visits
+        return self._advance(
+            search._replace(theta=theta, memory=memory, averaged=averaged), may_claim
+        )
+
+    def _judge(self, memory: _Memory, theta: np.ndarray, new: Stats) -> _Memory:
+        """The memory after the step to θ, which is the anchor if the step is accepted."""
+        old, step, penalty = memory.seen, theta - memory.anchor, self.task.penalty
+        if not new.finite:
+            return memory._replace(radius=_SHRINK**2 * np.linalg.norm(step * memory.scales))
+        kinked = penalty.absolute(memory.anchor) - penalty.absolute(theta)
+        fall = old.loss - new.loss + kinked
+        # The gradients at both ends give the fall too, with a noise that shrinks with the step.
+        # They are believed unless the losses contradict them (Hager and Zhang 2005).
+        by_gradients = kinked - (old.gradient + new.gradient) @ step / 2
+        gaps = new.losses - old.losses - (old.gradients + new.gradients) @ step / 2
+        blur = (
+            gaps.std() / np.sqrt(new.rows)
+            + 4 * np.finfo(float_type()).eps * np.abs(old.losses).mean()
+        )
+        quadratic = abs(fall - by_gradients) <= 3 * blur
+        noise = old.noise if old.visits > 1 else old.variance
+        noise = 0.0 if self.task.exact else np.sqrt(max(step @ noise @ step, 0) / old.rows)
+        if blur > 3 * np.sqrt(old.loss_variance / old.rows) + memory.predicted:
+            fall -= 3 * blur  # The step led to where J cannot be measured, so the worst counts.
+        elif quadratic:
+            fall = by_gradients
+        ratio = (fall + 2 * noise) / memory.predicted
+
+        if not ratio > 0:
+            radius = _SHRINK * np.linalg.norm(step * memory.scales)
+            return memory._replace(radius=radius, secants=memory.secants[:0])
+        scales = _remember(memory.scales, np.sqrt(np.diag(new.curvature + new.penalty_curvature)))
+        factor = _GROW if ratio > _GOOD else 1 if ratio > _POOR else 2 * _SHRINK
+        secants = memory.secants[: quadratic * _SECANTS]
+        if quadratic and memory.predicted > 3 * noise:
+            secants = np.concatenate([secants, [[step, new.gradient - old.gradient]]])[-_SECANTS:]
+        fades = np.where(influence(new) < influence(old), 1, -1)
+        error = error_scale(new) * len(step) / new.rows
+        return memory._replace(
+            anchor=theta,
+            radius=factor * np.linalg.norm(step * scales),
+            secants=secants,
+            outward=np.where(np.abs(step) > _REACH / 10, fades * np.sign(step), memory.outward),
+            falls=np.append(memory.falls, fall / error if error else np.inf)[-_WINDOW:],
+        )
+
+    def _retry(self, search: Search) -> Search:
+        """A shorter step from the anchor. If several fail, the anchor's own draws are in doubt."""
+        memory = search.memory._replace(rejections=search.memory.rejections + 1)
+        if not self.task.exact and memory.rejections % 3 == 0:
+            request = search.request._replace(theta=memory.anchor)
+            return search._replace(memory=memory, request=request)
+        return self._propose(search._replace(memory=memory), search.request.visits)
+
+    def _advance(self, search: Search, may_claim: bool) -> Search:
+        """From a new anchor: more rows, more draws, a step, or the claim to have arrived."""
+        task, memory, seen = self.task, search.memory, search.memory.seen
+        gradient, free = self._free(memory)
+        distance = measure_distance(seen, gradient, free, task.exact)
+        size, noise = distance.size, distance.noise.sum()
+        settled = len(memory.falls) == _WINDOW and memory.falls.sum() < TOLERANCE
+        if seen.rows < task.rows:  # More rows move the minimum by a standard error anyway.
+            near = distance.excess < size or settled
+            return self._more_rows(search) if near else self._propose(search, 1)
+
+        if task.exact:
+            arrived, visits = distance.excess < _AIM[0] ** 2, 1
+        else:
+            # The step that is taken from here errs by this measurement's noise.
+            wanted = max(seen.visits * noise / (size * _AIM[1] ** 2), 2)
+            blurred = distance.excess < 2 * _MORE * noise + size * (_AIM[1] / 2) ** 2
+            arrived = blurred and seen.visits >= min(0.8 * wanted, MOST_VISITS)
+            visits = seen.visits
+            if blurred:
+                visits = even(wanted if wanted < 2 * _MORE * visits else _MORE * visits)
+        if not (may_claim and (arrived or settled)):
+            if memory.passes > _MOST_PASSES and not task.exact:
+                return search._replace(status=Status.NOISY)
+            return self._propose(search, visits)
+        if not task.exact:
+            search = self._propose(search, 1)
+        theta = search.theta if task.exact else search.request.theta
+        request = self._request(
+            theta, task.rows, even(1.2 * visits_to_check(distance, seen.visits))
+        )
+        status = Status.SETTLED if settled else Status.ARRIVED
+        return search._replace(theta=theta, request=request, status=status)
+
+    def _more_rows(self, search: Search) -> Search:
+        rows, memory = _MORE * search.memory.seen.rows, search.memory
+        rows = rows if 2 * rows <= self.task.rows else self.task.rows
+        visits = 2 if rows == self.task.rows and not self.task.exact else 1
+        memory = memory._replace(radius=np.inf, falls=memory.falls[:0])
+        return search._replace(request=self._request(memory.anchor, rows, visits), memory=memory)
+
+    def _free(self, memory: _Memory) -> tuple[np.ndarray, np.ndarray]:
+        """The anchor's gradient, and the entries that no kink, floor or edge holds."""
+        gradient = self.task.gradient(memory.anchor, memory.seen)
+        at_edge = faint(memory.seen, self.task.bounded) & (gradient * memory.outward < 0)
+        return gradient, ~(at_edge | self.task.held(memory.anchor, gradient))
+
+    def _propose(self, search: Search, visits: int) -> Search:
+        memory, theta, seen = search.memory, search.memory.anchor, search.memory.seen
+        gradient, free = self._free(memory)
+        free &= memory.scales > 0
+        matrix = with_secants(seen.curvature + seen.penalty_curvature, memory.secants)
+        reach = np.where(self.task.bounded, _REACH, np.inf)
+        low, high = self.task.box(theta, gradient)
+        low, high, scales = (
+            np.maximum(low, theta - reach),
+            np.minimum(high, theta + reach),
+            memory.scales[free],
+        )
+
+        limits = [(end - theta)[free] * scales for end in (low, high)]
+        scaled = matrix[np.ix_(free, free)] / scales / scales[:, None]
+        step = constrained_step(scaled, gradient[free] / scales, *limits, memory.radius)
+        trial = theta.copy()
+        trial[free] = np.select(
+            [step <= limits[0], step >= limits[1]],
+            [low[free], high[free]],
+            as_float(theta[free] + step / scales),  # J is taken at θ as it is stored.
+        )
+        step = trial - theta
+        predicted = -(gradient + matrix @ step / 2) @ step
+        search = search._replace(memory=memory._replace(predicted=predicted))
+        if predicted > 0 and memory.rejections < _WINDOW:
+            return search._replace(request=self._request(trial, seen.rows, visits))
+        if seen.rows < self.task.rows:
+            return self._more_rows(search)
+        memory = memory._replace(rejections=memory.rejections + 1)  # No step is left to try.
+        request = self._request(theta, seen.rows, even(visits))
+        return search._replace(request=request, memory=memory, status=Status.SETTLED)
+
+    def _request(self, theta: np.ndarray, rows: int, visits: int) -> Request:
+        return Request(theta, min(rows, self.task.rows), visits, Curvature.GAUSS_NEWTON)
+
+
+def _remember(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Scales that fall slowly, so that an entry that fades is not thrown far (Dennis et al. 1981)."""
+    return np.maximum(new, 0.6 * old)
