@@ -76,8 +76,7 @@ def _log_likelihood(bound: BoundModel, end: Progress, seed: int) -> float:
     """The mean over some training rows, or -∞ for a run that failed or has no normaliser."""
     if end.status in (Status.NOT_FINITE, Status.COLLAPSED):
         return -np.inf
-    density = Density.__new__(Density)
-    density._set(bound, bound.space.params(end.state.theta))
+    density = Density._of(bound, bound.space.params(end.state.theta))
     rows = bound.sample.rows(slice(None, None, -(-len(bound.sample) // _RANKING_ROWS)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from sm_latent.errors import require_count
+from sm_latent.posterior.hmc import Point, trajectory
 
 LogDensity = Callable[[Array], Array]
 _DIVERGENCE = 1000.0  # The energy error that NumPyro and Stan call a divergence.
@@ -28,8 +29,11 @@ class Transition(NamedTuple):
 class Engine(ABC):
     """The base of all engines. To add one, subclass it and write `transition`.
 
-    Each row has `chains` chains, and each gives `draws` draws a gradient step. `frame=False`
-    keeps the latents' coordinates still while differentiating: the same answer, with more noise.
+    Args:
+        chains: The number for each row.
+        draws: The number that each chain gives at a gradient step.
+        frame: False keeps the latents' coordinates still while differentiating: the same answer,
+            with more noise.
 
     >>> class RandomWalk(Engine):
     ...     def transition(self, key, log_density, position, step_size):
@@ -62,8 +66,9 @@ class Engine(ABC):
 class HMC(Engine):
     """Hamiltonian Monte Carlo of fixed length: the default for continuous latents.
 
-    A path takes `steps` leapfrog steps. By default there are enough for a quarter of an orbit of
-    the whitened posterior, which gives an independent draw if that is Gaussian.
+    Args:
+        steps: The leapfrog steps in a path. By default, enough for a quarter of an orbit of the
+            whitened posterior, which gives an independent draw if that is Gaussian.
     """
 
     steps: int | None = None
@@ -80,12 +85,13 @@ class HMC(Engine):
         if self.steps is None:
             step_size = jnp.minimum(step_size, jnp.pi / 2 / steps)
         noise = jax.random.normal(key, (len(position) + 2,), position.dtype)
-        start, leapfrog, ones = _integrator(log_density, position, noise[2:])
-        end = jax.lax.fori_loop(0, steps, lambda _, state: leapfrog(step_size, ones, state), start)
-        error = _energy(end) - _energy(start)
-        error = jnp.where(jnp.isnan(error), jnp.inf, error)
+
+        def evaluate(position: Array) -> Point:
+            return Point(position, *jax.value_and_grad(log_density)(position))
+
+        end, error = trajectory(evaluate, evaluate(position), noise[2:], step_size, steps)
         accepted = error < (noise[:2] ** 2).sum() / 2  # The right side is exponential.
-        position = jnp.where(accepted, end.z, position)
+        position = jnp.where(accepted, end.position, position)
         return Transition(position, jnp.exp(-jnp.maximum(error, 0)), error > _DIVERGENCE)
 
 
@@ -93,7 +99,10 @@ class HMC(Engine):
 class NUTS(Engine):
     """NumPyro's No-U-Turn sampler, for posteriors whose best path length varies.
 
-    A batch waits for its deepest tree, of at most 2^`max_tree_depth` steps, so it is slower.
+    A batch waits for its deepest tree, so it is slower.
+
+    Args:
+        max_tree_depth: A path has at most 2 to this power of steps.
     """
 
     max_tree_depth: int = 6
@@ -107,7 +116,8 @@ class NUTS(Engine):
     ) -> Transition:
         first, second = jax.random.split(key)
         momentum = jax.random.normal(first, position.shape, position.dtype)
-        start, leapfrog, ones = _integrator(log_density, position, momentum)
+        initialise, leapfrog = velocity_verlet(lambda z: -log_density(z), euclidean_kinetic_energy)
+        start, ones = initialise(position, momentum), jnp.ones_like(position)
         limits = _DIVERGENCE, self.max_tree_depth
         tree = build_tree(
             leapfrog, euclidean_kinetic_energy, start, ones, step_size, second, *limits
@@ -124,14 +134,3 @@ class Enumerate(HMC):
     Binary units that are independent given x cost time linear in their number. Other discrete
     latents may have 4,096 joint states. Continuous latents beside them are drawn as by `HMC`.
     """
-
-
-def _integrator(
-    log_density: LogDensity, position: Array, momentum: Array
-) -> tuple[Any, Any, Array]:
-    initialise, leapfrog = velocity_verlet(lambda z: -log_density(z), euclidean_kinetic_energy)
-    return initialise(position, momentum), leapfrog, jnp.ones_like(position)
-
-
-def _energy(state: Any) -> Array:
-    return state.potential_energy + (state.r**2).sum() / 2
