@@ -21,7 +21,8 @@ GROUPS = 4  # Without a gradient for each row, their variance comes from this ma
 class Batch(NamedTuple):
     """Rows, with a weight of 1 for each and of 0 for padding.
 
-    `signs` asks for a gradient of each row's own, and holds a random ±1 for each cell.
+    `signs` asks for a gradient of each row's own, and holds directions for its score: the axes
+    or, at less cost, one vector of random ±1, whose outer product has the same mean.
     """
 
     rows: Row
@@ -32,13 +33,14 @@ class Batch(NamedTuple):
 class Terms(NamedTuple):
     """Each row's loss, and the gradient of each row or else of each of `GROUPS` sums of rows.
 
-    `responses` are the gradients of the rows' scores along their signs. Their mean outer product
+    `responses` are the gradients of `scores`, each along its row's signs. Their mean outer product
     is the Gauss-Newton matrix, the mean of (∂s/∂θ)ᵀ(∂s/∂θ).
     """
 
     losses: Any
     gradients: Any
     responses: Any
+    scores: Any
     drawn: Drawn
 
 
@@ -83,8 +85,9 @@ def draw(
 
 def differentiate(problem: Problem, theta: Any, drawn: Drawn, signs: Any) -> Terms:
     if signs is None:
-        return Terms(*_by_group(_for_any_engine(problem), theta, drawn), None, drawn)
-    return Terms(*_by_row(_for_any_engine(problem), theta, drawn, signs), drawn)
+        return Terms(*_by_group(_for_any_engine(problem), theta, drawn), None, None, drawn)
+    losses, scores, *gradients = _by_row(_for_any_engine(problem), theta, drawn, signs)
+    return Terms(losses, *gradients, scores, drawn)
 
 
 def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> Array:
@@ -151,12 +154,12 @@ def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> tuple
 
     def terms(theta: Array, row: Drawn, signs: Array) -> tuple[Array, Array]:
         both = problem.row_terms(theta, bend(theta), row, signs)
-        return both, both[0]
+        return both, both
 
-    jacobians, losses = jax.vmap(jax.jacrev(terms, has_aux=True), (None, 0, 0))(
+    jacobians, values = jax.vmap(jax.jacrev(terms, has_aux=True), (None, 0, 0))(
         theta, drawn._replace(bend=None), signs
     )
-    return losses, jacobians[:, 0], jacobians[:, 1]
+    return values[:, 0], values[:, 1:], jacobians[:, 0], jacobians[:, 1:]
 
 
 @compiled

@@ -124,7 +124,7 @@ class Problem:
     def row_terms(
         self, theta: Array, bend: Array, row: Drawn, signs: Array | None = None, order: int = 1
     ) -> Array:
-        """One row's loss and, with `signs`, its weighted score along them.
+        """One row's loss and, with `signs`, its weighted score along each of their rows.
 
         Their derivatives in θ are unbiased up to `order`.
         """
@@ -132,10 +132,10 @@ class Problem:
 
         def at(probe: Probe, draws: Draws | None) -> Array:
             marginal = marginal_of(joint, params, probe.point, draws, bend, self.motion, order)
-            terms = [self.loss(marginal, probe)]
-            if signs is not None:
-                terms.append((signs * jnp.sqrt(probe.weight) * marginal.score()).sum())
-            return jnp.stack(terms)
+            loss = self.loss(marginal, probe)[None]
+            if signs is None:
+                return loss
+            return jnp.append(loss, (signs * jnp.sqrt(probe.weight) * marginal.score()).sum(1))
 
         return jax.vmap(at)(row.probes, row.draws).mean(0)
 

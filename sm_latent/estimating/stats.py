@@ -44,6 +44,7 @@ class Stats(NamedTuple):
     mismatch: Any = _NONE  # Half the difference between the two halves' mean gradients.
     penalty_curvature: Any = 0.0
     loss_variance: Any = 0.0
+    score_square: Any = 0.0  # The mean of Σs², beside the Gauss-Newton matrix.
     rows: int = 0
     visits: int = 1
     # The first rows' own values, to pair with those at another θ.

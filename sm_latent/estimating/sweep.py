@@ -38,6 +38,7 @@ _T = TypeVar("_T")
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
 _ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
+_EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _PAIRED_ROWS = 2048
 _PRODUCTS = 8  # Vectors that one call multiplies by the Hessian.
 
@@ -53,6 +54,7 @@ class Halves(NamedTuple):
     losses: np.ndarray
     gradients: np.ndarray
     responses: np.ndarray
+    scores: np.ndarray
     drawn: Drawn
     health: np.ndarray
     update: Update
@@ -179,7 +181,10 @@ class Sweep:
         rows = Row(*(part[padded] for part in self.bound.rows(self.table, self.order[places])))
         signs = None
         if by_row:  # A row keeps its signs, so that the Gauss-Newton matrix is smooth in θ.
-            signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], rows.x.shape))
+            size, width = rows.x.shape
+            signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], (size, 1, width)))
+            if self.problem.exact and width <= _EXACT_WIDTH:
+                signs = signs * np.eye(width, dtype=signs.dtype)
         batch = Batch(rows, as_float(np.arange(self.size) < len(places)), signs)
         if chains is not None:
             chains = store.take(chains, store.slots(self.problem, places[padded]))
@@ -210,40 +215,32 @@ class Sweep:
         problem, by_row = self.problem, request.curvature == Curvature.GAUSS_NEWTON
         batch, own = self.batch(places, chains, by_row)
         rows, points = len(places), len(places) * problem.probes_per_row
-        halves = min(request.visits, 2)
         thetas = as_float([request.theta, nudged(request.theta)])
-        sums: list[Any] = [0.0] * halves
-        agreement, health = Agreement(), np.zeros(2)
+        halves = np.arange(request.visits) * 2 // request.visits
+        sums, agreement, health = [0.0, 0.0], Agreement(), np.zeros(2)
         with ThreadPoolExecutor(1) as thread:
             if own is not None and own.tuning.untried and not number:
                 self.devices.submit(thread, partial(self._compile, thetas[0], batch, own))
-            for index in range(request.visits):
-                half, first = index * halves // request.visits, index == 0
-                terms, own, report = evaluate(
-                    problem, thetas[half], batch, own, self._key(key, number, index), first, first * warm_up
-                )  # fmt: skip
-                found = [np.asarray(one, float) for one in terms[: 2 + by_row]]
-                sums[half] = (
-                    found if np.isscalar(sums[half]) else list(map(np.add, sums[half], found))
-                )
+            for index, half in enumerate(halves):
+                settings = self._key(key, number, index), index == 0, (index == 0) * warm_up
+                terms, own, report = evaluate(problem, thetas[half], batch, own, *settings)
+                found = np.empty(4, object)
+                found[:] = [np.asarray(() if one is None else one, float) for one in terms[:4]]
+                sums[half] = sums[half] + found / (halves == half).sum()
                 if report is not None and terms.drawn.draws is not None:
                     health += [np.asarray(one)[:points].mean() / request.visits for one in report]
                     agreement = agreement.add(np.asarray(terms.drawn.draws.epsilon)[:points])
 
-        counts = np.bincount(np.arange(request.visits) * halves // request.visits)
+        means = [np.stack(part) for part in zip(*sums[: halves[-1] + 1], strict=True)]
         means = [
-            np.stack([one / n for one, n in zip(part, counts, strict=True)])
-            for part in zip(*sums, strict=True)
+            part[:, :rows] if part.shape[1] == self.size and (by_row or part.ndim == 2) else part
+            for part in means
         ]
-        losses, gradients, responses = means[0][:, :rows], means[1], np.zeros(0)
-        if by_row:
-            gradients, responses = gradients[:, :rows], means[2][:, :rows]
-        if own is None:
-            return Halves(losses, gradients, responses, terms.drawn, np.full(3, np.nan), [])
+        if own is None or chains is None:
+            return Halves(*means, terms.drawn, np.full(3, np.nan), [])
         slots = store.slots(problem, places)
-        update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []  # type: ignore[union-attr]
-        health = np.append(health, agreement.pooled_r_hat)
-        return Halves(losses, gradients, responses, terms.drawn, health, update)
+        update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []
+        return Halves(*means, terms.drawn, np.append(health, agreement.pooled_r_hat), update)
 
     def _compile(self, theta: np.ndarray, batch: Batch, chains: Chains) -> None:
         """Compile the gradient on blank draws, while the chains' own code compiles."""
@@ -275,8 +272,10 @@ def _sums(found: Halves, dense: bool) -> dict[str, Any]:
     gradients, error = found.gradients.mean(0), (found.gradients[0] - found.gradients[-1]) / 2
     sums |= {"gradient": gradients.sum(0), "mismatch": error.sum(0)}
     if dense:
-        responses, blur = found.responses.mean(0), (found.responses[0] - found.responses[-1]) / 2
+        halves = found.responses.reshape(len(found.responses), -1, gradients.shape[1])
+        responses, blur = halves.mean(0), (halves[0] - halves[-1]) / 2
         squared = {"second": gradients, "noise": error, "curvature": responses, "blur": blur}
+        sums["score"] = (found.scores.mean(0) ** 2).sum()
         return sums | {name: part.T @ part for name, part in squared.items()}
     sizes = np.bincount(np.arange(rows) % GROUPS, minlength=GROUPS)[:, None]
     for name, part in (("scatter", gradients), ("noise", error)):
@@ -299,5 +298,8 @@ def _means(sums: dict[str, Any]) -> Stats:
         return stats._replace(variance=mean["scatter"])
     variance = mean["second"] - np.outer(stats.gradient, stats.gradient)
     return stats._replace(
-        variance=variance, curvature=mean["curvature"], curvature_noise=mean["blur"]
+        variance=variance,
+        curvature=mean["curvature"],
+        curvature_noise=mean["blur"],
+        score_square=mean["score"],
     )

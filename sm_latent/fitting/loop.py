@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from sm_latent._numbers import float_type, random_key
 from sm_latent.estimating import Curvature, Info, Request, Stats, Sweep, commit
 from sm_latent.estimating.sweep import Update
-from sm_latent.fitting.plateaus import dead_entries, revive
+from sm_latent.fitting.plateaus import dead_entries, revive, weighs_modes
 from sm_latent.fitting.state import FitState, step
 from sm_latent.posterior.chains import Chains
 from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
@@ -132,19 +132,20 @@ class Run:
         verdict, stats = check(
             self.solver.task, measure, search.request, search.status == Status.SETTLED
         )
-        if not verdict.passed:
-            search = self.solver.resume(search, stats)
-        elif (
-            dead := dead_entries(self.sweep, self.solver.task, search.theta, stats, verdict)
-        ).any():
-            verdict = verdict._replace(outcome=Outcome.PLATEAU, dead=dead)
-            search = search._replace(status=Status.STALLED)
-            if isinstance(self.solver, TrustRegion) and not progress.revived:
+        if verdict.passed:
+            dead = dead_entries(self.sweep, self.solver.task, search.theta, stats, verdict)
+            # The weights of modes that no row lies between are unseen, not stuck.
+            stuck = dead.any() and not weighs_modes(self.sweep, search.theta)[dead].all()
+            verdict = verdict._replace(
+                outcome=Outcome.PLATEAU if stuck else verdict.outcome, dead=dead
+            )
+            search = search._replace(status=Status.STALLED if stuck else Status.CONVERGED)
+            if stuck and isinstance(self.solver, TrustRegion) and not progress.revived:
                 theta = revive(self.sweep.bound.space, search.theta, dead, key)
                 search = self.solver.init(theta)._replace(steps=search.steps)
                 progress = progress._replace(revived=True)
         else:
-            search = search._replace(status=Status.CONVERGED)
+            search = self.solver.resume(search, stats)
         return progress._replace(state=FitState(search, chains, random_key(*key)), verdict=verdict)
 
     def _watch(self, progress: Progress) -> Progress:

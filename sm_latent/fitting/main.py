@@ -17,13 +17,14 @@ from sm_latent.fitting.restarts import best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.fitting.storage import Checkpoint
+from sm_latent.fitting.units import carry_start
 from sm_latent.fitting.verdict import FATAL, UNWARNED, after_fitting, refuse_non_finite_start
-from sm_latent.frontends import bind
+from sm_latent.frontends import Model, bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
-from sm_latent.solvers import Penalty, Status, choose_solver
+from sm_latent.solvers import Penalty, Status, TrustRegion, choose_solver
 
 
 def fit(
@@ -110,6 +111,9 @@ def fit(
     unit_loss = (weights / bound.columns.spread**2).sum() / 2
     run = Run(sweep, solver, max_steps or solver.max_steps, unit_loss, beside)
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
+    # A family starts itself from the data, and `init` is the user's own choice.
+    if isinstance(solver, TrustRegion) and init is None and type(bound.model) is Model:
+        start = theta = carry_start(sweep, theta, unit_loss)
     count = restarts or (bound.model._restarts if init is None else 1)
     empty_rows = int(hardware.total(len(given) - len(table)))
 

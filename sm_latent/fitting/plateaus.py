@@ -1,8 +1,12 @@
 """Entries of θ that have lost all effect, such as those of a component far from every row."""
 
+import jax
 import numpy as np
+from jax import Array
 
+from sm_latent import _jax
 from sm_latent._numbers import as_float, random_key
+from sm_latent.data import Row
 from sm_latent.estimating import Stats, Sweep
 from sm_latent.estimating.batch import evaluate
 from sm_latent.model import Space
@@ -28,7 +32,7 @@ def dead_entries(
     x, moderate = as_float((rng.normal(size=batch.rows.x.shape), rng.normal(0, 0.3, len(theta))))
     batch = batch._replace(rows=batch.rows._replace(x=sweep.devices.place(x)))
     responses = evaluate(sweep.problem, moderate, batch, chains, random_key(0))[0].responses
-    return dead & (sweep.devices.total(np.abs(np.nan_to_num(responses)).sum(0)) > 0)
+    return dead & (sweep.devices.total(np.abs(np.nan_to_num(responses)).sum((0, 1))) > 0)
 
 
 def revive(space: Space, theta: np.ndarray, dead: np.ndarray, key: np.ndarray) -> np.ndarray:
@@ -42,3 +46,15 @@ def revive(space: Space, theta: np.ndarray, dead: np.ndarray, key: np.ndarray) -
             space.bounded[own & dead], 1, copies
         )
     return theta
+
+
+def weighs_modes(sweep: Sweep, theta: np.ndarray) -> np.ndarray:
+    """Entries that move the log density of some rows against that of others."""
+    problem, rows = sweep.problem, sweep.bound.rows(sweep.bound.sample)
+    u = as_float(np.ones(problem.joint.size))
+
+    def log_joint(theta: Array, row: Row) -> Array:
+        return problem.joint.given(row.c)(problem.constrain(theta), row.x, 0 * u, u)
+
+    gradients = _jax.evaluate(jax.vmap(jax.grad(log_joint), (None, 0)), as_float(theta), rows)
+    return np.ptp(np.nan_to_num(gradients), axis=0) > 0.01

@@ -31,7 +31,8 @@ _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the 
 _WHY = {
     Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
     Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
-    'standard errors away. Look for a kink in the parameters, try transform="standardize", or '
+    "standard errors away. {precision} may be too coarse for this model, or it may have a kink in "
+    'its parameters. Try transform="standardize", or '
     "turn on float64.",
     Status.NOISY: "Monte Carlo noise hides the minimum, even after thousands of visits to each "
     "row. Give the engine more `draws`, write funnels in non-centred form, or integrate a latent "
@@ -81,6 +82,13 @@ def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[F
             "spare weights",
             "The objective has settled, but some parameters could go on fitting the rows' own "
             "noise, as a network's can. Use the density, and do not interpret single parameters.",
+        )
+    if status == Status.CONVERGED and verdict.dead.any():
+        yield Finding(
+            "separated modes",
+            f"The modes lie so far apart that the score says nothing of {_list(names[verdict.dead])}, "
+            "which must not be read as estimates. Use Denoising with several `levels`, the largest "
+            "as wide as the gap.",
         )
     if status in (Status.CONVERGED, Status.RUNNING, Status.STALLED, Status.NOISY):
         yield from chain_findings(run.sweep, theta, progress.state.key)

@@ -43,7 +43,9 @@ class Replicates:
                 self._sweep.halves(request._replace(visits=count), chains, self._next(), warm_up)
             )
             self._sums[0, index] += count * np.concatenate([one.gradients.mean(0) for one in found])
-            self._sums[1, index] += count * np.concatenate([one.responses.mean(0) for one in found])
+            self._sums[1, index] += count * np.concatenate(
+                [one.responses.mean(0).sum(1) for one in found]
+            )
             self._chains[index] = commit(chains, [part for one in found for part in one.update])
         self.visits += count
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from numpyro.distributions.transforms import biject_to
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
-from sm_latent.geometry.support import is_real
+from sm_latent.geometry.support import bounds, is_real
 from sm_latent.model.description import Params
 
 
@@ -95,10 +96,21 @@ class Space:
         sizes = [sum(leaf.size for leaf in jax.tree.leaves(self.free_shapes[n])) for n in names]
         return np.repeat(np.array(names, object), sizes)
 
-    @property
+    @cached_property
     def bounded(self) -> np.ndarray:
-        """Which entries of θ stand for constrained values, whose edges lie at infinity."""
-        return np.array([name in self.constraints for name in self.owners])
+        """Which entries of θ approach an edge as they go to infinity, as a logarithm does.
+
+        Some entries of a constrained matrix do not, such as those below a Cholesky diagonal.
+        """
+        owners = self.owners
+        bounded = np.isin(owners, list(self.constraints))
+        matrices = [name for name, one in self.constraints.items() if bounds(one) is None]
+        for entry in np.flatnonzero(np.isin(owners, matrices)):
+            axis = np.arange(len(owners)) == entry
+            line = [flatten(self.params(at * axis)) for at in (-6, -5, 0, 1, 5, 6)]
+            low, _, middle, _, high = np.linalg.norm(np.diff(line, axis=0), axis=1)
+            bounded[entry] = min(low, high) < middle / 10
+        return bounded
 
     def params(self, theta: np.ndarray) -> Params:
         return in_double(self.constrain.run_small(as_float(theta)))

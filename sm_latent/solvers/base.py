@@ -47,6 +47,7 @@ class Task:
     penalty: Penalty
     bounded: np.ndarray  # Constrained entries, whose edges lie at infinity.
     floor: np.ndarray
+    magnitude: float  # Of the data's largest column, or 1 if that is more.
     exact: bool
     rows: int
     batch: int  # Rows in one batch, over all processes.

@@ -8,7 +8,7 @@ import numpy as np
 
 from sm_latent.estimating import Request, Stats
 from sm_latent.solvers.base import Task
-from sm_latent.solvers.distance import Distance, faint, influence, measure_distance
+from sm_latent.solvers.distance import Distance, faint, measure_distance, outward
 
 TOLERANCE = 0.25  # Standard errors that Newton's step may be long.
 NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
@@ -54,9 +54,9 @@ def check(
         gradient = task.gradient(theta, stats)
         if (candidates := faint(stats, task.bounded)).any():
             # A faint entry is at its edge if it fades further downhill, and else on a plateau.
-            downhill = theta - candidates * np.sign(gradient)
-            beyond = measure(request._replace(theta=downhill))
-            at_edge = candidates & (influence(beyond) < influence(stats))
+            downhill = candidates * -np.sign(gradient)
+            beyond = measure(request._replace(theta=theta + downhill))
+            at_edge = downhill * outward(stats, beyond, downhill) > 0
         free = ~task.held(theta, gradient) & ~at_edge
         distance = measure_distance(stats, gradient, free, task.exact)
         outcome = _judge(distance, task.exact and stats.variance.ndim == 2, settled)

@@ -111,11 +111,17 @@ def faint(stats: Stats, bounded: np.ndarray) -> np.ndarray:
     return bounded & (influence(stats) < _FAINT) & (diagonal(stats.variance) > 0)
 
 
+def outward(before: Stats, after: Stats, step: np.ndarray) -> np.ndarray:
+    """The direction in which each entry's influence fades exponentially, or 0 if it does not."""
+    rate = np.log((influence(after) + 1e-300) / (influence(before) + 1e-300))
+    return np.where(np.abs(rate) > np.abs(step) / 2, -np.sign(rate * step), 0)
+
+
 def influence(stats: Stats) -> np.ndarray:
     """The standard errors in a unit change of each entry, with the others held."""
     if stats.variance.ndim == 1:
         return np.full(len(stats.gradient), np.inf)
-    spread = np.sqrt(np.diag(stats.variance).clip(0) + stats.gradient**2 + 1e-300)
+    spread = np.sqrt(np.diag(stats.variance).clip(1e-300))
     return np.sqrt(stats.rows) * np.diag(stats.curvature + stats.penalty_curvature) / spread
 
 

@@ -1,37 +1,43 @@
 """The quadratic model of J about a point, and its minimiser within a box and a radius."""
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.linalg import cho_factor, cho_solve
 
 from sm_latent.solvers.distance import rounding_share
 
-_ACTIVE_SETS = 20
+_DAMPINGS, _ACTIVE_SETS = 40, 20  # The most that are tried for one step.
 _POWELL = 0.2  # The least share of its curvature that a secant leaves along a step (Powell 1978).
 
 
 def constrained_step(
-    matrix: np.ndarray, gradient: np.ndarray, low: np.ndarray, high: np.ndarray, radius: float
+    matrix: np.ndarray,
+    metric: np.ndarray,
+    gradient: np.ndarray,
+    box: list[np.ndarray],
+    radius: float,
 ) -> np.ndarray:
-    """The least damped step between `low` and `high` that is no longer than `radius`.
+    """The least damped step within `box` whose length in `metric` is at most `radius`.
 
     The entries must be scaled so that the matrix has a diagonal of about 1 or less.
     """
-    damping, enough, too_little = 100 * rounding_share(), np.inf, 0.0
-    best = np.zeros(len(gradient))
-    while np.isfinite(damping) and enough > 1.5 * too_little:
+    matrix = matrix + 100 * rounding_share() * np.eye(len(matrix))
+    best, factor, short, long = np.zeros(len(gradient)), 1.0, 1.0, np.inf  # Of 1 + the damping.
+    for _ in range(_DAMPINGS):
         try:
-            step = _in_box(matrix + damping * np.eye(len(matrix)), gradient, low, high)
-        except LinAlgError:  # Rounding left the matrix short of positive definite.
-            step = np.inf + best * 0
-        length = np.linalg.norm(step)
-        if length <= radius and np.isfinite(length):
-            best, enough = step, damping
-            if not too_little or length > 0.8 * radius:
+            step = _in_box(matrix + (factor - 1) * metric, gradient, *box)
+            length = np.sqrt(step @ metric @ step)
+        except ValueError:  # Rounding left the matrix short of positive definite.
+            length = 2 * radius if np.isfinite(radius) else np.nan
+        if length <= radius:
+            best, long = step, factor
+            if factor == 1 or length > 0.7 * radius:
                 break
         else:
-            too_little = damping
-        most = min(enough, max(np.linalg.norm(gradient) / radius, 100 * too_little))
-        damping = np.sqrt(too_little * most) if most > 4 * too_little or enough < np.inf else most
+            short = factor
+        if long < np.inf:
+            factor = 1 + np.sqrt((long - 1) * max(short - 1, 1e-4 * (long - 1)))
+        else:
+            factor *= np.fmax(length / radius, 2)
     return best
 
 
@@ -43,10 +49,12 @@ def _in_box(
     def value(step: np.ndarray) -> float:
         return (gradient + matrix @ step / 2) @ step
 
-    step, blocked = np.zeros(len(gradient)), np.zeros(len(gradient), bool)
+    step, blocked = np.clip(0, low, high), np.zeros(len(gradient), bool)
     for _ in range(_ACTIVE_SETS + len(step) // 4):
         slope = gradient + matrix @ step
-        free = ~(blocked | ((step <= low) & (slope >= 0)) | ((step >= high) & (slope <= 0)))
+        free = (low < high) & ~(
+            blocked | ((step <= low) & (slope >= 0)) | ((step >= high) & (slope <= 0))
+        )
         newton = np.zeros(len(step))
         if free.any():
             newton[free] = -cho_solve(cho_factor(matrix[np.ix_(free, free)]), slope[free])

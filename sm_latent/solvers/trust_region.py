@@ -13,13 +13,14 @@ from sm_latent._numbers import as_float, float_type
 from sm_latent.estimating import Curvature, Request, Stats
 from sm_latent.solvers.base import Search, Solver, Status
 from sm_latent.solvers.check import MOST_VISITS, TOLERANCE, even, visits_to_check
-from sm_latent.solvers.distance import error_scale, faint, influence, measure_distance
+from sm_latent.solvers.distance import error_scale, faint, measure_distance, outward
 from sm_latent.solvers.quadratic import constrained_step, with_secants
 
 _POOR, _GOOD = 0.25, 0.75  # The usual limits on ρ (Nocedal and Wright 2006, algorithm 4.1),
 _SHRINK, _GROW = 0.25, 3.0  # and the next radius beyond them, as a multiple of the last step.
 _REACH = 1.0  # The longest step of a constrained entry, whose map bends on this scale.
-_SECANTS = 20
+_RIDGE = 0.3  # The share of the diagonal in the metric, which bounds steps along valleys.
+_SECANTS, _ROUNDINGS = 20, 8
 _FIRST_ROWS = 400  # And at least `_ROWS_PER_ENTRY` for each parameter.
 _ROWS_PER_ENTRY = 10
 _MORE = 4  # The factor by which rows or draws grow.
@@ -69,14 +70,12 @@ class TrustRegion(Solver):
         search = search._replace(status=Status.RUNNING, accepted=True, memory=memory)
         if not np.array_equal(theta, memory.anchor):
             memory = self._judge(memory, theta, stats)
-        elif not stats.finite:
+        elif stats.finite:
+            memory = _anchored(memory, stats)
+        else:
             return search._replace(status=Status.NOT_FINITE, accepted=False)
-        elif not np.isfinite(memory.radius):  # The score may change by its own size.
-            memory = memory._replace(radius=np.sqrt(np.abs(stats.losses).mean()) or np.inf)
         if not np.array_equal(theta, memory.anchor):
             return self._retry(search._replace(memory=memory, accepted=False))
-        scales = np.sqrt(np.diag(stats.curvature + stats.penalty_curvature))
-        memory = memory._replace(seen=stats, scales=_remember(memory.scales, scales), rejections=0)
         averaged = stats.rows * stats.visits
         return self._advance(
             search._replace(theta=theta, memory=memory, averaged=averaged), may_claim
@@ -85,8 +84,9 @@ class TrustRegion(Solver):
     def _judge(self, memory: _Memory, theta: np.ndarray, new: Stats) -> _Memory:
         """The memory after the step to θ, which is the anchor if the step is accepted."""
         old, step, penalty = memory.seen, theta - memory.anchor, self.task.penalty
+        length = np.sqrt(step @ _metric(memory) @ step)
         if not new.finite:
-            return memory._replace(radius=_SHRINK**2 * np.linalg.norm(step * memory.scales))
+            return memory._replace(radius=_SHRINK**2 * length)
         kinked = penalty.absolute(memory.anchor) - penalty.absolute(theta)
         fall = old.loss - new.loss + kinked
         # The gradients at both ends give the fall too, with a noise that shrinks with the step.
@@ -107,20 +107,25 @@ class TrustRegion(Solver):
         ratio = (fall + 2 * noise) / memory.predicted
 
         if not ratio > 0:
-            radius = _SHRINK * np.linalg.norm(step * memory.scales)
-            return memory._replace(radius=radius, secants=memory.secants[:0])
-        scales = _remember(memory.scales, np.sqrt(np.diag(new.curvature + new.penalty_curvature)))
-        factor = _GROW if ratio > _GOOD else 1 if ratio > _POOR else 2 * _SHRINK
+            return memory._replace(radius=_SHRINK * length, secants=memory.secants[:0])
+        # The metric changes with θ, so the radius is carried over as a multiple of this step.
+        factor = (
+            max(_GROW, memory.radius / length)
+            if ratio > _GOOD
+            else 1
+            if ratio > _POOR
+            else 2 * _SHRINK
+        )
+        memory = _anchored(memory, new)
         secants = memory.secants[: quadratic * _SECANTS]
         if quadratic and memory.predicted > 3 * noise:
             secants = np.concatenate([secants, [[step, new.gradient - old.gradient]]])[-_SECANTS:]
-        fades = np.where(influence(new) < influence(old), 1, -1)
         error = error_scale(new) * len(step) / new.rows
         return memory._replace(
             anchor=theta,
-            radius=factor * np.linalg.norm(step * scales),
+            radius=factor * np.sqrt(step @ _metric(memory) @ step),
             secants=secants,
-            outward=np.where(np.abs(step) > _REACH / 10, fades * np.sign(step), memory.outward),
+            outward=np.where(np.abs(step) > _REACH / 10, outward(old, new, step), memory.outward),
             falls=np.append(memory.falls, fall / error if error else np.inf)[-_WINDOW:],
         )
 
@@ -184,23 +189,33 @@ class TrustRegion(Solver):
         gradient, free = self._free(memory)
         free &= memory.scales > 0
         matrix = with_secants(seen.curvature + seen.penalty_curvature, memory.secants)
-        reach = np.where(self.task.bounded, _REACH, np.inf)
+        reach = _REACH * np.where(
+            self.task.bounded, 1, 2 * np.maximum(np.abs(theta), self.task.magnitude)
+        )
         low, high = self.task.box(theta, gradient)
         low, high, scales = (
             np.maximum(low, theta - reach),
             np.minimum(high, theta + reach),
             memory.scales[free],
         )
-
-        limits = [(end - theta)[free] * scales for end in (low, high)]
-        scaled = matrix[np.ix_(free, free)] / scales / scales[:, None]
-        step = constrained_step(scaled, gradient[free] / scales, *limits, memory.radius)
-        trial = theta.copy()
-        trial[free] = np.select(
-            [step <= limits[0], step >= limits[1]],
-            [low[free], high[free]],
-            as_float(theta[free] + step / scales),  # J is taken at θ as it is stored.
-        )
+        scaled = [
+            one[np.ix_(free, free)] / scales / scales[:, None] for one in (matrix, _metric(memory))
+        ]
+        # One step may change the score by twice its own size.
+        radius = min(memory.radius, 2 * np.sqrt(seen.score_square) or np.inf)
+        for _ in range(_ROUNDINGS):
+            limits = [(end - theta)[free] * scales for end in (low, high)]
+            step = constrained_step(scaled[0], scaled[1], gradient[free] / scales, limits, radius)
+            wanted, trial = theta[free] + step / scales, theta.copy()
+            ends = [step <= limits[0], step >= limits[1]]
+            trial[free] = np.select(ends, [low[free], high[free]], as_float(wanted))
+            # J is taken at θ as it is stored. If that spoils the step, the coarsest entry keeps
+            # its rounded value, and the others make up for it.
+            error = (trial[free] - wanted) * scales
+            if error @ scaled[0] @ error <= -(gradient[free] / scales) @ step / 4:
+                break
+            coarsest = np.flatnonzero(free)[np.abs(error).argmax()]
+            low[coarsest] = high[coarsest] = trial[coarsest]
         step = trial - theta
         predicted = -(gradient + matrix @ step / 2) @ step
         search = search._replace(memory=memory._replace(predicted=predicted))
@@ -216,6 +231,20 @@ class TrustRegion(Solver):
         return Request(theta, min(rows, self.task.rows), visits, Curvature.GAUSS_NEWTON)
 
 
-def _remember(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Scales that fall slowly, so that an entry that fades is not thrown far (Dennis et al. 1981)."""
-    return np.maximum(new, 0.6 * old)
+def _anchored(memory: _Memory, stats: Stats) -> _Memory:
+    """Scales fall slowly, so that an entry that fades is not thrown far (Dennis et al. 1981)."""
+    scales = np.sqrt(np.diag(stats.curvature + stats.penalty_curvature))
+    common = (
+        min(np.sqrt(stats.score_square / memory.seen.score_square), 1)
+        if memory.seen.score_square
+        else 1
+    )
+    return memory._replace(
+        seen=stats, scales=np.maximum(scales, 0.6 * common * memory.scales), rejections=0
+    )
+
+
+def _metric(memory: _Memory) -> np.ndarray:
+    """A step's length is the change that it makes in the score, whatever the parameters' form."""
+    seen = memory.seen
+    return seen.curvature + seen.penalty_curvature + _RIDGE * np.diag(memory.scales**2)
