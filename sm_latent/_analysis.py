@@ -1,6 +1,5 @@
 """Questions about a traced function that its operations answer, whatever the numbers are."""
 
-import os
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -65,7 +64,6 @@ _SMOOTH_TRUNCATIONS = {
     "_tail_prob_at_low",
     "log_prob",
 }
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 class _Known(NamedTuple):
@@ -162,7 +160,7 @@ def _is_known_smooth(operation: Operation) -> bool:
     if operation.is_call and operation.bodies[0].name in _SMOOTH:
         return True
     for file, function in operation.callers:
-        if not file.startswith(_JAX_FOLDER):
+        if file != "jax":
             return file == truncated.__file__ and function in _SMOOTH_TRUNCATIONS
         if function in _SMOOTH:
             return True

@@ -5,15 +5,20 @@ stale when a captured array changes. A `Program` is traced afresh, carries its c
 ordinary arguments, and equals any other program with the same operations.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
+import threading
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax._src import dtypes
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -30,6 +35,48 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
 }
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_DERIVATIVES = 4  # The most that are taken of a model: two in x and two in θ.
+_CONVERTING = threading.RLock()
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """The settings of JAX that this library needs, for this thread only. Also a decorator."""
+    with (
+        jax.default_matmul_precision("highest"),  # A GPU would keep 10 bits of a float32.
+        jax.default_prng_impl("threefry2x32"),
+        jax.legacy_prng_key("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _arrays_read_afresh() -> Iterator[None]:
+    """Let JAX see a copy of each NumPy array that this thread's trace meets.
+
+    JAX remembers its conversion of an array for as long as any traced code holds the result. It
+    then misses a change of the array's values, and fails after a change of precision.
+    """
+    copies: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
+    thread = threading.get_ident()
+
+    def convert(value: Any) -> Any:
+        if type(value) is np.ndarray and threading.get_ident() == thread:
+            key = id(value), jax.config.jax_enable_x64
+            if key not in copies:
+                copies[key] = value, value.copy()  # The original is held, so its id is not reused.
+            value = copies[key][1]
+        return original(value)
+
+    with _CONVERTING:
+        original, dtypes.canonicalize_value = dtypes.canonicalize_value, convert
+        try:
+            yield
+        finally:
+            dtypes.canonicalize_value = original
 
 
 def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1) -> Any:
@@ -42,9 +89,11 @@ def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1)
     def jitted() -> Any:
         options = _known_options()
         options = options and options | {"xla_backend_optimization_level": effort}
-        return jax.jit(function, static_argnames=static.split(), compiler_options=options or None)
+        afresh = _arrays_read_afresh()(function)
+        return jax.jit(afresh, static_argnames=static.split(), compiler_options=options or None)
 
     @functools.wraps(function)
+    @own_settings()
     def call(*args: Any, **named: Any) -> Any:
         return (function if _tracing() else jitted())(*args, **named)
 
@@ -62,7 +111,7 @@ def indexes_out_of_bounds(function: Callable[..., Any], *args: Any) -> jax.Array
     from jax.experimental import checkify
 
     error, _ = checkify.checkify(lambda *a: function(*a), checkify.index_checks)(*args)
-    return jax.numpy.any(jax.numpy.array([False, *error._pred.values()]))
+    return jnp.any(jnp.array([False, *error._pred.values()]))
 
 
 def process_allgather(tree: Any) -> Any:
@@ -112,7 +161,7 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         inputs = *self.constants, *jax.tree.leaves(args)
-        with jax.disable_jit(False):  # A user's derivative rule may hold a loop.
+        with own_settings(), jax.disable_jit(False):  # A derivative's rule may hold a loop.
             results = jax.core.eval_jaxpr(self.code.jaxpr, [], *inputs)
         return jax.tree.unflatten(self.code.outputs, results)
 
@@ -139,6 +188,7 @@ _run = compiled(lambda program, *args: program(*args))
 _run_small = compiled(lambda program, *args: program(*args), effort=0)
 
 
+@own_settings()
 def stage(function: Callable[..., Any], *args: Any) -> Program:
     """Trace `function` at the shapes of `args`."""
     traced, outputs = _trace(function, *args)
@@ -192,10 +242,16 @@ class Operation:
 
     @property
     def callers(self) -> Iterator[tuple[str, str]]:
-        """The file and the name of each Python function that led to it, innermost first."""
+        """The file and the name of each function that led to it, innermost first.
+
+        For JAX's own functions, the file is "jax".
+        """
         traceback = self._eqn.source_info.traceback
         for code in traceback.raw_frames()[0] if traceback else ():
-            yield code.co_filename, code.co_name
+            yield (
+                "jax" if code.co_filename.startswith(_JAX_FOLDER) else code.co_filename,
+                code.co_name,
+            )
 
 
 @dataclass(frozen=True)
@@ -220,8 +276,19 @@ class Graph:
         return self._jaxpr.debug_info.func_name
 
     @property
+    def is_from_jax(self) -> bool:
+        return _JAX_FOLDER in self._jaxpr.debug_info.func_src_info
+
+    @property
     def arity(self) -> int:
         return len(self._jaxpr.invars)
+
+    def uses(self, name: str) -> bool:
+        """Whether it has an operation of this name, at any depth."""
+        return any(
+            one.name == name or any(body.uses(name) for body in one.bodies)
+            for one in map(Operation, self._jaxpr.eqns)
+        )
 
     def propagate(
         self,
@@ -268,30 +335,96 @@ def _watch_within(operation: Operation, given: list[Any], observe: Any) -> list[
         return [one for body in bodies for one in body.watch(given[skipped:], observe)[1]]
     if operation.name != "scan":
         return []
-    fixed, carried = scan_layout(operation)
-
-    def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
-        results, seen = bodies[0].watch([*given[:fixed], *carry, *sliced], observe)
-        return results[:carried], seen
-
-    options = {name: operation.settings[name] for name in ("length", "reverse")}
-    return jax.lax.scan(step, given[fixed:][:carried], given[fixed + carried :], **options)[1]
+    return _scan(operation, given, lambda inputs: bodies[0].watch(inputs, observe))[1][1]
 
 
-def scan_layout(scan: Operation) -> tuple[int, int]:
-    """How many inputs of a `scan` are fixed, and how many are carried. The rest are sliced."""
+def _scan(
+    scan: Operation, given: list[Any], run: Callable[[list[Any]], tuple[list[Any], Any]]
+) -> Any:
+    """A `scan` with `run` for its body: its last carry, and the stacked results and extras."""
     body = scan.bodies[0]._jaxpr
 
     def unsliced(outer: list[Any], inner: list[Any]) -> int:
         return sum(a.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
 
     carried = unsliced(scan.outputs, body.outvars)
-    return unsliced(scan.inputs, body.invars) - carried, carried
+    fixed = unsliced(scan.inputs, body.invars) - carried
+
+    def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], Any]:
+        results, extras = run([*given[:fixed], *carry, *sliced])
+        return results[:carried], (results[carried:], extras)
+
+    options = {name: scan.settings[name] for name in ("length", "reverse")}
+    return jax.lax.scan(step, given[fixed:][:carried], given[fixed + carried :], **options)
 
 
+@own_settings()
+@_arrays_read_afresh()
 def _trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     # The lambda is new each time, which defeats JAX's cache of traces.
-    return jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+    trace = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)
+    try:
+        return trace(*args)
+    except TypeError as error:
+        if not jax.config.jax_enable_x64:
+            raise
+        # A loop may start from an array of float32, which JAX will not let become a float64.
+        try:
+            with jax.enable_x64(False):
+                traced, results = trace(*args)
+        except TypeError:
+            raise error from error.__cause__
+    graph, tree = Graph.of(traced), jax.tree.structure(results)
+    return jax.make_jaxpr(
+        lambda *a: jax.tree.unflatten(tree, _in_double(graph, jax.tree.leaves(a))), return_shape=True
+    )(*args)
+
+
+def _in_double(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    """The results of a graph that was traced in float32, computed in float64."""
+
+    def widen(value: Any) -> Any:
+        if isinstance(value, np.dtype):
+            return np.dtype(np.float64) if value == np.float32 else value
+        return jnp.asarray(value, float) if jax.typeof(value).dtype == np.float32 else value
+
+    def rule(operation: Operation, given: list[Any]) -> list[Any]:
+        name, settings, bodies = operation.name, operation.settings, operation.bodies
+        if name == "jit":
+            return _in_double(bodies[0], given)
+        if name == "cond":
+            return jax.lax.switch(
+                given[0], [functools.partial(_in_double, one) for one in bodies], given[1:]
+            )
+        if name == "scan":
+            carry, stacked = _scan(
+                operation, given, lambda inputs: (_in_double(bodies[0], inputs), [])
+            )
+            return [*carry, *stacked[0]]
+        if bodies or name in ("bitcast_convert_type", "pure_callback"):  # These stay as they are.
+            pairs = zip(given, operation.inputs, strict=True)
+            return list(
+                map(
+                    widen,
+                    _apply(
+                        graph._jaxpr, operation._eqn, [jnp.asarray(a, to.dtype) for a, to in pairs]
+                    ),
+                )
+            )
+        types = {key: widen(one) for key, one in settings.items() if isinstance(one, np.dtype)}
+        results = operation._eqn.primitive.bind(*given, **settings | types)
+        return results if operation._eqn.primitive.multiple_results else [results]
+
+    return graph.propagate(list(map(widen, inputs)), rule, widen)
+
+
+def _apply(jaxpr: Any, eqn: Any, inputs: Sequence[Any]) -> list[Any]:
+    """One equation of `jaxpr`, on other inputs."""
+    given, results = ([core.Var(var.aval) for var in side] for side in (eqn.invars, eqn.outvars))
+    equation = eqn.replace(invars=given, outvars=results)
+    names = jaxpr.debug_info.with_unknown_names()
+    alone = core.Jaxpr([], given, results, [equation], eqn.effects, names)
+    return jax.core.eval_jaxpr(alone, [], *inputs)
 
 
 def _shape(var: Any) -> jax.ShapeDtypeStruct:
@@ -302,36 +435,75 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _fingerprint(jaxpr: Any) -> Hashable:
+def _fingerprint(jaxpr: Any, derivatives: int = _DERIVATIVES) -> Hashable:
+    """Equal for two traces that compute the same values and this many derivatives."""
     numbers: dict[Any, int] = {}
 
     def name(var: Any) -> Hashable:
         if isinstance(var, core.Literal):
-            return _summarise(np.asarray(var.val))
+            return _summarise(np.asarray(var.val), 0)
         return numbers.setdefault(var, len(numbers)), str(var.aval)
+
+    def settings(eqn: Any) -> Hashable:
+        if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+            return _summarise(eqn.params, derivatives)
+        body = _summarise(eqn.params["call_jaxpr"], 0)
+        return body, derivatives and _derivative_rule(jaxpr, eqn, derivatives - 1)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     equations = tuple(
-        (eqn.primitive.name, *map(name, [*eqn.invars, *eqn.outvars]), _summarise(eqn.params))
+        (eqn.primitive.name, *map(name, [*eqn.invars, *eqn.outvars]), settings(eqn))
         for eqn in jaxpr.eqns
     )
     return inputs, equations, tuple(map(name, jaxpr.outvars))
 
 
-def _summarise(value: Any) -> Hashable:
+def _derivative_rule(jaxpr: Any, eqn: Any, derivatives: int) -> Hashable:
+    """The fingerprint of a custom derivative, which is a Python function until it is traced."""
+    fixed = eqn.params.get("num_consts", 0)
+
+    def derivative(*inputs: Any) -> Any:
+        moving = {
+            i: one
+            for i, one in enumerate(inputs)
+            if i >= fixed and jnp.issubdtype(one.dtype, jnp.inexact)
+        }
+
+        def function(moving: dict[int, Any]) -> list[Any]:
+            results = _apply(jaxpr, eqn, [moving.get(i, one) for i, one in enumerate(inputs)])
+            return [one for one in results if jnp.issubdtype(one.dtype, jnp.inexact)]
+
+        if eqn.primitive.name == "custom_jvp_call":
+            return jax.jvp(function, (moving,), (moving,))
+        results, pull_back = jax.vjp(function, moving)
+        return results, pull_back(results)
+
+    try:
+        return _summarise(_trace(derivative, *map(_shape, eqn.invars))[0], derivatives)
+    except Exception:  # The rule may never be needed. Code that has it is not reused.
+        return uuid.uuid4()
+
+
+def _summarise(value: Any, derivatives: int) -> Hashable:
     """An operation's setting, in a form that is equal between two traces of the same code."""
     if hasattr(value, "eqns"):
-        return _fingerprint(getattr(value, "jaxpr", value)), _summarise(
-            getattr(value, "consts", ())
-        )
-    if isinstance(value, np.ndarray | jax.Array):
-        return str(value.dtype), value.shape, np.asarray(value).tobytes()
+        graph = Graph.of(value)
+        return _fingerprint(graph._jaxpr, derivatives), _summarise(graph._constants, 0)
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return str(value.dtype), _summarise(jax.random.key_data(value), 0)
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+        return str(array.dtype), array.shape, array.tobytes()
     if isinstance(value, dict):
-        return tuple((key, _summarise(value[key])) for key in sorted(value))
+        return tuple((key, _summarise(value[key], derivatives)) for key in sorted(value))
     if isinstance(value, tuple | list):
-        return tuple(map(_summarise, value))
-    if hasattr(value, "callback_func"):
-        return id(value.callback_func)
-    if callable(value) or hasattr(value, "call_wrapped"):
-        return None  # A custom derivative's rule: the function it belongs to identifies it.
+        return tuple(_summarise(one, derivatives) for one in value)
+    if hasattr(
+        value, "callback_func"
+    ):  # Compiled code holds the function, so its id stays its own.
+        return id(value.callback_func), repr(value.in_tree)
+    if (callable(value) or hasattr(value, "call_wrapped")) and not isinstance(
+        value, jax.sharding.Mesh
+    ):
+        return id(value)
     return repr(value)

@@ -3,8 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from sm_latent._jax import compiled
+import sm_latent as sml
+from sm_latent._jax import compiled, evaluate, stage
+from sm_latent._numbers import as_float
 
 
 def test_compiled_code_runs_within_a_users_own():
@@ -12,3 +15,90 @@ def test_compiled_code_runs_within_a_users_own():
     assert double(1.0) == 2
     assert jax.jit(lambda x: double(x) + double(np.float32(1)))(2.0) == 6
     assert jax.lax.scan(lambda x, _: (double(x), None), jnp.ones(()), length=3)[0] == 8
+
+
+def one_parameter(log_density):
+    return sml.Model.from_log_joint(lambda p, x, z: log_density(p["a"], x), {"a": 1.0})
+
+
+def gradient(log_density):
+    return sml.value_and_grad(one_parameter(log_density), {"a": 1.0}, [0.5, -0.5, 0.3])[1]["a"]
+
+
+def square_with_rule(k):
+    square = jax.custom_jvp(lambda a: a * a)
+    square.defjvp(lambda a, t: (a[0] * a[0], k * a[0] * t[0]))
+    return square
+
+
+def test_a_changed_derivative_rule_is_seen():
+    first, second = (gradient(lambda a, x: -square_with_rule(k)(a) * x**2 / 2) for k in (1.0, 2.0))  # noqa: B023
+    assert second == pytest.approx(2 * first)
+
+
+def test_a_rule_within_a_rule_is_seen_and_equal_rules_share_their_code():
+    def code(k):
+        cube = jax.custom_jvp(lambda a: a**3)
+        cube.defjvp(lambda a, t: (a[0] ** 3, 3 * square_with_rule(k)(a[0]) * t[0]))
+        return stage(lambda a: jax.nn.softplus(cube(a)), 1.0).code
+
+    assert code(2.0) == code(2.0) != code(3.0)
+
+
+def test_each_callback_is_its_own():
+    def value(k):
+        shape = jax.ShapeDtypeStruct((), np.float32)
+        return evaluate(lambda a: jax.pure_callback(lambda a: k * a, shape, a), np.float32(1))
+
+    assert [value(k) for k in range(4)] == [0, 1, 2, 3]
+
+
+def test_an_array_that_is_changed_in_place_is_read_again():
+    w = np.ones(2)
+    before = stage(lambda x: x * w, 1.0)
+    w[0] = 5
+    assert evaluate(lambda x: x * w, 1.0).tolist() == [5, 1]
+    assert before.run_small(1.0).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "int64", "uint8", "bool"])
+@pytest.mark.parametrize("module", [np, jnp])
+def test_captured_arrays_are_traced_in_both_precisions(dtype, module):
+    w = module.asarray(np.array([1, 1], dtype))
+    helper = jax.jit(lambda x: x * w)
+    users_own = jax.make_jaxpr(lambda x: x * w)(1.0)
+
+    def function(x):
+        return helper(x) + x * w + jnp.log(x * w)
+
+    programs = [users_own]
+    for double in (False, True, False):
+        with jax.enable_x64(double):
+            x = as_float(np.ones(2))
+            programs.append(stage(function, x))
+            result = programs[-1].run_small(x)
+        assert (result.tolist(), result.dtype) == ([2, 2], x.dtype)
+
+
+def test_a_loop_that_starts_in_single_precision_runs_in_double():
+    start = jnp.zeros(2)
+
+    def function(x):
+        def step(total, k):
+            return total + jax.lax.cond(k > 0, lambda: k * x, lambda: start), jax.nn.relu(total)
+
+        return jax.lax.scan(step, start, np.arange(3.0))[0]
+
+    with jax.enable_x64(True):
+        x = np.array([1 + 1e-12, 2])
+        assert evaluate(function, x).tolist() == (x + 2 * x).tolist()
+
+
+def test_matrix_products_keep_full_precision():
+    A = np.eye(2, dtype=np.float32)
+    program, product = stage(lambda A: (A @ A).sum(), A), compiled(lambda A: A @ A)
+    for function in (jax.grad(program), product):
+        lines = jax.jit(function).lower(A).as_text().splitlines()
+        products = [line for line in lines if "dot_general" in line]
+        assert products and all("HIGHEST" in line for line in products)
+    assert jax.config.jax_default_matmul_precision is None

@@ -2,12 +2,14 @@
 
 Binary units that do not interact, given everything else, sum in closed form: with δⱼ the gain in
 ℓ from switching unit j on, log Σ exp ℓ = ℓ(all off) + Σ softplus(δⱼ). The rest are enumerated.
+That units do not interact is proven from the traced model, as it must stay true while θ moves.
 """
 
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +18,15 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from sm_latent._jax import evaluate
+from sm_latent._numbers import as_float
 from sm_latent.data.support import elementwise
 from sm_latent.errors import ModelError
 from sm_latent.model.description import Latent, Params
+from sm_latent.model.interactions import Form, structure
 from sm_latent.model.latents import Flattened, is_binary, softplus
 
 MAX_STATES = 4096
+_ROUNDING = 1e-11  # The relative error of a long sum in float64.
 LogWeight = Callable[[Array], Array]
 # Stacked random (params, x, c, u).
 Trials = Callable[[], tuple[Params, np.ndarray, np.ndarray, np.ndarray]]
@@ -69,7 +74,7 @@ class DiscreteSum:
 
 
 def plan_sum(model: Flattened, trials: Trials) -> DiscreteSum:
-    """The cheapest sum that is exact at the `trials`."""
+    """The cheapest sum that is exact for all values of θ, x and u."""
     latents = model.discrete
     ranges = [values for name, one in latents.items() for values in _ranges(name, one)]
     owners = np.array([name for name, one in latents.items() for _ in range(one.size)], object)
@@ -79,10 +84,9 @@ def plan_sum(model: Flattened, trials: Trials) -> DiscreteSum:
 
     plan = DiscreteSum(np.zeros((1, len(ranges))), np.zeros(len(ranges), bool))
     groups = [binary, *([name] for name in binary if len(binary) > 1)] if binary else []
-    for group, linear in itertools.product(groups, (True, False)):
-        candidate = replace(plan, units=np.isin(owners, group), linear=linear)
-        if _is_exact(candidate, model, ranges, *trials()):
-            plan = candidate
+    for group in groups:
+        if proven := _prove(model, np.isin(owners, group), plan.states[0], trials):
+            plan = proven
             break
 
     listed = [range(1) if unit else values for unit, values in zip(plan.units, ranges, strict=True)]
@@ -90,8 +94,8 @@ def plan_sum(model: Flattened, trials: Trials) -> DiscreteSum:
         raise ModelError(
             f"The discrete latents {sorted(set(owners[~plan.units]))} have "
             f"2^{math.log2(count):.1f} joint states, and the limit is {MAX_STATES}. "
-            "Any number of binary units can be summed "
-            "if they are independent given x; otherwise use fewer, or make them continuous."
+            "Any number of binary units can be summed if each term of the log joint has only one "
+            "of them, as in x @ W @ h. Write it so, use fewer, or make them continuous."
         )
     return replace(plan, states=np.array(list(itertools.product(*listed)), float))
 
@@ -112,31 +116,46 @@ def _ranges(name: str, latent: Latent) -> list[range]:
     return [range(int(low), int(high) + 1) for low, high in zip(*ends, strict=True)]
 
 
-def _is_exact(
-    plan: DiscreteSum,
-    model: Flattened,
-    ranges: list[range],
-    params: Params,
-    x: np.ndarray,
-    c: np.ndarray,
-    u: np.ndarray,
-) -> bool:
-    """Whether the units' gains predict ℓ at random states, to double precision."""
+def _prove(
+    model: Flattened, units: np.ndarray, state: np.ndarray, trials: Trials
+) -> DiscreteSum | None:
+    """The closed form for the `units`, if they cannot interact whatever else is given."""
+
+    def log_joint(h: Array, params: Params, x: Array, c: Array, u: Array) -> Array:
+        return model.given(c)(params, x, u, jnp.ones_like(u), h)
+
+    points = trials()
+    one = as_float(jax.tree.map(lambda leaf: leaf[0], points))
+    found = structure(log_joint, as_float(state), units, *one)
+    if found.form <= Form.LINEAR:
+        return DiscreteSum(state[None], units)
+    for form in (Form.LINEAR, Form.ADDITIVE):
+        plan = DiscreteSum(state[None], units, linear=form == Form.LINEAR)
+        if found.irrational <= form and _rational_terms_cancel(plan, log_joint, points):
+            return plan
+    return None
+
+
+def _rational_terms_cancel(plan: DiscreteSum, log_joint: Callable[..., Array], points: Any) -> bool:
+    """Whether the units' gains predict ℓ to double precision, at real values of h.
+
+    An identity between rational functions holds everywhere or almost nowhere. It is tried at the
+    `points`, and with every number of order 1, so that no term is hidden by its size.
+    """
     rng = np.random.default_rng(0)
-    states = np.array(
-        [rng.integers(values.start, values.stop, len(x)) for values in ranges], float
-    ).T
-    states[0, plan.units] = 1
+    points = jax.tree.map(lambda leaf: np.r_[leaf, rng.uniform(0.3, 0.9, leaf.shape)], points)
+    sizes = np.exp(0.1 * rng.normal(size=(len(points[1]), len(plan.units))))
 
-    def error(params: Params, x: Array, c: Array, u: Array, h: Array) -> Array:
+    def error(size: Array, *point: Any) -> Array:
         def log_weight(h: Array) -> Array:
-            return model.given(c)(params, x, u, jnp.ones_like(u), h)
+            return log_joint(size * h, *point)
 
-        off, gains = plan._gains(log_weight, h * ~plan.units)
-        size = 1 + jnp.abs(off) + jnp.abs(gains).sum()
-        return jnp.abs(log_weight(h) - off - (gains * h * plan.units).sum()) / size
+        off, gains = plan._gains(log_weight, jnp.asarray(1.0 * ~plan.units))
+        gains *= plan.units
+        ends = jax.vmap(log_weight)(jnp.stack([1.0 * ~plan.units, jnp.ones_like(size)]))
+        return (jnp.abs(ends[0] - off) + jnp.abs(ends[1] - off - gains.sum())) / (1 + jnp.abs(off) + jnp.abs(gains).sum())
 
     with jax.enable_x64(True):
-        errors = evaluate(jax.vmap(error), params, x, c, u, states)
+        errors = evaluate(jax.vmap(error), sizes, *points)
     finite = np.isfinite(errors)
-    return bool(finite.mean() >= 0.5 and errors[finite].max() < 1e-9)
+    return bool(finite.mean() >= 0.25 and errors[finite].max() < _ROUNDING)

@@ -1,0 +1,277 @@
+"""How the entries of a vector interact in a traced function, from its operations alone.
+
+Each number that the function computes is constant, linear in the entries, a sum of functions of
+one entry each, or none of these. The rules err only towards the last.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sm_latent._jax import Graph, Operation
+
+
+class Form(IntEnum):
+    CONSTANT = 0
+    LINEAR = 1
+    ADDITIVE = 2
+    COUPLED = 3
+
+
+class Structure(NamedTuple):
+    """The form of a function, and that of its irrational terms where all numbers are finite.
+
+    Rational terms may cancel, as in -‖x - Wh‖² + ‖Wh‖². Those that do so at random points do so
+    everywhere (Schwartz 1980), which is not true of a max, or of an exp that underflows.
+    """
+
+    form: Form
+    irrational: Form
+
+
+_NOBODY = np.iinfo(np.int32).max
+_SUMS = {"add", "add_any", "neg", "sub"}
+_ELEMENTWISE = _SUMS | {
+    "abs", "and", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp", "convert_element_type", "copy",
+    "cos", "cosh", "digamma", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge",
+    "gt", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max",
+    "min", "mul", "ne", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin",
+    "sinh", "sqrt", "square", "stop_gradient", "tan", "tanh", "xor",
+}  # fmt: skip
+# Operations that only rearrange, as NumPy functions of a list of arrays, a shape and the settings.
+_MOVES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": lambda a, shape, s: [_spread(a[0], s["broadcast_dimensions"], shape)],
+    "concatenate": lambda a, _, s: [np.concatenate(a, s["dimension"])],
+    "reshape": lambda a, shape, s: [
+        a[0].transpose(s["dimensions"] or range(a[0].ndim)).reshape(shape)
+    ],
+    "rev": lambda a, _, s: [np.flip(a[0], s["dimensions"])],
+    "slice": lambda a, _, s: [
+        a[0][
+            tuple(
+                map(
+                    slice,
+                    s["start_indices"],
+                    s["limit_indices"],
+                    s["strides"] or itertools.repeat(1),
+                )
+            )
+        ]
+    ],
+    "split": lambda a, _, s: np.split(a[0], np.cumsum(s["sizes"])[:-1], s["axis"]),
+    "squeeze": lambda a, shape, _: [a[0].reshape(shape)],
+    "stack": lambda a, _, s: [np.stack(a, s["axis"])],
+    "transpose": lambda a, _, s: [a[0].transpose(s["permutation"])],
+    "unstack": lambda a, _, s: list(np.moveaxis(a[0], s["axis"], 0)),
+}
+# Linear in the inputs that are floats, given those that are indices.
+_LINEAR = {
+    "cumsum",
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "gather",
+    "pad",
+    "scatter-add",
+    "tile",
+}
+_RATIONAL = {*_SUMS, *_MOVES, "copy", "cumsum", "div", "dot_general", "integer_pow", "mul", "pad",
+             "reduce_sum", "square", "tile"}  # fmt: skip
+
+
+class _Cells(NamedTuple):
+    """For each number of an array, its form, and the first and last entry that it involves."""
+
+    form: np.ndarray
+    first: np.ndarray
+    last: np.ndarray
+
+    @classmethod
+    def constant(cls, shape: tuple[int, ...]) -> "_Cells":
+        return cls(*(np.broadcast_to(np.int32(value), shape) for value in (0, _NOBODY, -1)))
+
+    def map(self, move: Callable[[np.ndarray], np.ndarray]) -> "_Cells":
+        return _Cells(*map(move, self))
+
+    def plus(self, other: "_Cells") -> "_Cells":
+        return _Cells(
+            np.maximum(self.form, other.form),
+            np.minimum(self.first, other.first),
+            np.maximum(self.last, other.last),
+        )
+
+    def times(self, other: "_Cells") -> "_Cells":
+        return self.plus(other).bent(where=(self.form > 0) & (other.form > 0))
+
+    def sum(self, axes: Any = None) -> "_Cells":
+        return _Cells(
+            self.form.max(axes, initial=0),
+            self.first.min(axes, initial=_NOBODY),
+            self.last.max(axes, initial=-1),
+        )
+
+    def bent(self, where: Any = True) -> "_Cells":
+        """After any function of each number."""
+        form = np.where(self.first == self.last, Form.ADDITIVE, Form.COUPLED)
+        return self._replace(form=np.where(where & (self.form > 0), form, self.form))
+
+
+class _Known(NamedTuple):
+    cells: _Cells | None = None  # None if no number involves an entry.
+    rational: bool = True  # Whether it is a rational function of all the arguments.
+    irrational: int = Form.CONSTANT
+    fixed: bool = True  # Whether it depends on no argument at all.
+    guard: bool = False  # Whether it is a test that some numbers are finite.
+
+
+def structure(
+    function: Callable[..., Any], v: np.ndarray, entries: np.ndarray, *args: Any
+) -> Structure:
+    """The structure of the number `function(v, *args)` in the `entries` of v that a mask marks."""
+    graph, _ = Graph.trace(function, v, *args)
+    index = np.arange(len(v), dtype=np.int32)
+    cells = _Cells(1 * entries, np.where(entries, index, _NOBODY), np.where(entries, index, -1))
+    others = [_Known(fixed=False)] * len(jax.tree.leaves(args))
+    (found,) = _propagate(graph, [_Known(cells, fixed=False), *others])
+    return Structure(_form(found.cells), Form(found.irrational))
+
+
+def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:
+    return graph.propagate(inputs, _through, lambda _: _Known())
+
+
+def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
+    name, count = operation.name, len(operation.outputs)
+    guard = name == "is_finite" or (name == "broadcast_in_dim" and inputs[0].guard)
+    if all(one.fixed for one in inputs):
+        return [_Known(guard=guard)] * count
+    if operation.is_call and name != "custom_jvp_call":
+        return _propagate(operation.bodies[0], inputs)
+    rational = (name in _RATIONAL or _is_float_cast(operation)) and all(
+        one.rational for one in inputs
+    )
+    if all(one.cells is None for one in inputs):
+        return [_Known(None, rational, fixed=False, guard=guard)] * count
+
+    # A sum keeps its rational terms apart from the others, and so does a rational multiple of it.
+    free = [one for one in inputs if one.cells is None]
+    scaled = name in ("div", "mul") and len(free) == 1 and free[0].rational
+    apart = name in {*_SUMS, *_MOVES, "copy", "reduce_sum"} or _is_float_cast(operation)
+    apart |= scaled and (name == "mul" or inputs[1].cells is None)
+    kept = max(one.irrational for one in inputs)
+    if name == "select_n" and inputs[0].guard:  # As in Bernoulli's density, for infinite logits.
+        apart, kept = True, _form(inputs[2].cells)
+    return [
+        _Known(
+            cells if _form(cells) else None,
+            rational,
+            kept if rational or apart else _form(cells),
+            False,
+        )
+        for cells in _cells(operation, inputs)
+    ]
+
+
+def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
+    name, settings, shape = operation.name, operation.settings, operation.outputs[0].shape
+    given = [
+        one.cells or _Cells.constant(kind.shape)
+        for one, kind in zip(inputs, operation.inputs, strict=True)
+    ]
+    if name in _MOVES:
+        moved = (_MOVES[name](arrays, shape, settings) for arrays in zip(*given, strict=True))
+        return [_Cells(*parts) for parts in zip(*moved, strict=True)]
+    if name == "custom_jvp_call":
+        if _is_xlogy(operation):
+            return [given[0].times(given[1].bent()).plus(_Cells.constant(shape))]
+        return [
+            _without_gradient(one.cells, kind.shape)
+            for one, kind in zip(
+                _propagate(operation.bodies[0], inputs), operation.outputs, strict=True
+            )
+        ]
+    if name == "reduce_sum":
+        return [given[0].sum(settings["axes"])]
+    if name == "dot_general":
+        return [_dot(given[0], given[1], settings["dimension_numbers"])]
+    if name in _ELEMENTWISE:
+        return [_elementwise(operation, given).plus(_Cells.constant(shape))]
+    if name == "gather" and inputs[0].cells is None:  # Each result looks up one row of indices.
+        offsets = settings["dimension_numbers"].offset_dims
+        axes = [axis for axis in range(len(shape)) if axis not in offsets]
+        return [given[1].sum(-1).bent().map(lambda part: _spread(part, axes, shape))]
+    whole = functools.reduce(_Cells.plus, (one.sum() for one in given))
+    pairs = zip(inputs, operation.inputs, strict=True)
+    if name not in _LINEAR or any(one.cells and kind.dtype.kind != "f" for one, kind in pairs):
+        whole = whole.bent()
+    return [whole.plus(_Cells.constant(kind.shape)) for kind in operation.outputs]
+
+
+def _elementwise(operation: Operation, given: list[_Cells]) -> _Cells:
+    name, total = operation.name, functools.reduce(_Cells.plus, given)
+    if name in _SUMS or name == "copy" or _is_float_cast(operation):
+        return total
+    if name == "mul":
+        return given[0].times(given[1])
+    if name == "div" and operation.outputs[0].dtype.kind == "f":
+        return given[0].times(given[1].bent())
+    if name == "select_n":
+        return total.bent(where=given[0].form > 0)
+    if name == "convert_element_type" and operation.outputs[0].dtype.kind == "f":
+        return total  # From an integer, which is already not linear.
+    return total.bent()
+
+
+def _dot(left: _Cells, right: _Cells, numbers: Any) -> _Cells:
+    """As a sum of products, whose axes are those of the batch, the left, the right and the sum."""
+
+    def arranged(cells: _Cells, side: int) -> _Cells:
+        summed, batch = (list(pair[side]) for pair in numbers)
+        own = [axis for axis in range(cells.form.ndim) if axis not in summed + batch]
+        other = (right, left)[side].form.ndim - len(summed + batch)
+        start = len(batch) + len(own) * (1 - side)
+        return cells.map(
+            lambda part: np.expand_dims(
+                part.transpose(batch + own + summed), tuple(range(start, start + other))
+            )
+        )
+
+    axes = tuple(range(-len(numbers[0][0]), 0))
+    first, second = arranged(left, 0), arranged(right, 1)
+    if _form(left) and _form(right):
+        return first.times(second).sum(axes)
+    return first.sum(axes).plus(second.sum(axes))
+
+
+def _without_gradient(cells: _Cells | None, shape: tuple[int, ...]) -> _Cells:
+    """A custom derivative need not be the true one, so it cannot stand for the function."""
+    cells = cells or _Cells.constant(shape)
+    return cells._replace(form=np.where(cells.form == Form.LINEAR, Form.ADDITIVE, cells.form))
+
+
+def _is_xlogy(operation: Operation) -> bool:
+    """x log y, which Bernoulli's density has. JAX writes it with a test of x, yet it is linear."""
+    return (
+        operation.bodies[0].name in ("xlog1py", "xlogy")
+        and len(operation.inputs) == 2
+        and operation.bodies[0].is_from_jax
+    )
+
+
+def _is_float_cast(operation: Operation) -> bool:
+    ends = *operation.inputs, *operation.outputs
+    return operation.name == "convert_element_type" and all(one.dtype.kind == "f" for one in ends)
+
+
+def _spread(array: np.ndarray, axes: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """`array` broadcast to `shape`, in which its own axes are `axes`."""
+    new = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    return np.broadcast_to(np.expand_dims(array.transpose(np.argsort(axes)), new), shape)
+
+
+def _form(cells: _Cells | None) -> Form:
+    return Form(0 if cells is None else cells.form.max(initial=0))
