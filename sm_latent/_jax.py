@@ -171,6 +171,11 @@ class Program:
         return sum(var.aval.size for eqn in self.code.jaxpr.eqns for var in eqn.outvars)
 
     @property
+    def has_reverse_only_rule(self) -> bool:
+        """Whether it has a `custom_vjp`, which forward differentiation cannot pass."""
+        return Graph.of(self.code.jaxpr).uses("custom_vjp_call")
+
+    @property
     def shapes(self) -> Any:
         """The shape and type of each result."""
         return jax.tree.unflatten(self.code.outputs, map(_shape, self.code.jaxpr.outvars))
@@ -376,7 +381,8 @@ def _trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
             raise error from error.__cause__
     graph, tree = Graph.of(traced), jax.tree.structure(results)
     return jax.make_jaxpr(
-        lambda *a: jax.tree.unflatten(tree, _in_double(graph, jax.tree.leaves(a))), return_shape=True
+        lambda *a: jax.tree.unflatten(tree, _in_double(graph, jax.tree.leaves(a))),
+        return_shape=True,
     )(*args)
 
 

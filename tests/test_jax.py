@@ -102,3 +102,16 @@ def test_matrix_products_keep_full_precision():
         products = [line for line in lines if "dot_general" in line]
         assert products and all("HIGHEST" in line for line in products)
     assert jax.config.jax_default_matmul_precision is None
+
+
+@pytest.mark.parametrize("inner", [jnp.square, jnp.abs])
+def test_a_rule_for_reverse_mode_alone_is_refused(inner):
+    function = jax.custom_vjp(inner)
+    function.defvjp(lambda v: (inner(v), v), lambda v, g: (2 * v * g,))
+    with pytest.raises(sml.ModelError, match="custom_jvp"):
+        gradient(lambda a, x: -a * function(x))
+
+
+def test_too_many_projections_are_refused():
+    with pytest.raises(sml.ModelError, match=r"`projections`.*at most 10,000"):
+        sml.Sliced(10**9)

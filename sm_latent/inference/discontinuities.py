@@ -99,6 +99,7 @@ def _find(bound: BoundModel) -> _Breaks:
     names = [name for name, level in levels.items() if level >= Dependence.KINKED]
     if not names:
         return _Breaks([], [], [], [])
+    bound.joint()  # It refuses a model that has no forward derivatives.
 
     def probe(line: Any, t: Array) -> tuple[Array, Array, Array]:
         def suspects(t: Array) -> Array:

@@ -19,11 +19,12 @@ from numpyro.distributions import constraints
 
 from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float
-from sm_latent.data.support import elementwise
 from sm_latent.errors import ModelError
+from sm_latent.geometry import softplus
+from sm_latent.geometry.support import elementwise
 from sm_latent.model.description import Latent, Params
 from sm_latent.model.interactions import Form, structure
-from sm_latent.model.latents import Flattened, is_binary, softplus
+from sm_latent.model.latents import Flattened, is_binary
 
 MAX_STATES = 4096
 _ROUNDING = 1e-11  # The relative error of a long sum in float64.
@@ -153,7 +154,8 @@ def _rational_terms_cancel(plan: DiscreteSum, log_joint: Callable[..., Array], p
         off, gains = plan._gains(log_weight, jnp.asarray(1.0 * ~plan.units))
         gains *= plan.units
         ends = jax.vmap(log_weight)(jnp.stack([1.0 * ~plan.units, jnp.ones_like(size)]))
-        return (jnp.abs(ends[0] - off) + jnp.abs(ends[1] - off - gains.sum())) / (1 + jnp.abs(off) + jnp.abs(gains).sum())
+        miss = jnp.abs(ends[0] - off) + jnp.abs(ends[1] - off - gains.sum())
+        return miss / (1 + jnp.abs(off) + jnp.abs(gains).sum())
 
     with jax.enable_x64(True):
         errors = evaluate(jax.vmap(error), sizes, *points)

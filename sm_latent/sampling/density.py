@@ -5,11 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float
 from sm_latent.data import Table, read_table
 from sm_latent.data.units import transform_names
-from sm_latent.errors import ModelError, require_count, warn
+from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.frontends import BoundModel, bind
 from sm_latent.model import Params
 from sm_latent.posterior import Engine
@@ -39,9 +38,13 @@ class Likelihood(NamedTuple):
 class Density:
     """A model at given parameters.
 
-    `like` is data, of one row or more, that gives the shape and the labels of the columns. Its
-    values matter only as a hint of their size, to `transform="standardize"`, and for whether
-    angles start at 0 or at -π. Results are in the units and the column order of `like`.
+    Args:
+        model: A `Model` or a NumPyro function.
+        params: A value for each of its parameters.
+        like: Data, of one row or more, that gives the shape and labels of the columns, and the
+            units and order of results. Its values matter only as a hint of their size, to
+            `transform="standardize"`, and for whether angles start at 0 or at -π.
+        transform: As in `fit`.
 
     >>> from sm_latent import Model
     >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2).sum() / 2, {"m": 0.0})
@@ -65,12 +68,18 @@ class Density:
         bound.space.free(own)
         self._set(bound, own)
 
+    @classmethod
+    def _of(cls, bound: BoundModel, params: Params, engine: Engine | None = None) -> "Density":
+        """The density of a model that is already bound, at `params` in the model's own form."""
+        density = object.__new__(Density)
+        density._set(bound, params, engine)
+        return density
+
     def _set(self, bound: BoundModel, params: Params, engine: Engine | None = None) -> None:
-        """Become the density of `bound` at `params`, which are in the model's own form."""
         self._bound, self._params, self._engine = bound, params, engine
         self.params = bound.export(params)
         self._samplers: dict[int, ModelSampler] = {}
-        self._normalisers: dict[tuple[int, bool], tuple[Estimate, str | None]] = {}
+        self._normalisers: dict[tuple[int, bool], tuple[Estimate, Finding | None]] = {}
 
     def __repr__(self) -> str:
         return f"Density(params={list(self.params)}, row_shape={self._bound.layout.shape})"
@@ -80,6 +89,10 @@ class Density:
 
         It is exact without continuous latents, and otherwise within about 1% of the scores' size.
         A missing cell gets NaN, and the others get the score of their own marginal.
+
+        Args:
+            x: A table, or one row.
+            seed: Fixes the random draws.
         """
         table = self._bound.read(x, missing=True)
         rows = table.rows()
@@ -87,10 +100,15 @@ class Density:
         return self._per_row(x, scores.reshape(-1, *self._bound.layout.shape))
 
     def posterior(self, x: Any, seed: int = 0, draws: int = 500) -> Any:
-        """`draws` draws of the latents in each chain, given each row, in ArviZ's own container.
+        """Draws of the latents given each row, in ArviZ's own container.
 
         Variables have the axes (chain, draw, row, …), and a `/` in a name becomes a dot.
         `sample_stats` holds divergences and acceptance, over all rows and for each.
+
+        Args:
+            x: A table, or one row.
+            seed: Fixes the random draws.
+            draws: The number in each chain.
         """
         require_count("draws", draws)
         if not self._bound.description.latents:
@@ -107,6 +125,11 @@ class Density:
 
         The tables keep the type, index, columns and present cells of `data`. This assumes that
         whether a cell is missing does not depend on its own value.
+
+        Args:
+            data: A table with NaN in its missing cells.
+            draws: The number of completed tables.
+            seed: Fixes the random draws.
         """
         require_count("draws", draws)
         table, layout = self._bound.read(data, missing=True), self._bound.layout
@@ -124,7 +147,7 @@ class Density:
         if (empty := holes.all(1)).any():
             count = draws * empty.sum()
             pool = self.sample(max(count, 4 * MEAN_DRAWS), seed).reshape(-1, layout.width)
-            means[empty] = mean_row(self._bound.units, pool)
+            means[empty] = mean_row(self._bound, pool)
             drawn[:, empty] = pool[:count].reshape(draws, -1, layout.width)
         mean, *tables = (refill(data, layout, holes, values) for values in (means, *drawn))
         return Imputation(mean, np.stack(tables) if isinstance(mean, np.ndarray) else tables)
@@ -133,13 +156,17 @@ class Density:
         """`n` nearly independent rows, by sequential Monte Carlo on the joint of x and z.
 
         It warns if independent runs disagree. With no finite normaliser it warns and gives NaN.
+
+        Args:
+            n: The number of rows.
+            seed: Fixes the random draws.
         """
         require_count("n", n, 0)
         bound = self._bound
         require_memory(16 * int(n) * bound.layout.width, f"{n:,} draws", "Draw them in parts.")
         sampler = self._sampler(seed)
         if sampler.report.problem:
-            warn(sampler.report.problem)
+            warn(sampler.report.problem.message)
         return bound.units.decode(sampler.draw(int(n))).reshape(n, *bound.layout.shape)
 
     def log_prob(
@@ -153,8 +180,13 @@ class Density:
         """log p(x) = log ∫ p̃(x, z) dz - log ∫∫ p̃(x, z) dx dz, for each row.
 
         Each integral comes from a closed form, from quadrature in one or two dimensions, or from
-        annealing, which `method="annealing"` uses for all. Missing cells are integrated out.
-        `return_error=True` gives a pair: the values and their Monte Carlo standard errors.
+        annealing. Missing cells are integrated out.
+
+        Args:
+            x: A table, or one row.
+            seed: Fixes the random draws.
+            method: `"annealing"` uses that for every integral.
+            return_error: Whether to return a pair: the values and their Monte Carlo errors.
         """
         if method not in ("auto", "annealing"):
             raise ModelError(f"`method` must be 'auto' or 'annealing', not {method!r}.")
@@ -180,10 +212,9 @@ class Density:
         """The rows as the joint takes them. `inside` moves those on a boundary just off it."""
         require_count("seed", seed, -(2**63))
         x, columns = self._bound.encode(table.rows()), self._bound.columns
-        lower, upper = as_float((columns.support.lower, columns.support.upper))
-        if inside and ((x <= lower) | (x >= upper)).any():
-            ends = evaluate(columns.interior, np.stack([lower, upper]))
-            x = np.select([x <= lower, x >= upper], list(ends), x)
+        if inside:
+            on_end = (x == as_float(columns.support.lower)) | (x == as_float(columns.support.upper))
+            x = np.where(on_end, as_float(columns.interior(x, xp=np)), x)
         return Conditioned(self._bound, self._params, self._engine, x, seed)
 
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
@@ -231,7 +262,7 @@ class Density:
             )
         estimate, problem = self._normalisers[seed, exact]
         if problem:
-            warn(problem)
+            warn(problem.message)
         return estimate
 
     def _per_row(self, x: Any, values: np.ndarray) -> np.ndarray:
