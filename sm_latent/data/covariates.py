@@ -1,7 +1,7 @@
 """The columns that a model is given and does not explain: their levels, and how it gets them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sm_latent.errors import DataError, ModelError
 
 # Text with more distinct values than this, most of them numbers, is a column that was misread.
 _FEW_LEVELS = 10
+_EXAMPLES = 21
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,16 @@ class Argument:
 
 @dataclass(frozen=True)
 class Covariates:
-    """The columns of c, in the order in which `given` first names them."""
+    """The columns of c, in the order in which `given` first names them.
+
+    `examples` has a few rows of c, at which a model can be tried.
+    """
 
     columns: tuple[Covariate, ...] = ()
     arguments: tuple[Argument, ...] = ()
+    examples: np.ndarray = field(
+        default_factory=lambda: np.zeros((0, 0)), compare=False, repr=False
+    )
 
     @classmethod
     def parse(cls, given: Any, header: Sequence[Hashable], labelled: bool) -> "Covariates":
@@ -140,6 +147,15 @@ class Covariates:
     def with_integers(self, flags: Sequence[bool]) -> "Covariates":
         pairs = zip(self.arguments, flags, strict=True)
         return replace(self, arguments=tuple(replace(one, integer=flag) for one, flag in pairs))
+
+    def with_examples(self, c: np.ndarray) -> "Covariates":
+        """With rows that run through each column's range, from all its least to its greatest."""
+        quantiles = np.linspace(0, 1, _EXAMPLES)
+        return (
+            replace(self, examples=np.quantile(c, quantiles, axis=0, method="nearest"))
+            if self
+            else self
+        )
 
     def encode(self, frame: pd.DataFrame) -> np.ndarray:
         values = np.empty((len(frame), len(self)))

@@ -40,7 +40,7 @@ class Model:
         With `plate`, it is a function of the whole data set, whose rows lie in the plate of that
         name. The support is read from the observed sites unless it is given.
         """
-        return Model(lambda _, layout: describe_numpyro(fn, plate, support, layout))
+        return Model(partial(describe_numpyro, fn, plate, support))
 
     @staticmethod
     def from_statistics(

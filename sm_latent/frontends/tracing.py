@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from sm_latent._analysis import dependence
@@ -11,9 +12,8 @@ from sm_latent._numbers import as_float
 from sm_latent.data import Layout, Table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model
+from sm_latent.frontends.numpyro_model.whole_table import TRACING_ERRORS
 from sm_latent.model.latents import Flattened, is_half_line
-
-_TRACING_ERRORS = TypeError, ValueError, IndexError, KeyError, AssertionError
 
 
 def flatten_model(model: Model, rows: np.ndarray, sample: Table) -> Flattened:
@@ -22,7 +22,7 @@ def flatten_model(model: Model, rows: np.ndarray, sample: Table) -> Flattened:
     A covariate of whole numbers reaches it as an integer only if it must, as an index must. The
     powers of an integer would overflow unseen.
     """
-    layout, given = sample.layout, sample.layout.given
+    layout, given = sample.layout, sample.layout.given.with_examples(sample.covariates())
     shapes = [layout.shape]
     if layout.width == 1:
         shapes.append((1,) if layout.shape == () else ())
@@ -35,7 +35,7 @@ def flatten_model(model: Model, rows: np.ndarray, sample: Table) -> Flattened:
             return _trace(
                 model, rows, replace(layout, shape=shape, given=given.with_integers(integers))
             )
-        except _TRACING_ERRORS as error:
+        except TRACING_ERRORS as error:
             errors.append(error)
             return None
 
@@ -90,6 +90,17 @@ def _explain(error: Exception, layout: Layout) -> Exception:
             "The model indexes with a float. A vector of covariates is of floats unless all its "
             'entries are whole: pass the index by itself, as in given={"group": "Group", ...}, or '
             f"use `.astype(int)`. {said}"
+        )
+    if isinstance(error, jax.errors.UnexpectedTracerError):
+        return ModelError(
+            "A value escaped from a JAX loop or transformation in the model. A loop with sites in "
+            "it needs `numpyro.contrib.control_flow.scan`, and `vmap` must give way to a plate. "
+            + said
+        )
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return ModelError(
+            "The model cannot be traced by JAX, as it passes a row or a parameter to NumPy. Use "
+            f"`jax.numpy`, and wrap an array in `jnp.asarray` before indexing it. {said}"
         )
     if any(word in said for word in ("shapes", "reshape", "dimension", "to unpack")):
         beside = f", beside {len(layout.given)} covariates" if layout.given else ""

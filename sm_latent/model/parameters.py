@@ -22,7 +22,8 @@ def in_double(params: Any) -> Any:
     """Parameters as NumPy arrays of doubles. A list of numbers is one array, not a container."""
 
     def is_numbers(node: Any) -> bool:
-        return isinstance(node, list | tuple) and all(np.isscalar(n) or is_numbers(n) for n in node)
+        filled = isinstance(node, list | tuple) and len(node) > 0  # A layer may have no weights.
+        return filled and all(np.isscalar(n) or is_numbers(n) for n in node)
 
     return jax.tree.map(lambda leaf: np.array(leaf, np.float64), params, is_leaf=is_numbers)
 

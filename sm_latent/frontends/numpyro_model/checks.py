@@ -1,0 +1,89 @@
+"""Refusals of models in which a row's log joint is not a function of that row alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._analysis import dependence
+from sm_latent._jax import evaluate
+from sm_latent._numbers import as_float
+from sm_latent.errors import ModelError
+from sm_latent.frontends.numpyro_model.survey import Survey
+
+# Away from the start, where a coefficient of zero would hide whatever it multiplies.
+_MOVE, _LEVEL = 0.2, 0.3
+_INDICES = 10_000  # The least number of a plate's indices that are tried.
+
+
+def check_not_random(survey: Survey) -> None:
+    """Refuse a model that uses `prng_key` for more than its parameters' starting values."""
+
+    def terms(key: Array) -> dict[str, Array]:
+        run = survey.run(
+            jnp.asarray(survey.probe[None]), jnp.asarray(survey.c[None]), [_LEVEL], _MOVE, key=key
+        )
+        return run.terms() if run.drew_key else {}
+
+    for name, level in dependence(terms, np.zeros(2, np.uint32), on=(0,)).items():
+        if level:
+            raise ModelError(
+                f"Site {name!r} depends on a random draw, from `numpyro.prng_key()` or from a site "
+                "that `block` hides, which would be frozen at one value. Make the draw a latent "
+                "with `numpyro.sample`, or turn it off, as with dropout."
+            )
+
+
+def check_index_is_unused(survey: Survey) -> None:
+    """Refuse a model that looks something up by a row's place in the plate."""
+    sizes = [_INDICES]
+
+    def terms(index: Array) -> dict[str, Array]:
+        x, c = jnp.asarray(survey.probe[None]), jnp.asarray(survey.c[None])
+        run = survey.run(x, c, [_LEVEL], _MOVE, first=index)
+        sizes.append(run.plate_size or 0)
+        return run.terms()
+
+    if not any(dependence(terms, 0, on=(0,)).values()):
+        return
+    # The index may pick the row itself, as in x[i]. That is the same for every i.
+    indices = np.linspace(0, max(sizes) - 1, _INDICES).astype(np.int32)
+    for name, values in evaluate(lambda indices: jax.lax.map(terms, indices), indices).items():
+        if len(np.unique(values[np.isfinite(values)])) != 1:
+            raise ModelError(
+                f"Site {name!r} depends on the index of plate {survey.model.plate!r}, but rows are "
+                "fitted in any order. Put what the index looks up in the table, and name those "
+                "columns in `given=`."
+            )
+
+
+def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
+    """Refuse a model in which a row's terms change when other rows stand before and after it."""
+    x, c = survey.probe, survey.c
+    others = covariates[[0, -1]] if len(covariates) else np.stack([c, c])
+    table = np.stack([x / 3, x, (x + 1) / 2]), np.stack([others[0], c, others[1]])
+
+    def gradients(x: Array, c: Array, levels: Array) -> dict[str, Any]:
+        middle = len(x) // 2
+
+        def terms(row: Array, level: Array) -> dict[str, Array]:
+            return survey.run(x.at[middle].set(row), c, levels.at[middle].set(level), _MOVE).terms()
+
+        def along(direction: tuple[Array, Array]) -> dict[str, Array]:
+            return jax.jvp(terms, (x[middle], levels[middle]), direction)[1]
+
+        return along((1 + x[middle], jnp.ones_like(levels[middle])))
+
+    def both(*table: Array) -> tuple[Any, Any]:
+        return gradients(*(part[1:2] for part in table)), gradients(*table)
+
+    alone, among = evaluate(both, *as_float((*table, np.array([-0.4, _LEVEL, 0.8]))))
+    for name, gradient in alone.items():
+        if not np.allclose(gradient, among[name], rtol=1e-4, atol=1e-7, equal_nan=True):
+            raise ModelError(
+                f"Site {name!r} links the rows of plate {survey.model.plate!r}, perhaps through a "
+                "mean over rows, a row's position, or a summed factor inside the plate. Each row's "
+                "terms must be its own: compute such columns first, and name them in `given=`."
+            )

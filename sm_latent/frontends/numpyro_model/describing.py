@@ -1,0 +1,62 @@
+"""From a NumPyro function to a description."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from sm_latent.data import Layout
+from sm_latent.errors import ModelError
+from sm_latent.frontends.numpyro_model import checks, supports
+from sm_latent.frontends.numpyro_model.arguments import with_covariates
+from sm_latent.frontends.numpyro_model.run import Function, Run
+from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
+from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
+from sm_latent.geometry.support import bounds
+from sm_latent.model import Description, Latent, Params
+from sm_latent.model.description import LatentValue
+
+_ROWS_TRIED = 8
+
+
+def describe_numpyro(
+    fn: Callable[..., Any], plate: str | None, support: Any, rows: np.ndarray, layout: Layout
+) -> Description:
+    """The description of a NumPyro model, found by tracing it at some of the `rows`."""
+    model = Function(with_covariates(fn, layout.given), layout.shape, plate)
+    if plate or not (found := find_row_plate(model, _typical(layout), len(rows))):
+        return _describe(model, support, rows, layout)
+    try:
+        return _describe(replace(model, plate=found), support, rows, layout)
+    except ModelError as error:
+        raise ModelError(
+            f"{error} (The model was read as one of the whole table, with plate={found!r}.)"
+        ) from error
+
+
+def _typical(layout: Layout) -> np.ndarray:
+    examples = layout.given.examples
+    return examples[len(examples) // 2] if layout.given else np.zeros(0)
+
+
+def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -> Description:
+    survey, covariates = Survey.of(model, _typical(layout)), layout.given.examples
+    checks.check_not_random(survey)
+    some = rows[:: max(len(rows) // _ROWS_TRIED, 1)]
+    latents, read = read_sites(survey, some, covariates, needs_support=support is None)
+    if model.plate:
+        checks.check_index_is_unused(survey)
+        checks.check_rows_are_independent(survey, covariates)
+
+    def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
+        def value(name: str, found: Latent, row: int) -> Array:
+            lower, upper = bounds(latents[name].support) or (None, None)
+            sides = lower is not None, upper is not None
+            return latent(name, supports.with_sides(found.support, sides))
+
+        return Run(model, params, value, x[None], c[None]).terms()
+
+    support = read if support is None else support
+    return Description(terms, survey.params, latents, survey.constraints, support, layout.given)

@@ -1,0 +1,233 @@
+"""One run of a NumPyro model, at given rows, parameters and latents."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import Unit, constraints
+from numpyro.distributions.transforms import biject_to
+from numpyro.primitives import Messenger
+
+from sm_latent.errors import ModelError
+from sm_latent.frontends.numpyro_model import supports
+from sm_latent.frontends.numpyro_model.control_flow import Site, run_control_flow
+from sm_latent.model import Latent, Params
+
+# Gives a latent's value, from its name, its shape and support, and the row that it belongs to.
+RowLatent = Callable[[str, Latent, int], Array]
+
+
+@dataclass(frozen=True)
+class Function:
+    """`call(x, c)` runs the model on one row of `shape` or, with a `plate`, on a table of them."""
+
+    call: Callable[[Array, Array], Any]
+    shape: tuple[int, ...]
+    plate: str | None = None
+
+
+class Run(Messenger):
+    """The outermost handler, which fills in whatever the model's own handlers leave open.
+
+    Without `params`, parameters take their starting values. The first row has the index `first`
+    in its plate, and `key` is what `numpyro.prng_key` draws from.
+    """
+
+    def __init__(
+        self,
+        model: Function,
+        params: Params | None,
+        latent: RowLatent,
+        x: Array,
+        c: Array,
+        first: Any = 0,
+        key: Any = (0, 0),
+    ) -> None:
+        super().__init__()
+        self.plate, self._latent, self._first, self.row_count = model.plate, latent, first, len(x)
+        self.key = jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32), impl="threefry2x32")
+        self.params: Params = dict(params or {})
+        self.constraints: dict[str, list[Any]] = {}  # All that each parameter was declared with.
+        self.latents: dict[str, Latent] = {}
+        self.supports: dict[str, Any] = {}  # Of every sample site.
+        self.assumed: dict[str, Any] = {}  # Those that were read before their loop had its latents.
+        self.plate_size: int | None = None
+        self.drew_key = False
+        self._unset: set[str] = set()
+
+        rows = x.reshape(-1, *model.shape)
+        seed = handlers.seed(rng_seed=self.key, hide_types=["control_flow"])
+        # Validation's masks would look like kinks.
+        with numpyro.validation_enabled(False), handlers.trace() as trace, seed, self:
+            try:
+                model.call(*((rows, c) if self.plate else (rows[0], c[0])))
+            except (TypeError, ValueError, AttributeError):
+                self._require_starts()
+                raise
+        self._require_starts()
+        self.sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
+        if self.plate and self.plate_size is None:
+            plates = [name for name, site in trace.items() if site["type"] == "plate"]
+            raise ModelError(f"The model has no plate {self.plate!r}. Its plates are {plates}.")
+
+    def process_message(self, site: Site) -> None:
+        match site["type"]:
+            case "param" if site["value"] is None:  # Otherwise a handler has pinned it.
+                site["value"] = self._param(site)
+            case "plate":
+                self.resize(site, site["name"])
+            case "subsample":
+                site["kwargs"]["event_dim"] = None  # The rows are already the batch.
+            case "sample" if not site.get("_control_flow_done"):
+                self._sample(site)
+            case "control_flow":
+                site["value"] = run_control_flow(self, site)
+            case "prng_key":
+                self.drew_key = True
+            case "mutable" if site["value"] is None:
+                raise ModelError(
+                    f"Site {site['name']!r} keeps a state between calls, as batch normalisation "
+                    "does. A row's log joint may depend on that row only: leave such layers out."
+                )
+
+    def _param(self, site: Site) -> Any:
+        """The first declaration gives the start. One without a value only asks for it."""
+        name, known = site["name"], site["name"] in self.params
+        start = None if known and not site["args"] else site["fn"](*site["args"], **site["kwargs"])
+        if start is None and not known:
+            self._unset.add(name)
+            return None
+        if not known:
+            self.params[name] = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), start)
+        elif start is not None and _shapes(start) != _shapes(self.params[name]):
+            raise ModelError(
+                f"Parameter {name!r} is declared with the shapes {_shapes(self.params[name])} and "
+                f"{_shapes(start)}. Give it one shape, which does not depend on the number of rows. "
+                "A quantity that each row has for itself is a latent."
+            )
+        if "constraint" in site["kwargs"] and not site.get("_in_loop"):
+            self.constraints.setdefault(name, []).append(site["kwargs"]["constraint"])
+        return jax.tree.map(lambda leaf: leaf, self.params[name])  # Flax edits its containers.
+
+    def _require_starts(self) -> None:
+        for name in sorted(self._unset - set(self.params)):
+            if not name.endswith("$params"):  # A module that failed to start has its own error.
+                raise ModelError(f"Parameter {name!r} needs a starting value.")
+
+    def resize(self, site: Site, name: str) -> None:
+        """Fit the plate of the rows to the rows of this run."""
+        size, subsample = site["args"]
+        if subsample not in (None, size):
+            raise ModelError(
+                f"Plate {name!r} is subsampled, which makes the log joint random. Remove "
+                "`subsample_size`: `fit` makes its own batches."
+            )
+        if name == self.plate:
+            self.plate_size, site["args"] = size, (size, None)
+            site["value"] = self._first + jnp.arange(self.row_count)
+
+    def _sample(self, site: Site) -> None:
+        name, fn = site["name"], supports.without_infinite_cuts(site["fn"])
+        site["fn"], self.supports[name] = fn, supports.exact_support(fn)
+        if site["value"] is not None:
+            return
+        shape = fn.shape(site["kwargs"].get("sample_shape", ()))
+        if self._stands_in(name) and _is_never(supports.mask_of(fn)):
+            site["value"] = supports.feasible(self.supports[name], shape, 0.0)
+        else:
+            frames = [(frame.name, frame.dim - fn.event_dim) for frame in site["cond_indep_stack"]]
+            site["value"] = self.latent(name, shape, self.supports[name], frames)
+
+    def latent(
+        self, name: str, shape: tuple[int, ...], support: Any, plates: Iterable[tuple[str, int]]
+    ) -> Array:
+        """The value of a whole site. `plates` has the name and the axis of each that it is in."""
+        if support is constraints.dependent:
+            raise ModelError(
+                f"The support of latent {name!r} cannot be told from its transforms. Sample from "
+                "the base distribution, and transform the value in the model."
+            )
+        if not self.plate:
+            self.latents[name] = Latent(shape, support)
+            return jnp.broadcast_to(self._latent(name, self.latents[name], 0), shape)
+        if (axis := dict(plates).get(self.plate)) is None:
+            raise ModelError(
+                f"Latent {name!r} lies outside the plate {self.plate!r}, so all rows share it. "
+                "Make it a `numpyro.param`, or move it into the plate."
+            )
+        self.require_one_for_each_row(name, shape[axis])
+        own, rows = tuple(np.delete(shape, axis).tolist()), []
+        for row in range(self.row_count):
+            part = jax.tree.map(
+                lambda end, row=row: end.take(row, axis), supports.spread(support, shape)
+            )
+            self.latents[name] = Latent(own, part)
+            rows.append(jnp.broadcast_to(self._latent(name, self.latents[name], row), own))
+        return jnp.stack(rows, axis)
+
+    def require_one_for_each_row(self, name: str, length: int) -> None:
+        if length != self.row_count:
+            raise ModelError(
+                f"Site {name!r} has {length} entries along the plate {self.plate!r} whatever the "
+                "number of rows, so it uses an array from outside with an entry for each row. Put "
+                "that array in the table, and name its columns in `given=`."
+            )
+
+    @property
+    def observed(self) -> dict[str, Site]:
+        """The sites that were given a value, except factors."""
+        return {
+            name: site
+            for name, site in self.sites.items()
+            if name not in self.latents and not self._stands_in(name)
+            if np.size(site["value"]) and not isinstance(site["fn"], Unit)
+        }
+
+    def terms(self) -> dict[str, Array]:
+        """Each site's log density."""
+        terms = {}
+        for name, site in self.sites.items():
+            with numpyro.validation_enabled(False):
+                log_prob = site["fn"].log_prob(site["value"])
+            scale = site["scale"]
+            for frame in site["cond_indep_stack"]:
+                if frame.name == self.plate and self.plate_size:
+                    self.require_one_for_each_row(name, site["fn"].batch_shape[frame.dim])
+                    if self.plate_size != self.row_count:  # Undo NumPyro's correction.
+                        scale = scale * self.row_count / self.plate_size
+            terms[name] = jnp.sum(log_prob if scale is None else scale * log_prob)
+            if name in self.latents and self._stands_in(name):
+                terms[name] += _idle_density(site, self.supports[name])
+        return terms
+
+    def _stands_in(self, name: str) -> bool:
+        """Whether `obs_mask` made this site, to stand in for the entries that are not observed."""
+        stem = name.removesuffix("_unobserved")
+        return stem != name and f"{stem}_observed" in self.supports
+
+
+def _idle_density(site: Site, support: Any) -> Array | float:
+    """A normalised density for the masked entries of a latent, which would otherwise be flat."""
+    if support.is_discrete:
+        return 0.0
+    value, batch = site["value"], site["fn"].batch_shape
+    transform = biject_to(support)
+    free = transform.inv(value)
+    log_normal = jax.scipy.stats.norm.logpdf(free).reshape(*batch, -1).sum(-1)
+    log_jacobian = transform.log_abs_det_jacobian(free, value).reshape(*batch, -1).sum(-1)
+    return jnp.where(supports.mask_of(site["fn"]), 0.0, log_normal - log_jacobian).sum()
+
+
+def _is_never(mask: Any) -> bool:
+    return not isinstance(mask, jax.core.Tracer) and not np.any(mask)
+
+
+def _shapes(tree: Any) -> Any:
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+    return shapes[0] if len(shapes) == 1 else shapes

@@ -1,0 +1,139 @@
+"""The true support of a distribution, where NumPyro reports a wider or a misshapen one."""
+
+from copy import copy
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints, transforms
+
+from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real
+
+_WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
+
+
+def exact_support(fn: Any) -> Any:
+    """Where `fn` has density, or `constraints.dependent` if that cannot be told.
+
+    It may be an interval with infinite ends, as the side on which it is open may not yet be known.
+    """
+    if isinstance(fn, _WRAPPERS):
+        return exact_support(fn.base_dist)
+    if isinstance(fn, dist.MixtureSameFamily) and not fn.event_shape:
+        parts = exact_support(fn.component_distribution)
+        if bounds(parts) and jax.tree.leaves(parts):
+            lower, upper = (jnp.atleast_1d(end) for end in ends(parts))
+            return constraints.interval(lower.min(-1), upper.max(-1))
+    if type(fn).support is not dist.TransformedDistribution.support:
+        return fn.support
+    support = exact_support(fn.base_dist)
+    for transform in fn.transforms:
+        support = _image(support, transform)
+    return support
+
+
+def _image(support: Any, transform: Any) -> Any:
+    if isinstance(transform, transforms.ComposeTransform):
+        for part in transform.parts:
+            support = _image(support, part)
+        return support
+    if isinstance(transform, transforms.IndependentTransform):
+        return _image(support, transform.base_transform)
+    if is_real(support):
+        return transform.codomain
+    domain = elementwise(transform.domain)
+    is_affine = isinstance(transform, transforms.AffineTransform)
+    if not is_affine and type(elementwise(support)) is type(domain) and not jax.tree.leaves(domain):
+        return transform.codomain
+    if bounds(support) and transform.domain.event_dim == transform.codomain.event_dim == 0:
+        first, second = (_mapped(transform, end) for end in ends(support))
+        return constraints.interval(jnp.minimum(first, second), jnp.maximum(first, second))
+    if isinstance(transform, transforms.PermuteTransform | transforms.ReshapeTransform):
+        return constraints.dependent if jax.tree.leaves(support) else elementwise(support)
+    return constraints.dependent if is_real(domain) else transform.codomain
+
+
+def _mapped(transform: Any, end: Any) -> Array:
+    """An end's image, with no derivative where either is infinite."""
+    end = jnp.asarray(end, float)
+    image = jax.lax.stop_gradient(transform(end))
+    finite = jnp.isfinite(end) & jnp.isfinite(image)
+    return jnp.where(finite, transform(jnp.where(finite, end, 0.5)), image)
+
+
+def ends(support: Any) -> tuple[Any, Any]:
+    """The ends of an elementwise support, infinite where it has none."""
+    lower, upper = bounds(support) or (None, None)
+    return -np.inf if lower is None else lower, np.inf if upper is None else upper
+
+
+def finite_sides(support: Any) -> tuple[bool, bool] | None:
+    """Whether a concrete support is bounded below and above. None if its entries differ."""
+    lower, upper = (np.isfinite(end) for end in ends(support))
+    if lower.any() != lower.all() or upper.any() != upper.all():
+        return None
+    return bool(lower.all()), bool(upper.all())
+
+
+def with_sides(support: Any, sides: tuple[bool, bool]) -> Any:
+    """`support` with only the ends that `sides` marks."""
+    found = bounds(support)
+    if found is None or is_circular(support) or tuple(end is not None for end in found) == sides:
+        return support
+    if not any(sides):
+        return constraints.real
+    return constraints.greater_than(found[0]) if sides[0] else constraints.less_than(found[1])
+
+
+def spread(support: Any, shape: tuple[int, ...]) -> Any:
+    """An elementwise support with a bound for each entry, so that it can be stacked or sliced."""
+    if not hasattr(base := elementwise(support), "lower_bound") and not bounds(base):
+        return support
+    return jax.tree.map(lambda end: jnp.broadcast_to(end, shape), base)
+
+
+def feasible(support: Any, shape: tuple[int, ...], level: Array | float) -> Array:
+    """Some value in a support, which moves with `level`."""
+    free = jnp.full(shape, level, float)
+    if support is constraints.dependent or is_real(support):
+        return free
+    if support.is_discrete:
+        lowest = getattr(elementwise(support), "lower_bound", 0)
+        return ((free > 0) + lowest).astype(int)
+    if bounds(support):
+        lower, upper = ends(support)
+        lower = jnp.where(jnp.isfinite(lower), lower, jnp.minimum(upper, 1) - 2)
+        upper = jnp.where(jnp.isfinite(upper), upper, lower + 2)
+        return lower + (upper - lower) * jax.nn.sigmoid(free)
+    try:
+        transform = transforms.biject_to(support)
+    except NotImplementedError:
+        return free
+    return transform(jnp.full(transform.inverse_shape(shape), level, float))
+
+
+def without_infinite_cuts(fn: Any) -> Any:
+    """`fn` without a truncation at infinity, which would make its gradient NaN."""
+    if isinstance(fn, dist.TwoSidedTruncatedDistribution):
+        low, high = (None if _is_infinite(end) else end for end in ends(fn.support))
+        if low is None or high is None:
+            return dist.TruncatedDistribution(fn.base_dist, low, high).expand(fn.batch_shape)
+    elif isinstance(fn, (*_WRAPPERS, dist.TransformedDistribution)):
+        if (base := without_infinite_cuts(fn.base_dist)) is not fn.base_dist:
+            fn = copy(fn)
+            fn.base_dist = base
+    return fn
+
+
+def _is_infinite(end: Any) -> bool:
+    return not isinstance(end, jax.core.Tracer) and bool(np.isinf(end).all())
+
+
+def mask_of(fn: Any) -> Any:
+    """Which of the batch of `fn` counts, under the masks that handlers have put on it."""
+    if isinstance(fn, dist.MaskedDistribution):
+        return fn._mask & mask_of(fn.base_dist)
+    return mask_of(fn.base_dist) if isinstance(fn, dist.ExpandedDistribution) else True

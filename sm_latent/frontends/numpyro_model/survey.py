@@ -1,0 +1,217 @@
+"""What a model declares, found by running it at its start and at a few other points."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from sm_latent._jax import evaluate, stage
+from sm_latent._numbers import as_float
+from sm_latent.errors import ModelError
+from sm_latent.frontends.numpyro_model import supports
+from sm_latent.frontends.numpyro_model.run import Function, Run
+from sm_latent.geometry.support import Support, bounds, is_real
+from sm_latent.model import Latent, Params
+from sm_latent.model.parameters import in_double
+
+# How far the free parameters and latents are moved, to see what moves with them.
+_MOVES = 0.4, -0.7, 1.5, -3.0, 6.0
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A model's starting parameters, and a `probe` row whose entries all differ, with its `c`."""
+
+    model: Function
+    params: Params
+    constraints: dict[str, Any]
+    probe: np.ndarray
+    c: np.ndarray
+
+    @classmethod
+    def of(cls, model: Function, c: np.ndarray) -> "Survey":
+        probe, names = as_float(np.linspace(0.1, 0.9, np.prod(model.shape, dtype=int))), []
+
+        def start(x: Array, c: Array) -> tuple[Params, dict[str, list[Any]]]:
+            run = Run(model, None, _at_levels([0.0]), x[None], c[None])
+            names.extend(run.params)
+            return run.params, run.constraints
+
+        params, declared = evaluate(start, probe, as_float(c))
+        for name, (first, *others) in declared.items():
+            if not all(_same(first, other) for other in others):
+                raise ModelError(
+                    f"Parameter {name!r} is declared with the constraints {[first, *others]}. "
+                    "Declare it once, and use that value in both places."
+                )
+        own = {name: declared.get(name, [constraints.real])[0] for name in names}
+        return cls(
+            model, in_double({name: params[name] for name in names}), own, probe, as_float(c)
+        )
+
+    def run(self, x: Array, c: Array, levels: Any, move: Any, **options: Any) -> Run:
+        """A run on some rows, each with a level for its latents, at parameters moved by `move`."""
+        params = {
+            name: jax.tree.map(
+                lambda leaf, i=i, name=name: _moved(leaf, self.constraints[name], move, i), value
+            )
+            for i, (name, value) in enumerate(as_float(self.params).items())
+        }
+        return Run(self.model, params, _at_levels(levels), x, c, **options)
+
+
+def read_sites(
+    survey: Survey, rows: np.ndarray, covariates: np.ndarray, needs_support: bool
+) -> tuple[dict[str, Latent], Support | None]:
+    """The latents, and the columns' support, once no bound is seen to move that must be fixed."""
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def inspect(x: Array, c: Array, move: Array) -> dict[str, dict[str, Any]]:
+        run = survey.run(x[None], c[None], [move], move)
+        shapes.update({name: latent.shape for name, latent in run.latents.items()})
+        return {
+            "value": {name: jnp.asarray(site["value"]) for name, site in run.observed.items()},
+            "support": {name: run.supports[name] for name in run.observed},
+            "latent": {name: latent.support for name, latent in run.latents.items()},
+            "constraint": run.constraints,
+            "loop": {name: (one, run.supports[name]) for name, one in run.assumed.items()},
+        }
+
+    probe, c = survey.probe, survey.c
+    program = stage(inspect, probe, c, as_float(0.0))
+
+    def at(x: Any = probe, c: Any = c, move: float = 0.0) -> dict[str, dict[str, Any]]:
+        return program.run_small(*as_float((x, c, move))) | {"x": {"row": as_float(x)}}
+
+    start, mirrored = at(), at(-probe)
+    trials = {
+        "a latent or a parameter": [at(move=move) for move in _MOVES],
+        "another column": [at(x) for x in (probe / 3, *np.where(np.isnan(rows), probe, rows))],
+        "a covariate": [at(c=c) for c in covariates],
+    }
+    everywhere = [trial for group in trials.values() for trial in group]
+    observing = [
+        name
+        for name, value in start["value"].items()
+        if not all(
+            _same(value, trial["value"][name]) for trial in (mirrored, *trials["another column"])
+        )
+    ]
+    for cause, group in trials.items():
+        for trial in group:
+            _check_fixed(start, trial, observing, cause)
+    latents = {name: _latent(name, shape, start, everywhere) for name, shape in shapes.items()}
+    if not needs_support:
+        return latents, None
+    return latents, _column_support(observing, start, [mirrored, *everywhere])
+
+
+def _check_fixed(start: Any, trial: Any, observing: list[str], cause: str) -> None:
+    for name in observing:
+        support = start["support"][name]
+        if support is not constraints.dependent and support.is_discrete:
+            raise ModelError(
+                f"Observed site {name!r} is discrete. Score matching differentiates in x, so it "
+                "needs a continuous distribution."
+            )
+        if not _same(support, trial["support"][name]):
+            raise ModelError(
+                f"The support of the observed site {name!r} depends on {cause}. Score matching "
+                "needs fixed bounds: use a distribution that has them, or put the distance to the "
+                "bound in the table in place of the column."
+            )
+    for name, declared in start["constraint"].items():
+        if not _same(declared, trial["constraint"][name]):
+            raise ModelError(
+                f"The constraint of parameter {name!r} depends on {cause}. Give it a fixed one, "
+                "for instance by making the difference a positive parameter."
+            )
+    for name, support in start["latent"].items():
+        if support.is_discrete and not _same(support, trial["latent"][name]):
+            raise ModelError(
+                f"The values that the discrete latent {name!r} may take depend on {cause}. Use a "
+                "`Categorical` over all of them, with no weight on those that are ruled out."
+            )
+    for name, pair in trial["loop"].items():
+        if not _same(*pair):
+            raise ModelError(
+                f"The support of latent {name!r} depends on a latent of the same `scan` or `cond`. "
+                "Sample a step with fixed bounds, and compute the state from it."
+            )
+
+
+def _latent(name: str, shape: tuple[int, ...], start: Any, trials: list[Any]) -> Latent:
+    support = start["latent"][name]
+    sides = supports.finite_sides(support)
+    others = [trial["latent"][name] for trial in trials]
+    if sides is None or any(_is_open_elsewhere(support, other) for other in others):
+        raise ModelError(
+            f"Latent {name!r} is not always bounded on the same sides. Give each kind of entry a "
+            "site of its own, and constrain any factor that scales it to be positive."
+        )
+    return Latent(shape, supports.with_sides(support, sides))
+
+
+def _is_open_elsewhere(support: Any, other: Any) -> bool:
+    """Whether a half-line has turned round. An end that only overflows does not count."""
+    (low, high), (new_low, new_high) = supports.ends(support), supports.ends(other)
+    flipped = np.isinf(low) & np.isfinite(new_low) | np.isinf(high) & np.isfinite(new_high)
+    return bool(np.any(flipped & (new_low != new_high)))
+
+
+def _column_support(observing: list[str], start: Any, trials: list[Any]) -> Support:
+    """Each column's support, from the sites that observe it."""
+    probe = start["x"]["row"]
+    whole = Support.of(constraints.real, probe.shape, "")
+    for name in observing:
+        value, constraint = start["value"][name], start["support"][name]
+        if is_real(constraint):
+            continue
+        if constraint is constraints.dependent:
+            raise ModelError(
+                f"The support of site {name!r} cannot be told from its transforms. Use "
+                "Model.from_numpyro(model, support=...)."
+            )
+        shape = np.broadcast_shapes(value.shape, *map(np.shape, supports.ends(constraint)))
+        part = Support.of(constraint, shape, f"The support of site {name!r}")
+        if not (part.bounded | part.circular).any():
+            continue
+        columns = np.searchsorted(probe, value).clip(max=len(probe) - 1)
+        if any((one["x"]["row"][columns] != one["value"][name]).any() for one in (start, *trials)):
+            raise ModelError(
+                f"Site {name!r} observes a function of x with the support {bounds(constraint)}, so "
+                "the support of x itself is unknown. Use Model.from_numpyro(model, support=...)."
+            )
+        columns = np.broadcast_to(columns, shape).ravel()
+        np.maximum.at(whole.lower, columns, part.lower)
+        np.minimum.at(whole.upper, columns, part.upper)
+        np.logical_or.at(whole.circular, columns, part.circular)
+    return whole
+
+
+def _at_levels(levels: Any) -> Any:
+    return lambda _, latent, row: supports.feasible(latent.support, latent.shape, levels[row])
+
+
+def _moved(value: Any, constraint: Any, move: Any, phase: int) -> Array:
+    """A parameter whose free entries have each moved by another fraction of `move`."""
+    try:
+        transform = biject_to(constraint)
+    except NotImplementedError:
+        return jnp.asarray(value)
+    free = transform.inv(jnp.asarray(value))
+    fractions = np.random.default_rng(phase).uniform(0.3, 1, free.shape)
+    return jnp.where(move == 0, value, transform(free + move * as_float(fractions)))
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether two trees are equal wherever neither is NaN."""
+    (ours, structure), (theirs, other) = map(jax.tree.flatten, (first, second))
+    return structure == other and all(
+        np.all((a == b) | np.isnan(a) | np.isnan(b)) for a, b in zip(ours, theirs, strict=True)
+    )

@@ -1,0 +1,111 @@
+"""Recognising a model of the whole table that was passed as if it were of one row."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro import handlers
+
+from sm_latent._numbers import as_float
+from sm_latent.errors import ModelError
+from sm_latent.frontends.numpyro_model import supports
+from sm_latent.frontends.numpyro_model.run import Function, Run
+
+TRACING_ERRORS = TypeError, ValueError, IndexError, KeyError, AssertionError, AttributeError
+_SUBSET = 1000  # A sample of this many rows or more may be only a part of its table.
+
+
+def find_row_plate(model: Function, c: np.ndarray, count: int) -> str | None:
+    """The plate of the rows, if the model cannot be meant for one of a table's `count` rows.
+
+    That is so if it fails on one row, or if a plate that is as long as the table repeats the row.
+    """
+    try:
+        run = _sketch(model, c)
+    except ModelError:
+        raise
+    except TRACING_ERRORS:
+        return next((name for name, _ in _table_plates(model, c, count)), None)
+
+    suspects, lone = set(), np.prod(model.shape) == 1
+    for name, site in run.observed.items():
+        repeats = _repeats(site)
+        for frame in site["cond_indep_stack"]:
+            if frame.dim - site["fn"].event_dim in repeats or (lone and frame.size == 1):
+                suspects.add(frame.name)
+        if not site["cond_indep_stack"] and any(_is_table(n, count) for n in repeats.values()):
+            raise ModelError(
+                f"Site {name!r} has an entry for each row of the table, and the model is given one "
+                "row at a time, so it uses an array from outside. Put that array in the table, and "
+                "name its columns in `given=`."
+            )
+    for name, size in _table_plates(model, c, count) if suspects else ():
+        if name in suspects and (size is None or size == count or _is_table(size, count)):
+            return name
+        if name in suspects and not _has_own_entries(model, c, name):
+            raise ModelError(
+                f"Plate {name!r} counts one row {size} times. If it is the plate of the rows, use "
+                f"Model.from_numpyro(model, plate={name!r}). Otherwise write it with `.expand`."
+            )
+    return None
+
+
+def _is_table(length: int, count: int) -> bool:
+    """Whether an axis is as long as the table, which a few rows could be by chance."""
+    return length == count > 10 or length > count >= _SUBSET
+
+
+def _repeats(site: dict[str, Any]) -> dict[int, int]:
+    """The length of each axis, counted from the end, along which an observed value is repeated."""
+    whole, own = site["fn"].shape()[::-1], jnp.shape(site["value"])[::-1]
+    return {-1 - i: n for i, n in enumerate(whole) if n > 1 and own[i : i + 1] in ((), (1,))}
+
+
+def _table_plates(model: Function, c: np.ndarray, count: int) -> Iterator[tuple[str, int | None]]:
+    """The plates that could hold the table. The size is None if it follows the rows."""
+    few, more = (_plate_sizes(model, c, rows) for rows in (1, 3))
+    for name, size in few.items():
+        if size == 1 and more.get(name) == 3:
+            yield name, None
+        elif size >= max(count, 2) and size not in model.shape:
+            yield name, size
+
+
+def _plate_sizes(model: Function, c: np.ndarray, rows: int) -> dict[str, int]:
+    table = replace(
+        model,
+        call=lambda x, c: model.call(jnp.stack([x] * rows), jnp.stack([c] * rows)),
+    )
+    try:
+        run = _sketch(table, c)
+    except TRACING_ERRORS:
+        return {}
+    frames = (frame for site in run.sites.values() for frame in site["cond_indep_stack"])
+    return {frame.name: frame.size for frame in frames}
+
+
+def _has_own_entries(model: Function, c: np.ndarray, plate: str) -> bool:
+    """Whether the plate's entries are other things than rows, such as a product's experts."""
+    try:
+        _sketch(replace(model, plate=plate), c, with_terms=True)
+    except TRACING_ERRORS:
+        return True
+    return False
+
+
+def _sketch(model: Function, c: np.ndarray, with_terms: bool = False) -> Run:
+    """A run of which only the names and shapes may be used."""
+    runs = []
+
+    def trace(x: Array, c: Array) -> Any:
+        runs.append(
+            Run(model, None, lambda _, z, row: supports.feasible(z.support, z.shape, 0.0), x, c)
+        )
+        return with_terms and runs[0].terms()
+
+    jax.eval_shape(trace, *as_float((np.zeros((1, *model.shape)), c[None])))
+    return runs[0]
