@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from sm_latent._numbers import random_key
-from sm_latent.data import Columns, Support, Table, read_table
+from sm_latent.data import Table, read_table
 from sm_latent.errors import DataError, ModelError, warn
+from sm_latent.geometry import Columns, Support
 from sm_latent.inference.findings import kinks
 from sm_latent.inference.histograms import distances
 from sm_latent.inference.stein import boundary_weights
@@ -35,6 +36,11 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
     variance, and `total_variation` is of the kind `"l1"`. For both, lower is better. Beside each
     figure, `_diff` is its difference from the first row, and `_diff_se` is the standard error of
     that paired difference, with Monte Carlo error included.
+
+    Args:
+        fits: A dict from names to fits or densities of the same columns.
+        held_out: Rows that none of them was fitted to.
+        seed: Fixes the random draws.
     """
     if not (
         isinstance(fits, Mapping)
