@@ -51,7 +51,7 @@ def block(rng, name):
         return numpyro.deterministic(f"{name}d", z.mean())
 
     def factor(state, x, c, hoist):
-        numpyro.factor(f"{name}f", -scale() * (x - state * c) ** 2 - numpyro.param(f"{name}s"))
+        numpyro.factor(f"{name}f", -scale() * (x - state * c) ** 2 - numpyro.param(f"{name}s", 1.3))
         return state
 
     def binary(state, x, c, hoist):
@@ -75,7 +75,7 @@ def block(rng, name):
 
         def step(h, _):
             with numpyro.plate(f"{name}p", 2):
-                z = numpyro.sample(f"{name}z", prior(h, s))
+                z = numpyro.sample(f"{name}z", dist.Gamma(1 + s, jnp.exp(h / 4)))
             return numpyro.sample(f"{name}x", dist.Normal(z.sum(), s)), None
 
         with handlers.condition(data={f"{name}x": x}):
@@ -173,8 +173,8 @@ def test_the_log_joint_and_its_gradients_are_numpyros(seed):
         return sum(description.terms(params, x, lambda name, _: z[name], c).values())
 
     def theirs(params, x, z):
-        pinned = handlers.trace(handlers.seed(model, 0)).get_trace(x, c[0], hoist=True)
-        free = {n for n, s in pinned.items() if s["type"] == "sample" and not s["is_observed"]}
+        sites = handlers.trace(handlers.seed(model, 0)).get_trace(x, c[0], hoist=True)
+        free = {n for n, s in sites.items() if s["type"] == "sample" and not s["is_observed"]}
         assert free == set(z)
         values = params | z
         # In a scope, NumPyro looks up the sites of a loop or a branch by their inner names.

@@ -12,6 +12,7 @@ from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model.survey import Survey
+from sm_latent.model.parameters import flatten
 
 # Away from the start, where a coefficient of zero would hide whatever it multiplies.
 _MOVE, _LEVEL = 0.2, 0.3
@@ -71,17 +72,16 @@ def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
         def terms(row: Array, level: Array) -> dict[str, Array]:
             return survey.run(x.at[middle].set(row), c, levels.at[middle].set(level), _MOVE).terms()
 
-        def along(direction: tuple[Array, Array]) -> dict[str, Array]:
-            return jax.jvp(terms, (x[middle], levels[middle]), direction)[1]
-
-        return along((1 + x[middle], jnp.ones_like(levels[middle])))
+        return jax.jacrev(terms, (0, 1))(x[middle], levels[middle])
 
     def both(*table: Array) -> tuple[Any, Any]:
         return gradients(*(part[1:2] for part in table)), gradients(*table)
 
     alone, among = evaluate(both, *as_float((*table, np.array([-0.4, _LEVEL, 0.8]))))
-    for name, gradient in alone.items():
-        if not np.allclose(gradient, among[name], rtol=1e-4, atol=1e-7, equal_nan=True):
+    for name in alone:
+        gradient, other = flatten(alone[name]), flatten(among[name])
+        size = np.abs(np.nan_to_num(gradient)).max()
+        if not np.allclose(gradient, other, rtol=1e-3, atol=1e-4 * size, equal_nan=True):
             raise ModelError(
                 f"Site {name!r} links the rows of plate {survey.model.plate!r}, perhaps through a "
                 "mean over rows, a row's position, or a summed factor inside the plate. Each row's "

@@ -52,7 +52,10 @@ class _Body(Messenger):
         kind = site["type"]
         if site.get("_control_flow_done"):
             if kind == "param" or (kind == "sample" and not site["is_observed"]):
-                raise _nested(f"site {site['name']!r}")
+                raise ModelError(
+                    f"Site {site['name']!r} lies in a `scan` or `cond` inside another. Declare it "
+                    "in the outer one, or write the inner one with a Python loop or `jnp.where`."
+                )
         elif kind == "param":
             self._ask_outside(site)
         elif kind == "plate":
@@ -164,10 +167,3 @@ def _cond(site: Site, declare: Callable[..., None], traced: Callable[..., Any]) 
         return (value, trace), seen
 
     return execute
-
-
-def _nested(what: str) -> ModelError:
-    return ModelError(
-        f"The {what} lies in a `scan` or `cond` inside another. Declare it in the outer one, or "
-        "write the inner one as a Python loop or with `jnp.where`."
-    )

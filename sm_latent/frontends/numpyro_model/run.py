@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import Unit, constraints
+from numpyro.distributions import Unit
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
@@ -108,8 +108,8 @@ class Run(Messenger):
         elif start is not None and _shapes(start) != _shapes(self.params[name]):
             raise ModelError(
                 f"Parameter {name!r} is declared with the shapes {_shapes(self.params[name])} and "
-                f"{_shapes(start)}. Give it one shape, which does not depend on the number of rows. "
-                "A quantity that each row has for itself is a latent."
+                f"{_shapes(start)}. Give it one shape, which does not depend on the number of "
+                "rows. A quantity that each row has for itself is a latent."
             )
         if "constraint" in site["kwargs"] and not site.get("_in_loop"):
             self.constraints.setdefault(name, []).append(site["kwargs"]["constraint"])
@@ -148,7 +148,7 @@ class Run(Messenger):
         self, name: str, shape: tuple[int, ...], support: Any, plates: Iterable[tuple[str, int]]
     ) -> Array:
         """The value of a whole site. `plates` has the name and the axis of each that it is in."""
-        if support is constraints.dependent:
+        if isinstance(support, supports.Unknown):
             raise ModelError(
                 f"The support of latent {name!r} cannot be told from its transforms. Sample from "
                 "the base distribution, and transform the value in the model."

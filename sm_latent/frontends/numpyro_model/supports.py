@@ -15,8 +15,12 @@ from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real
 _WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
 
 
+class Unknown(constraints.ParameterFreeConstraint):
+    """A support that cannot be told."""
+
+
 def exact_support(fn: Any) -> Any:
-    """Where `fn` has density, or `constraints.dependent` if that cannot be told.
+    """Where `fn` has density, or `Unknown` if that cannot be told.
 
     It may be an interval with infinite ends, as the side on which it is open may not yet be known.
     """
@@ -28,7 +32,7 @@ def exact_support(fn: Any) -> Any:
             lower, upper = (jnp.atleast_1d(end) for end in ends(parts))
             return constraints.interval(lower.min(-1), upper.max(-1))
     if type(fn).support is not dist.TransformedDistribution.support:
-        return fn.support
+        return Unknown() if constraints.is_dependent(fn.support) else fn.support
     support = exact_support(fn.base_dist)
     for transform in fn.transforms:
         support = _image(support, transform)
@@ -52,8 +56,8 @@ def _image(support: Any, transform: Any) -> Any:
         first, second = (_mapped(transform, end) for end in ends(support))
         return constraints.interval(jnp.minimum(first, second), jnp.maximum(first, second))
     if isinstance(transform, transforms.PermuteTransform | transforms.ReshapeTransform):
-        return constraints.dependent if jax.tree.leaves(support) else elementwise(support)
-    return constraints.dependent if is_real(domain) else transform.codomain
+        return Unknown() if jax.tree.leaves(support) else elementwise(support)
+    return Unknown() if is_real(domain) else transform.codomain
 
 
 def _mapped(transform: Any, end: Any) -> Array:
@@ -98,7 +102,7 @@ def spread(support: Any, shape: tuple[int, ...]) -> Any:
 def feasible(support: Any, shape: tuple[int, ...], level: Array | float) -> Array:
     """Some value in a support, which moves with `level`."""
     free = jnp.full(shape, level, float)
-    if support is constraints.dependent or is_real(support):
+    if isinstance(support, Unknown) or is_real(support):
         return free
     if support.is_discrete:
         lowest = getattr(elementwise(support), "lower_bound", 0)
@@ -122,7 +126,8 @@ def without_infinite_cuts(fn: Any) -> Any:
         if low is None or high is None:
             return dist.TruncatedDistribution(fn.base_dist, low, high).expand(fn.batch_shape)
     elif isinstance(fn, (*_WRAPPERS, dist.TransformedDistribution)):
-        if (base := without_infinite_cuts(fn.base_dist)) is not fn.base_dist:
+        base = without_infinite_cuts(fn.base_dist)
+        if base is not fn.base_dist:
             fn = copy(fn)
             fn.base_dist = base
     return fn

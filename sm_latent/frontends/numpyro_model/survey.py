@@ -1,5 +1,6 @@
 """What a model declares, found by running it at its start and at a few other points."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,8 @@ class Survey:
 
     @classmethod
     def of(cls, model: Function, c: np.ndarray) -> "Survey":
-        probe, names = as_float(np.linspace(0.1, 0.9, np.prod(model.shape, dtype=int))), []
+        probe = as_float(np.linspace(0.1, 0.9, math.prod(model.shape)))
+        names: list[str] = []
 
         def start(x: Array, c: Array) -> tuple[Params, dict[str, list[Any]]]:
             run = Run(model, None, _at_levels([0.0]), x[None], c[None])
@@ -114,7 +116,7 @@ def read_sites(
 def _check_fixed(start: Any, trial: Any, observing: list[str], cause: str) -> None:
     for name in observing:
         support = start["support"][name]
-        if support is not constraints.dependent and support.is_discrete:
+        if support.is_discrete:
             raise ModelError(
                 f"Observed site {name!r} is discrete. Score matching differentiates in x, so it "
                 "needs a continuous distribution."
@@ -172,7 +174,7 @@ def _column_support(observing: list[str], start: Any, trials: list[Any]) -> Supp
         value, constraint = start["value"][name], start["support"][name]
         if is_real(constraint):
             continue
-        if constraint is constraints.dependent:
+        if isinstance(constraint, supports.Unknown):
             raise ModelError(
                 f"The support of site {name!r} cannot be told from its transforms. Use "
                 "Model.from_numpyro(model, support=...)."
@@ -211,7 +213,8 @@ def _moved(value: Any, constraint: Any, move: Any, phase: int) -> Array:
 
 def _same(first: Any, second: Any) -> bool:
     """Whether two trees are equal wherever neither is NaN."""
-    (ours, structure), (theirs, other) = map(jax.tree.flatten, (first, second))
+    flat: list[Any] = [jax.tree.flatten(tree) for tree in (first, second)]
+    (ours, structure), (theirs, other) = flat
     return structure == other and all(
         np.all((a == b) | np.isnan(a) | np.isnan(b)) for a, b in zip(ours, theirs, strict=True)
     )

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro import handlers
 
 from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
