@@ -22,7 +22,7 @@ from jax._src import dtypes
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from sm_latent._numbers import static
+from sm_latent._numbers import float_type, static
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -65,7 +65,7 @@ def _arrays_read_afresh() -> Iterator[None]:
 
     def convert(value: Any) -> Any:
         if type(value) is np.ndarray and threading.get_ident() == thread:
-            key = id(value), jax.config.jax_enable_x64
+            key = id(value), float_type()
             if key not in copies:
                 copies[key] = value, value.copy()  # The original is held, so its id is not reused.
             value = copies[key][1]
@@ -371,7 +371,7 @@ def _trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     try:
         return trace(*args)
     except TypeError as error:
-        if not jax.config.jax_enable_x64:
+        if float_type() != np.float64:
             raise
         # A loop may start from an array of float32, which JAX will not let become a float64.
         try:
