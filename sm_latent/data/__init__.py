@@ -1,7 +1,18 @@
 """Checked input: tables, and the units in which a model sees them."""
 
+from sm_latent.data.covariates import Covariates
+from sm_latent.data.reading import parse_table, read_covariates, read_table
 from sm_latent.data.row import Row
-from sm_latent.data.table import Layout, Table, read_table
+from sm_latent.data.table import Layout, Table
 from sm_latent.data.units import Units
 
-__all__ = ["Layout", "Row", "Table", "Units", "read_table"]
+__all__ = [
+    "Covariates",
+    "Layout",
+    "Row",
+    "Table",
+    "Units",
+    "parse_table",
+    "read_covariates",
+    "read_table",
+]

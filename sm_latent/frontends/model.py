@@ -40,11 +40,11 @@ class Model:
         With `plate`, it is a function of the whole data set, whose rows lie in the plate of that
         name. The support is read from the observed sites unless it is given.
         """
-        return Model(lambda _, layout: describe_numpyro(fn, plate, support, layout))
+        return Model(partial(describe_numpyro, fn, plate, support))
 
     @staticmethod
     def from_statistics(
-        statistics: Callable[[Array, dict[str, Array]], Array],
+        statistics: Callable[..., Array],
         theta: Any,
         *,
         latents: Mapping[str, Latent] | None = None,
@@ -67,7 +67,7 @@ class Model:
 
     @staticmethod
     def from_log_joint(
-        fn: Callable[[Params, Array, dict[str, Array]], Array],
+        fn: Callable[..., Array],
         params: Params,
         *,
         latents: Mapping[str, Latent] | None = None,
@@ -85,7 +85,11 @@ class Model:
             "constraints": constraints,
             "support": support,
         }
-        return Model(lambda _, layout: describe_log_joint(fn, params, layout.shape, **options))
+        return Model(
+            lambda _, layout: describe_log_joint(
+                fn, params, layout.shape, given=layout.given, **options
+            )
+        )
 
 
 def as_model(model: Any) -> Model:

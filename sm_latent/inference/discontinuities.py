@@ -35,6 +35,7 @@ class _Lines(NamedTuple):
     """Stacked points of the model, and steps in x and u that lead to the lines' other ends."""
 
     params: Params
+    c: np.ndarray
     h: np.ndarray
     x: np.ndarray
     u: np.ndarray
@@ -88,19 +89,22 @@ def discontinuities(bound: BoundModel, objective: Objective) -> Iterator[Finding
 def _find(bound: BoundModel) -> _Breaks:
     model = bound.flattened
 
-    def terms(params: Params, h: Array, x: Array, u: Array) -> dict[str, Array]:
-        return model.trace(params, x, u, jnp.ones_like(u), h)[0]
+    def terms(params: Params, c: Array, h: Array, x: Array, u: Array) -> dict[str, Array]:
+        return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[0]
 
     u = np.zeros(len(model.where(is_half_line)))
-    start = as_float((bound.description.params, bound.discrete.states[0], bound.columns.centre, u))
-    levels = dependence(terms, *start, on=(2, 3))
+    c, h = bound.sample.covariates(slice(1))[0], bound.discrete.states[0]
+    start = as_float((bound.description.params, c, h, bound.columns.centre, u))
+    levels = dependence(terms, *start, on=(3, 4))
     names = [name for name, level in levels.items() if level >= Dependence.KINKED]
     if not names:
         return _Breaks([], [], [], [])
+    bound.joint()  # It refuses a model that has no forward derivatives.
 
     def probe(line: Any, t: Array) -> tuple[Array, Array, Array]:
         def suspects(t: Array) -> Array:
-            found = terms(line.params, line.h, line.x + t * line.dx, line.u + t * line.du)
+            x, u = line.x + t * line.dx, line.u + t * line.du
+            found = terms(line.params, line.c, line.h, x, u)
             return jnp.stack([found[name] for name in names]).astype(t.dtype)
 
         return along_line(suspects, t)
@@ -116,9 +120,14 @@ def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
     """Random lines, and the same lines with other values of all that is fixed along them."""
     rng, count = np.random.default_rng(0), 3 * _LINES
     kind = np.arange(count)[:, None] // _LINES
-    few, _, normal = bound.trials()
+    few, _, _, normal = bound.trials()
     chosen = np.arange(count) % len(normal)
-    x, end = (bound.typical_rows(rng.integers(len(bound.sample), size=count)) for _ in range(2))
+    first, second = rng.integers(len(bound.sample), size=(2, count))
+    x, end, c = (
+        bound.typical_rows(first),
+        bound.typical_rows(second),
+        bound.sample.covariates(first),
+    )
 
     # The starting values may know nothing of the data, and then their kinks lie far from the rows.
     columns, support = bound.columns, bound.columns.support
@@ -132,7 +141,7 @@ def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
 
     plan = bound.discrete
     h = rng.choice(plan.states, count) + plan.units * rng.integers(2, size=(count, len(plan.units)))
-    lines = _Lines(jax.tree.map(lambda leaf: leaf[chosen], few), h, x, u, dx, du)
+    lines = _Lines(jax.tree.map(lambda leaf: leaf[chosen], few), c, h, x, u, dx, du)
     return lines, lines._replace(
         params=jax.tree.map(lambda leaf: leaf[chosen - 1], few),
         h=np.where(kind == 2, h, np.roll(h, 1, axis=0)),
