@@ -85,9 +85,10 @@ def draw(
 
 def differentiate(problem: Problem, theta: Any, drawn: Drawn, signs: Any) -> Terms:
     if signs is None:
-        return Terms(*_by_group(_for_any_engine(problem), theta, drawn), None, None, drawn)
-    losses, scores, *gradients = _by_row(_for_any_engine(problem), theta, drawn, signs)
-    return Terms(losses, *gradients, scores, drawn)
+        losses, sums = _by_group(_for_any_engine(problem), theta, drawn)
+        return Terms(losses, sums, np.zeros(0), np.zeros(0), drawn)
+    losses, scores, gradients, responses = _by_row(_for_any_engine(problem), theta, drawn, signs)
+    return Terms(losses, gradients, responses, scores, drawn)
 
 
 def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> Array:

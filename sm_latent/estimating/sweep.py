@@ -125,12 +125,13 @@ class Sweep:
     ) -> tuple[Stats, Update, Info]:
         """The requested means. `chains` is left as it is: `commit` applies the update."""
         sums: Any = None
-        paired, update, health = [], [], []
+        paired: list[tuple[np.ndarray, np.ndarray]] = []
+        update, health = [], []
         with np.errstate(all="ignore"):
             for found in self.halves(request, chains, key, warm_up):
                 own = _sums(found, dense=request.curvature == Curvature.GAUSS_NEWTON)
                 sums = own if sums is None else jax.tree.map(np.add, sums, own)
-                if sum(len(losses) for losses, _ in paired) < _PAIRED_ROWS:
+                if len(paired) * self.size < _PAIRED_ROWS:
                     paired.append((found.losses.mean(0), found.gradients.mean(0)))
                 update += found.update
                 health.append(found.health)
@@ -217,30 +218,31 @@ class Sweep:
         rows, points = len(places), len(places) * problem.probes_per_row
         thetas = as_float([request.theta, nudged(request.theta)])
         halves = np.arange(request.visits) * 2 // request.visits
-        sums, agreement, health = [0.0, 0.0], Agreement(), np.zeros(2)
+        sums: list[list[Any]] = [[0.0] * 4] * (halves[-1] + 1)
+        agreement, health = Agreement(), np.zeros(2)
         with ThreadPoolExecutor(1) as thread:
             if own is not None and own.tuning.untried and not number:
                 self.devices.submit(thread, partial(self._compile, thetas[0], batch, own))
             for index, half in enumerate(halves):
                 settings = self._key(key, number, index), index == 0, (index == 0) * warm_up
                 terms, own, report = evaluate(problem, thetas[half], batch, own, *settings)
-                found = np.empty(4, object)
-                found[:] = [np.asarray(() if one is None else one, float) for one in terms[:4]]
-                sums[half] = sums[half] + found / (halves == half).sum()
+                share = 1 / (halves == half).sum()
+                sums[half] = [
+                    a + share * np.asarray(b, float)
+                    for a, b in zip(sums[half], terms, strict=False)
+                ]
                 if report is not None and terms.drawn.draws is not None:
                     health += [np.asarray(one)[:points].mean() / request.visits for one in report]
                     agreement = agreement.add(np.asarray(terms.drawn.draws.epsilon)[:points])
 
-        means = [np.stack(part) for part in zip(*sums[: halves[-1] + 1], strict=True)]
-        means = [
-            part[:, :rows] if part.shape[1] == self.size and (by_row or part.ndim == 2) else part
-            for part in means
-        ]
+        losses, gradients, responses, scores = (np.stack(one) for one in zip(*sums, strict=True))
+        gradients = gradients[:, :rows] if by_row else gradients
+        means = losses[:, :rows], gradients, responses[:, :rows], scores[:, :rows], terms.drawn
         if own is None or chains is None:
-            return Halves(*means, terms.drawn, np.full(3, np.nan), [])
+            return Halves(*means, np.full(3, np.nan), [])
         slots = store.slots(problem, places)
         update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []
-        return Halves(*means, terms.drawn, np.append(health, agreement.pooled_r_hat), update)
+        return Halves(*means, np.append(health, agreement.pooled_r_hat), update)
 
     def _compile(self, theta: np.ndarray, batch: Batch, chains: Chains) -> None:
         """Compile the gradient on blank draws, while the chains' own code compiles."""

@@ -27,6 +27,7 @@ def value_and_grad(
     params: Mapping[str, Any],
     data: Any,
     *,
+    given: Any = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
     seed: int = 0,
@@ -38,14 +39,14 @@ def value_and_grad(
 
     Args:
         params: Values for some or all parameters. The others keep their starting values.
-        model, data, objective, posterior, seed, missing: As in `fit`.
+        model, data, given, objective, posterior, seed, missing: As in `fit`.
 
     >>> from sm_latent import Model
     >>> gaussian = Model.from_statistics(lambda x, z: -(x**2) / 2, [1.0])
     >>> value_and_grad(gaussian, {"theta": [2.0]}, [1.0, -1.0])
     (0.0, {'theta': array([1.])})
     """
-    table = read_table(data, missing=missing == "marginalize")
+    table = read_table(data, missing=missing == "marginalize", given=given)
     bound = bind(model, table.sample())
     bound.check(table)
     own = bound.restore(params)

@@ -63,7 +63,7 @@ class Run:
         verdict = Verdict(Outcome.UNCHECKED, np.nan, *np.zeros((2, len(theta)), bool))
         history = np.zeros((0, len(HISTORY_COLUMNS)))
         return Progress(
-            state, verdict, history, self.held_out and self.held_out.new_chains(), theta
+            state, verdict, history, self.held_out.new_chains() if self.held_out else None, theta
         )
 
     def ended(self, progress: Progress) -> bool:

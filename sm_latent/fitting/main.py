@@ -31,6 +31,7 @@ def fit(
     model: Any,
     data: Any,
     *,
+    given: Any = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
     optimizer: Any = None,
@@ -52,6 +53,8 @@ def fit(
     Args:
         model: A NumPyro function of one row, or a `Model`.
         data: An array or a DataFrame with one row for each observation. It may be memory-mapped.
+        given: The columns that are covariates, so that the model is p(x, z | c). A list of labels
+            or positions reaches the model as one more vector, and a dict as keyword arguments.
         objective: By default `Implicit()`, or a family's own choice.
         posterior: The engine for z | x. By default `HMC()`, or `Enumerate()` if z is discrete.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
@@ -83,8 +86,8 @@ def fit(
             require_count(name, count)
 
     hardware = Devices(devices)
-    given = own_rows(data, None, missing == "marginalize", hardware)
-    table = given.for_fitting(hardware.gather)
+    whole = own_rows(data, None, missing == "marginalize", hardware, given)
+    table = whole.for_fitting(hardware.gather)
     bound = bind(model, common_sample(table, hardware), transform)
     with together(hardware):
         bound.check(table)
@@ -115,7 +118,7 @@ def fit(
     if isinstance(solver, TrustRegion) and init is None and type(bound.model) is Model:
         start = theta = carry_start(sweep, theta, unit_loss)
     count = restarts or (bound.model._restarts if init is None else 1)
-    empty_rows = int(hardware.total(len(given) - len(table)))
+    empty_rows = int(hardware.total(len(whole) - len(table)))
 
     def judge(now: Progress, interrupted: bool) -> Record:
         now = now.with_search(status=Status.INTERRUPTED) if interrupted else now

@@ -77,7 +77,9 @@ def _log_likelihood(bound: BoundModel, end: Progress, seed: int) -> float:
     if end.status in (Status.NOT_FINITE, Status.COLLAPSED):
         return -np.inf
     density = Density._of(bound, bound.space.params(end.state.theta))
-    rows = bound.sample.rows(slice(None, None, -(-len(bound.sample) // _RANKING_ROWS)))
+    rows = bound.sample.take(
+        np.arange(0, len(bound.sample), -(-len(bound.sample) // _RANKING_ROWS))
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
         try:

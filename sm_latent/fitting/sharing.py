@@ -13,17 +13,22 @@ from sm_latent.errors import DataError
 from sm_latent.estimating.devices import Devices
 
 
-def own_rows(data: Any, like: Layout | None, missing: bool, devices: Devices) -> Table:
+def own_rows(
+    data: Any, like: Layout | None, missing: bool, devices: Devices, given: Any = None
+) -> Table:
     """This process's checked rows: all that it was given, or a block if all were given the same."""
     with together(devices):
-        table = parse_table(data, like)
+        table = parse_table(data, like, given)
     if devices.processes > 1:
         marks = table.rows(np.linspace(0, len(table) - 1, 16).astype(int))
         (length, first, names), *others = devices.gather(
-            (len(table), marks, np.array(table.layout.names))
+            (len(table), marks, np.array([*table.layout.names, repr(table.layout.given)]))
         )
         if any(not np.array_equal(names, other[2]) for other in others):
-            raise DataError("The processes' tables must have the same columns, in the same order.")
+            raise DataError(
+                "The processes' tables must have the same columns, in the same order, and their "
+                "covariates the same categories."
+            )
         if all(
             length == n and np.array_equal(first, rows, equal_nan=True) for n, rows, _ in others
         ):
@@ -38,8 +43,9 @@ def common_sample(table: Table, devices: Devices) -> Table:
     """`Table.sample` of all the processes' rows, the same in each."""
     if devices.processes == 1:
         return table.sample()
-    rows = devices.join(table.sample(len(table) / devices.total(len(table))).rows())
-    return Table(rows, table.layout, pd.RangeIndex(len(rows)), incomplete=table.incomplete).sample()
+    own = table.sample(len(table) / devices.total(len(table)))
+    x, c = devices.join(own.rows()), devices.join(own.covariates())
+    return replace(own, values=x, given=c, index=pd.RangeIndex(len(x))).sample()
 
 
 @contextmanager

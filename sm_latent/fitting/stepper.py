@@ -35,7 +35,7 @@ class Stepper:
     """One Optax update on a random batch for each `step`. When to stop is up to the caller.
 
     Args:
-        model, data, objective, posterior, missing: As in `fit`.
+        model, data, given, objective, posterior, missing: As in `fit`.
         optimizer: Any Optax transformation. By default, `optax.adam(0.01)`.
         batch_size: The rows in each step. All rows and their chains stay on the device.
 
@@ -53,6 +53,7 @@ class Stepper:
         model: Any,
         data: Any,
         *,
+        given: Any = None,
         objective: Objective | None = None,
         posterior: Engine | None = None,
         optimizer: Any = None,
@@ -60,7 +61,7 @@ class Stepper:
         missing: str = "error",
     ) -> None:
         require_count("batch_size", batch_size)
-        table = read_table(data, missing=missing == "marginalize").for_fitting()
+        table = read_table(data, missing=missing == "marginalize", given=given).for_fitting()
         self._bound = bound = bind(model, table.sample())
         bound.check(table)
         objective = choose_objective(bound, objective)

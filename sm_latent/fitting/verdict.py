@@ -155,7 +155,7 @@ def refuse_non_finite_start(bound: BoundModel, table: Table, theta: np.ndarray) 
 
         def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
             h = jnp.asarray(bound.discrete.states[0])
-            return model.trace(params, x, u, jnp.ones_like(u), h)[0]
+            return model.given(row.c).trace(params, x, u, jnp.ones_like(u), h)[0]
 
         def along_ones(*point: Array) -> tuple[dict[str, Array], dict[str, Array]]:
             return jax.jvp(terms, point, jax.tree.map(jnp.ones_like, point))

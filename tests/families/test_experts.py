@@ -6,7 +6,7 @@ from scipy import stats
 
 import sm_latent as sml
 from sm_latent.data import read_table
-from sm_latent.estimating import Evaluator
+from sm_latent.estimating import Request, Sweep, commit
 from sm_latent.families import ProductOfExperts
 from sm_latent.frontends import bind
 from tests.closed_forms import central_differences
@@ -65,9 +65,12 @@ def test_chains_follow_a_leap_in_the_parameters():
     """In a large table, a row's chains are many steps old when it is next visited."""
     table = read_table(X)
     bound = bind(ProductOfExperts(60), table.sample())
-    evaluator = Evaluator(bound, table, sml.Implicit(), sml.HMC(), seed=0)
-    for sharpness in (1, 1, 1, 1, 30):
+    sweep = Sweep.of(bound, table, sml.Implicit(), sml.HMC(), seed=0)
+    chains = sweep.new_chains()
+    for step, sharpness in enumerate((1, 1, 1, 1, 30)):
         params = overcomplete(sharpness)
-        losses = evaluator.losses(bound.space.free(bound.restore(params)), np.arange(len(X)))
-    expected = integrated_losses(params, X[evaluator.order])
+        request = Request(bound.space.free(bound.restore(params)), len(X))
+        (found,) = sweep.halves(request, chains, np.array([step, 0]))
+        losses, chains = found.losses[0], commit(chains, found.update)
+    expected = integrated_losses(params, X[sweep.order])
     assert np.abs(losses - expected).max() < np.abs(expected).mean()

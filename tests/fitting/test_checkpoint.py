@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import sm_latent as sml
-from sm_latent.estimating import Evaluator
+from sm_latent.estimating import Sweep
 from sm_latent.fitting.storage import checkpoint, container
 from tests import closed_forms as exact
 from tests.example_models import LINEAR, fit, gaussian, linear
@@ -68,20 +68,19 @@ def test_a_killed_process_resumes(tmp_path):
 )
 def test_ctrl_c_in_the_middle_of_a_step(model, options, tmp_path, monkeypatch):
     """It strikes after the chains have moved and the random stream has advanced."""
-    batches, steps = Evaluator.batches, []
+    halves, steps = Sweep.halves, []
 
     def interrupted(self, *args):
-        for batch in batches(self, *args):
+        for batch in halves(self, *args):
             yield batch
-            if len(steps) == 5:
+            if len(steps) == 3:
                 raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.warns(sml.FitWarning, match="interrupted"):
-        patch.setattr(Evaluator, "batches", interrupted)
-        patch.setattr(checkpoint, "_COPY_SHARE", 1e9)
+        patch.setattr(Sweep, "halves", interrupted)
         watch = lambda step, _: steps.append(step)  # noqa: E731
         fit(model, X, checkpoint=tmp_path / "run.nc", callback=watch, **options)
-    assert assert_resumes(model, tmp_path / "run.nc", **options)[0] == 6
+    assert assert_resumes(model, tmp_path / "run.nc", **options)[0] == 4
 
 
 def test_the_outcome_of_the_restarts_is_kept(tmp_path):
@@ -172,7 +171,7 @@ def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkey
 
     def of_two(self, path, run, *args):
         with monkeypatch.context() as patch:
-            patch.setattr(run.search.evaluator.devices, "processes", 2)
+            patch.setattr(run.sweep.devices, "processes", 2)
             create(self, path, run, *args)
         self._devices = OfTwo()
 

@@ -13,7 +13,7 @@ import pytest
 from numpyro.distributions import constraints
 
 import sm_latent as sml
-from sm_latent.estimating import sampler
+from sm_latent.estimating import store
 from tests import closed_forms as exact
 from tests.example_models import (
     LINEAR,
@@ -136,7 +136,7 @@ def test_a_second_fit_compiles_nothing_however_many_steps_it_takes():
 
 
 def test_a_memory_mapped_table_with_chains_past_the_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampler, "STATE_BUDGET", 40_000)
+    monkeypatch.setattr(store, "BUDGET", 40_000)
     np.save(tmp_path / "rows.npy", CASE_A.astype(np.float32))
     result = fit(rectified, np.load(tmp_path / "rows.npy", mmap_mode="r"))
     assert distance_to_minimiser(result.params, CASE_A) < 0.01

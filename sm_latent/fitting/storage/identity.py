@@ -1,6 +1,7 @@
 """What must be the same for a checkpoint to be resumed."""
 
 import hashlib
+from itertools import chain
 from typing import Any
 
 import jax
@@ -74,7 +75,7 @@ def difference(now: Identity, then: Identity) -> str | None:
 
 def _hash_table(table: Table) -> str:
     digest = hashlib.sha256()
-    for _, rows in table.chunks():
+    for _, rows in chain(table.chunks(), table.covariate_chunks()):
         digest.update(np.where(np.isnan(rows), np.nan, rows).tobytes())
     return digest.hexdigest()
 
