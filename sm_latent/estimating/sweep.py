@@ -91,7 +91,8 @@ class Sweep:
             if engine.chains * engine.draws * joint.cost > _ROW_NUMBERS:
                 raise ModelError(
                     f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
-                    "this model. Use fewer `draws` or `chains`: `fit` averages noise away by itself."
+                    "this model. Use fewer `draws` or `chains`: `fit` averages noise away by "
+                    "itself."
                 )
         if objective._needs_curvature and not objective._random:  # A pass for each column.
             numbers += (

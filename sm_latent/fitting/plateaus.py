@@ -36,7 +36,7 @@ def dead_entries(
 
 
 def revive(space: Space, theta: np.ndarray, dead: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """θ with each dead entry put beside the live ones of its parameter, which splits a component."""
+    """θ with each dead entry beside the live ones of its parameter, which splits a component."""
     noise, theta = np.random.default_rng(key).normal(0, 0.02, len(theta)), theta.copy()
     for name in set(space.owners[dead]):
         own = space.owners == name

@@ -49,7 +49,7 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
 def _follow(
     sweep: Sweep, theta: np.ndarray, free: np.ndarray, shift: np.ndarray, log_scale: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What θ gains as a term and in its logarithm from the stretch, and as a term from the shift."""
+    """What the stretch adds to θ or to its logarithm, and what the shift adds to θ."""
     rng, places = np.random.default_rng(0), sweep.places(sweep.count)[: sweep.size]
     batch, chains = sweep.batch(places, sweep.new_chains(), by_row=True)
     signs, x = np.asarray(batch.signs), np.asarray(batch.rows.x)

@@ -60,11 +60,13 @@ def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[F
     rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
     if unfinished and not rounded and run.sharpness(progress) > _COLLAPSING:
         shrunk = space.owners[space.bounded & (np.abs(theta - start) > _SHRUNK)]
+        named = f" ({_list(shrunk)})" if len(shrunk) else ""
         yield Finding(
             "collapsing scale",
-            f"The fit did not converge: a scale is collapsing{f' ({_list(shrunk)})' * bool(len(shrunk))}, and the objective "
+            f"The fit did not converge: a scale is collapsing{named}, and the objective "
             "is running to -∞. Tied or rounded values, or a column that others determine, cause "
-            "this. Use Denoising or Implicit(regularization=...). These are the last good parameters.",
+            "this. Use Denoising or Implicit(regularization=...). These are the last good "
+            "parameters.",
         )
         return
     if status != Status.CONVERGED:
@@ -86,24 +88,25 @@ def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[F
     if status == Status.CONVERGED and verdict.dead.any():
         yield Finding(
             "separated modes",
-            f"The modes lie so far apart that the score says nothing of {_list(names[verdict.dead])}, "
-            "which must not be read as estimates. Use Denoising with several `levels`, the largest "
-            "as wide as the gap.",
+            "The modes lie so far apart that the score says nothing of "
+            f"{_list(names[verdict.dead])}, which must not be read as estimates. Use Denoising "
+            "with several `levels`, the largest as wide as the gap.",
         )
     if status in (Status.CONVERGED, Status.RUNNING, Status.STALLED, Status.NOISY):
         yield from chain_findings(run.sweep, theta, progress.state.key)
     if status == Status.CONVERGED and verdict.at_edge.any():
         yield Finding(
             "edge",
-            f"The optimum is at the edge of the constraint of {_list(space.owners[verdict.at_edge])}: the "
-            "objective flattens on the way there. The density may be sound, but do not interpret "
-            "that estimate. A simpler model may fit as well.",
+            "The optimum is at the edge of the constraint of "
+            f"{_list(space.owners[verdict.at_edge])}: the objective flattens on the way there. "
+            "The density may be sound, but do not interpret that estimate. A simpler model may "
+            "fit as well.",
         )
     if (low := theta <= run.solver.task.floor).any():
         yield Finding(
             "edge",
-            f"The optimum is at the edge: a floor holds up {_list(names[low])}, as the objective keeps "
-            "falling towards zero noise. The density may be sound, but do not interpret that "
+            f"The optimum is at the edge: a floor holds up {_list(names[low])}, as the objective "
+            "keeps falling towards zero noise. The density may be sound, but do not interpret that "
             "estimate. Share the noise between columns, or use Denoising.",
         )
 
@@ -134,15 +137,17 @@ def chain_findings(sweep: Sweep, theta: np.ndarray, key: np.ndarray) -> Iterator
         rows = sweep.table.row_labels[sweep.order[places[stuck][:3]]]
         yield Finding(
             "stuck chains",
-            f"The chains are stuck or disagree (R-hat above {R_HAT}) in {stuck_share:.0%} of rows, such as "
-            f"{list(rows)}, so the gradient is biased. The posterior may have separate modes or be "
-            "improper. Break its symmetries, write modes as a discrete latent, or try NUTS().",
+            f"The chains are stuck or disagree (R-hat above {R_HAT}) in {stuck_share:.0%} of "
+            f"rows, such as {list(rows)}, so the gradient is biased. The posterior may have "
+            "separate modes or be improper. Break its symmetries, write modes as a discrete "
+            "latent, or try NUTS().",
         )
     elif diverging_share > TOLERATED:
         yield Finding(
             "divergences",
-            f"{diverging_share:.0%} of the chains' transitions diverge, so they may miss part of the "
-            "posterior. Give each latent its true support, and write funnels in non-centred form.",
+            f"{diverging_share:.0%} of the chains' transitions diverge, so they may miss part of "
+            "the posterior. Give each latent its true support, and write funnels in non-centred "
+            "form.",
         )
 
 
@@ -166,15 +171,16 @@ def refuse_non_finite_start(bound: BoundModel, table: Table, theta: np.ndarray) 
 
     size, u = min(len(table), 256), as_float(np.full(bound.joint().size, 0.1))
     program = stage(jax.vmap(finite, (None, 0, None)), params, bound.rows(table, slice(size)), u)
-    causes = "Check that the row is in the site's support, and that the start is a valid parameter value."
+    causes = "Check that the row is in the site's support, and that the start is a valid value."
     if len(u):
-        causes += f" The latents {list(model.continuous)} must give a finite value all over their supports."
+        causes += f" It must also be finite all over the supports of {list(model.continuous)}."
     for value in (u, -10 * u, 30 * u, -30 * u)[: 4 if len(u) else 1]:
         for start in range(0, len(table), size):
             rows = bound.rows(table, np.arange(start, start + size) % len(table))
             for site, good in program.run(params, rows, value).items():
                 if not good.all():
                     raise ModelError(
-                        "The log joint or its gradient is not finite at the starting values, in row "
-                        f"{table.row_labels[(start + np.argmin(good)) % len(table)]} at site {site!r}. {causes}"
+                        "The log joint or its gradient is not finite at the starting values, in "
+                        f"row {table.row_labels[(start + np.argmin(good)) % len(table)]} at site "
+                        f"{site!r}. {causes}"
                     )

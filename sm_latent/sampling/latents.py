@@ -10,6 +10,7 @@ from jax import Array
 
 from sm_latent._jax import stage
 from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent.data import Row
 from sm_latent.errors import DataError
 from sm_latent.posterior.agreement import Agreement, disagree
 from sm_latent.sampling.row_chains import BLOCK, Conditioned
@@ -56,12 +57,12 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
     joint, params, program = rows.joint, as_float(rows.params), None
     blocks = max(-(-draws // BLOCK), _LEAST_BLOCKS if joint.size else 1)
 
-    def constrain(key: Array, params: Any, x: Array, u: Array, bend: Array) -> Any:
-        draw = jax.vmap(rows.bound.draw, (0, None, None, 0, None))
-        keys = jax.random.split(key, u.shape[:3])
-        return jax.vmap(jax.vmap(draw, (0, None, None, 0, None)), (0, None, 0, 0, None))(
-            keys, params, x, u, bend
-        )
+    def constrain(key: Array, params: Any, batch: Row, u: Array, bend: Array) -> Any:
+        def one(key: Array, row: Row, u: Array) -> Any:
+            return rows.bound.draw(key, params, row.x, u, bend, row.c)
+
+        of_row = jax.vmap(jax.vmap(one, (0, None, 0)), (0, None, 0))
+        return jax.vmap(of_row)(jax.random.split(key, u.shape[:3]), batch, u)
 
     for places, batch in rows.batches():
         x, chains = batch.x, rows.warm(places, batch) if joint.size else None
@@ -75,7 +76,7 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
                 agreement = agreement.add(u)
                 divergences += diverging.mean((1, 2)) / blocks
                 doubtful = disagree(agreement.r_hat) | (divergences > _DIVERGENCES)
-            arguments = random_key(rows.seed, places.start, index, 1), params, x, u, bend
+            arguments = random_key(rows.seed, places.start, index, 1), params, batch, u, bend
             program = program or stage(constrain, *arguments)
             parts = *program.run(*arguments), acceptance, diverging, doubtful
             own = jax.tree.map(lambda a, places=places: a[: places.stop - places.start], parts)

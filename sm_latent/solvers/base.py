@@ -1,4 +1,4 @@
-"""What the loop needs of a solver. A solver never sees a row: it asks for `Stats`, and gets them."""
+"""What the loop needs of a solver, which never sees a row: it asks for `Stats`, and gets them."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

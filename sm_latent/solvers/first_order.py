@@ -30,7 +30,7 @@ _FAILURES = 5  # Gradients in a row that may be non-finite.
 
 @dataclass(frozen=True)
 class Descent:
-    """An Optax update as a step of a search, which can be traced. `shapes` are those of θ's parts."""
+    """An Optax update as a step that can be traced. `shapes` are those of θ's parts."""
 
     optimizer: Any
     shapes: Params

@@ -158,6 +158,9 @@ class TrustRegion(Solver):
             visits = seen.visits
             if blurred:
                 visits = even(wanted if wanted < 2 * _MORE * visits else _MORE * visits)
+            if distance.excess < 2 * noise and noise > size / 4 and visits > seen.visits:
+                # The step would be mostly noise, and long enough to do harm.
+                return search._replace(request=self._request(memory.anchor, seen.rows, visits))
         if not (may_claim and (arrived or settled)):
             if memory.passes > _MOST_PASSES and not task.exact:
                 return search._replace(status=Status.NOISY)

@@ -97,7 +97,7 @@ class Checkpoint:
             self._next_write = now + max((perf_counter() - now) / _WRITE_SHARE, _LEAST_INTERVAL)
 
     def write(self, progress: Progress | None, record: Record) -> None:
-        """Save `record`, with the `progress` to resume from. A failure costs a warning, not the fit."""
+        """Save `record`, with the `progress` to resume from. A failure only costs a warning."""
         if self._path is None:
             return
         snapshots = []
