@@ -37,6 +37,11 @@ class DenoisingAutoencoder(Model):
     are divided by the mean of sigma². `generalized=False` gives (4.6): alpha is 1, sigma is the
     noise's, and the fit is the classical autoencoder's, which depends on the data's unit.
 
+    Args:
+        hidden: The number of hidden units.
+        sigma: The deviation of the noise, as one number for all columns.
+        generalized: Whether the energy has its own `alpha` and `sigma` to learn.
+
     >>> DenoisingAutoencoder(64, sigma=0.5, generalized=False)
     DenoisingAutoencoder(hidden=64, sigma=0.5, generalized=False)
     """
@@ -57,15 +62,25 @@ class DenoisingAutoencoder(Model):
             )
 
     def encode(self, density: Density, x: Any) -> np.ndarray:
-        """The hidden activations sigmoid(Wx + b), as rows × hidden, under a `Fit` or `Density`."""
+        """The hidden activations sigmoid(Wx + b), as rows × hidden.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+            x: The rows to encode.
+        """
         _, seen, weights = self._read(density, x)
         return expit(seen @ weights.W.T + weights.b)
 
     def reconstruct(self, density: Density, x: Any, *, sigma: Any = None) -> np.ndarray:
         """x + σ² ∇ log p(x): the expected clean row, if x holds noise of deviation σ = `sigma`.
 
-        For (4.6) that is decode(encode(x)). By default σ is that of the fit's `Denoising`
-        objective or, if it has none, that of this model's default objective.
+        For (4.6) of Vincent (2011) that is decode(encode(x)).
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+            x: The noisy rows.
+            sigma: A number, or one for each column. By default, that of the fit's `Denoising`
+                objective or, if it has none, that of this model's default objective.
         """
         _, seen, weights = self._read(density, x)
         bound = density._bound
@@ -79,7 +94,12 @@ class DenoisingAutoencoder(Model):
         return bound.units.decode(clean).reshape(-1, *bound.layout.shape)
 
     def energy(self, density: Density, x: Any) -> np.ndarray:
-        """-log p(x) for each row, up to a constant. The likeliest rows have the least."""
+        """-log p(x) for each row, up to a constant. The likeliest rows have the least.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+            x: The rows to score.
+        """
         rows, seen, weights = self._read(density, x)
         log_volume = np.log(density._bound.units.slope(rows)).sum(axis=1)
         return -weights.log_density(seen, lambda a: np.logaddexp(0, a)) - log_volume

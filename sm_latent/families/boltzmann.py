@@ -28,6 +28,9 @@ class GaussianBernoulliRBM(Model):
     matching barely sees the weights of separated modes, so `fit` tries several starts. With up to
     16 units, `log_prob` is exact.
 
+    Args:
+        hidden: The number of binary units.
+
     >>> GaussianBernoulliRBM(4)
     GaussianBernoulliRBM(hidden=4)
     """

@@ -25,8 +25,11 @@ class ProductOfExperts(Model):
         p̃(x, z) = Πⱼ zⱼ^(alphaⱼ - 1) exp(-zⱼ (1 + ½yⱼ²)),    so p(x) ∝ Πⱼ (1 + ½yⱼ²)^(-alphaⱼ)
 
     Each expert's precision zⱼ is a Gamma latent. Rows may have any shape, and `W` (columns ×
-    experts) and `mean` refer to the flattened row. There must be at least as many experts as
-    columns; with more, the normaliser has no closed form.
+    experts) and `mean` refer to the flattened row.
+
+    Args:
+        experts: The number of filters, at least that of the columns. With more, the normaliser has
+            no closed form.
 
     >>> ProductOfExperts(96)
     ProductOfExperts(experts=96)

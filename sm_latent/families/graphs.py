@@ -28,8 +28,11 @@ class TruncatedGaussianGraph(Model):
         log p̃(x) = linear·x - ½ xᵀKx,    K = diag(diagonal) + edges
 
     `edges` is symmetric with a zero diagonal, and `L1(strength, "edges")` makes it sparse. That
-    penalty is in the columns' units, so divide them by their deviations if those differ. `support`
-    is one constraint, a list with one for each column, or a dict from columns to constraints.
+    penalty is in the columns' units, so divide them by their deviations if those differ.
+
+    Args:
+        support: One constraint, a list with one for each column, or a dict from columns to
+            constraints.
 
     >>> graph = TruncatedGaussianGraph(support=constraints.unit_interval)
     """
@@ -38,7 +41,11 @@ class TruncatedGaussianGraph(Model):
     _objective = Implicit(scale="data")
 
     def adjacency(self, density: Density) -> pd.DataFrame:
-        """-Kᵢⱼ / √(KᵢᵢKⱼⱼ) for each pair of columns: the partial correlation before truncation."""
+        """-Kᵢⱼ / √(KᵢᵢKⱼⱼ) for each pair of columns: the partial correlation before truncation.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+        """
         require_family(self, density)
         roots = np.sqrt(np.abs(density.params["diagonal"]))
         return _labelled(0.0 - density.params["edges"] / np.outer(roots, roots), density)
@@ -101,7 +108,11 @@ class TorusGraph(Model):
     _objective = Implicit(scale="data")
 
     def adjacency(self, density: Density) -> pd.DataFrame:
-        """The length of each pair's four coefficients, which no rotation of a column changes."""
+        """The length of each pair's four coefficients, which no rotation of a column changes.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+        """
         require_family(self, density)
         lengths = np.linalg.norm(density.params["edges"], axis=1)
         upper = _upper_triangle(lengths, len(density.params["nodes"]))

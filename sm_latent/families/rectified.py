@@ -24,9 +24,13 @@ class RectifiedGaussian(Model):
         p̃(z) = exp(-½ zᵀ Sigma⁻¹ z) for z > 0,    x | z ~ N(mean + W z, diag(sigma²))
 
     `W` is columns × latents. The latents' order is arbitrary, and so is their scale, which is
-    fixed by giving `Sigma` a unit diagonal. `mean=False` leaves out the mean, and with it the
-    freedom to shift a column. `noise="shared"` makes `sigma` one number, so all columns must be
-    in the same unit; the default objective then weighs them equally.
+    fixed by giving `Sigma` a unit diagonal.
+
+    Args:
+        latents: The number of factors.
+        mean: Whether to learn a mean. Without one, a shift of a column changes the fit.
+        noise: "column" gives each column its own `sigma`. "shared" makes it one number, so all
+            columns must be in the same unit; the default objective then weighs them equally.
 
     >>> RectifiedGaussian(2, mean=False, noise="shared")
     RectifiedGaussian(latents=2, mean=False, noise='shared')

@@ -21,6 +21,9 @@ class Model:
     Make one with `from_numpyro`, `from_statistics` or `from_log_joint`. In each, `support` says
     where the columns live: one NumPyro constraint, a list with one for each column, or a dict
     from columns to constraints.
+
+    With `fit(..., given=...)` the joint is p̃(x, z | c). A list of covariates reaches the function
+    as one more positional argument, a vector. A dict of them reaches it by keyword.
     """
 
     # What `fit` uses when it is given none. Families override these.
@@ -37,8 +40,13 @@ class Model:
     ) -> "Model":
         """A NumPyro function of one row: `param` sites are θ, unobserved `sample` sites are z.
 
-        With `plate`, it is a function of the whole data set, whose rows lie in the plate of that
-        name. The support is read from the observed sites unless it is given.
+        Args:
+            fn: Takes x and any covariates. If these come by keyword, x goes in its first other
+                argument, so `fn(age, X, y=None)` works as it is.
+            plate: The name of the plate of the rows, if `fn` is a function of the whole table.
+                Each argument then has the rows' axis in front. Without it, such a function is
+                recognised by a plate that is as long as the table.
+            support: Where the columns live. By default it is read from the observed sites.
         """
         return Model(partial(describe_numpyro, fn, plate, support))
 
@@ -53,8 +61,14 @@ class Model:
     ) -> "Model":
         """The exponential family log p̃ = θ · `statistics(x, z)`.
 
-        `theta` is the starting vector, reported as `params["theta"]`. With `natural`, it is a dict
-        of parameters, and `natural(params)` gives θ.
+        Args:
+            statistics: A JAX function of a row x, a dict z of latents and any covariates, which
+                returns a vector.
+            theta: The starting vector, reported as `params["theta"]`. With `natural`, a dict of
+                starting values.
+            latents: A `Latent` for each key of z.
+            natural: Gives θ from the dict of parameters, for a curved family.
+            support: Where the columns live. By default, on all reals.
 
         >>> import jax.numpy as jnp
         >>> gaussian = Model.from_statistics(lambda x, z: jnp.stack([x, x**2]), [0.0, -1.0])
@@ -74,9 +88,14 @@ class Model:
         constraints: Mapping[str, Constraint] | None = None,
         support: Any = None,
     ) -> "Model":
-        """Any JAX function `fn(params, x, z)`, where z is a dict with the keys of `latents`.
+        """Any JAX function that gives log p̃(x, z) for one row.
 
-        `params` holds the starting values, which may be nested, and `constraints` restricts some.
+        Args:
+            fn: Called as `fn(params, x, z)`, with any covariates after z.
+            params: A dict of starting values, which may be nested.
+            latents: A `Latent` for each key of the dict z.
+            constraints: A NumPyro constraint for each parameter that needs one.
+            support: Where the columns live. By default, on all reals.
 
         >>> laplace = Model.from_log_joint(lambda p, x, z: -abs(x - p["m"]).sum(), {"m": 0.0})
         """

@@ -23,11 +23,13 @@ LatentValue = Callable[[str, Constraint], Array]
 class Latent:
     """The shape and the support of one latent variable of one row.
 
+    Args:
+        shape: Its shape for one row. `()` is a scalar.
+        support: A NumPyro constraint. `boolean` and `integer_interval` make it discrete.
+
     >>> from numpyro.distributions import constraints
     >>> Latent((2,), constraints.positive).size
     2
-
-    `constraints.boolean` and `constraints.integer_interval` make it discrete.
     """
 
     shape: tuple[int, ...]
