@@ -26,7 +26,7 @@ def check_not_random(survey: Survey) -> None:
         run = survey.run(
             jnp.asarray(survey.probe[None]), jnp.asarray(survey.c[None]), [_LEVEL], _MOVE, key=key
         )
-        return run.terms() if run.drew_key else {}
+        return run.terms()
 
     for name, level in dependence(terms, np.zeros(2, np.uint32), on=(0,)).items():
         if level:

@@ -43,7 +43,8 @@ def _typical(layout: Layout) -> np.ndarray:
 
 def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -> Description:
     survey, covariates = Survey.of(model, _typical(layout)), layout.given.examples
-    checks.check_not_random(survey)
+    if survey.draws_keys:
+        checks.check_not_random(survey)
     some = rows[:: max(len(rows) // _ROWS_TRIED, 1)]
     latents, read = read_sites(survey, some, covariates, needs_support=support is None)
     if model.plate:

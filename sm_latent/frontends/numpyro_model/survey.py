@@ -33,15 +33,16 @@ class Survey:
     constraints: dict[str, Any]
     probe: np.ndarray
     c: np.ndarray
+    draws_keys: bool
 
     @classmethod
     def of(cls, model: Function, c: np.ndarray) -> "Survey":
         probe = as_float(np.linspace(0.1, 0.9, math.prod(model.shape)))
-        names: list[str] = []
+        runs: list[Run] = []
 
         def start(x: Array, c: Array) -> tuple[Params, dict[str, list[Any]]]:
             run = Run(model, None, _at_levels([0.0]), x[None], c[None])
-            names.extend(run.params)
+            runs.append(run)
             return run.params, run.constraints
 
         params, declared = evaluate(start, probe, as_float(c))
@@ -51,9 +52,15 @@ class Survey:
                     f"Parameter {name!r} is declared with the constraints {[first, *others]}. "
                     "Declare it once, and use that value in both places."
                 )
+        names, draws_keys = list(runs[0].params), runs[0].drew_key
         own = {name: declared.get(name, [constraints.real])[0] for name in names}
         return cls(
-            model, in_double({name: params[name] for name in names}), own, probe, as_float(c)
+            model,
+            in_double({name: params[name] for name in names}),
+            own,
+            probe,
+            as_float(c),
+            draws_keys,
         )
 
     def run(self, x: Array, c: Array, levels: Any, move: Any, **options: Any) -> Run:
