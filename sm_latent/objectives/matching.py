@@ -23,6 +23,8 @@ from sm_latent.objectives.base import (
     implicit_loss,
 )
 
+_MOST_PROJECTIONS = 10_000  # Each costs memory for every row, and `Implicit` is then cheaper.
+
 
 @dataclass(frozen=True)
 class Implicit(Objective):
@@ -82,6 +84,11 @@ class Sliced(Objective):
 
     def __post_init__(self) -> None:
         require_count("projections", self.projections)
+        if self.projections > _MOST_PROJECTIONS:
+            raise ModelError(
+                f"`projections` must be at most {_MOST_PROJECTIONS:,}, not {self.projections:,}. "
+                "`Implicit` gives their limit exactly."
+            )
         check_scale(self.scale)
 
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
