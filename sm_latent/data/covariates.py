@@ -34,6 +34,11 @@ class Covariate:
         kind = pd.api.types.infer_dtype(column)
         if kind == "boolean":
             return cls(key, (False, True))
+        if kind.startswith(("date", "time", "period")) or kind in ("mixed", "mixed-integer"):
+            raise DataError(
+                f"Covariate {key!r} holds {kind} values, such as {column.dropna().iloc[0]!r}. "
+                'Convert it to numbers, or to levels with `.astype("category")`.'
+            )
         if kind not in ("string", "bytes"):
             return cls(key)
         levels = pd.Series(sorted(column.dropna().unique()), dtype=object)
@@ -108,6 +113,11 @@ class Covariates:
         def places(chosen: Any) -> int | tuple[int, ...]:
             if isinstance(chosen, set | frozenset | Mapping):
                 raise ModelError(f"`given` needs a list, whose order is fixed, not {chosen!r}.")
+            if getattr(chosen, "ndim", 1) > 1 or isinstance(chosen, pd.Series):
+                raise ModelError(
+                    "`given` takes the labels of columns, not their values. Put the covariates "
+                    "in the same table as x."
+                )
             is_label = isinstance(chosen, tuple) and chosen in header
             if is_label or not pd.api.types.is_list_like(chosen):
                 return place(chosen)

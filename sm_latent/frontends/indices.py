@@ -46,7 +46,7 @@ class IndexCheck:
         mended = ~self._faults(c * (1 - np.eye(len(c))))  # By setting one covariate to zero.
         written = given.decode(c[None])
         blamed = ", ".join(
-            f"{key!r} = {written[key].tolist()[0]!r}"
+            f"{key!r} = {written[key].tolist()[0]!r}".removesuffix(".0")
             for key, guilty in zip(given.keys, mended, strict=False)
             if guilty or not mended.any()
         )

@@ -108,4 +108,7 @@ def _explain(error: Exception, layout: Layout) -> Exception:
             f"The model does not fit rows of shape {layout.shape}. Check that the data have the "
             f"width that it expects ({layout.width} columns were given{beside}). JAX said: {error}"
         )
-    return ModelError(f"The model cannot be traced by JAX on one row. {said}")
+    return ModelError(
+        f"The model cannot be traced by JAX on one row. {said}\nIf it is written for the whole "
+        "table, put its rows in a `numpyro.plate`. No shape in it may depend on the data's values."
+    )

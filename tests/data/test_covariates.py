@@ -84,6 +84,7 @@ def test_bad_covariates_are_named(later, message):
     ("data", "given", "message"),
     [
         (FRAME, ["incom"], "'incom', which is not a column"),
+        (FRAME.assign(day=pd.Timestamp("2020")), ["day"], "'day' holds datetime.*Convert"),
         (FRAME, [0], "0, which is not a column"),
         (CODES, ["income"], "go by their positions, here 0 to 4"),
         (FRAME, list(FRAME), "No column is left"),
@@ -178,6 +179,14 @@ def test_each_front_end_gets_the_covariates(model, given):
         bound.read(FRAME.assign(ward=range(4)))
 
 
+def test_a_column_left_in_the_table_is_not_modelled_by_accident():
+    def model(ill, y=None):
+        numpyro.sample("obs", dist.Normal(numpyro.param("b", 0.0) * ill), obs=y)
+
+    with pytest.raises(sml.DataError, match=r"meant for column 'y'.*'ward'"):
+        bind(model, read_table(FRAME[["ill", "y", "ward"]], given={"ill": "ill"}).sample())
+
+
 def test_an_index_must_be_whole():
     with pytest.raises(sml.DataError, match=r"'ward' holds 0\.5.*whole number"):
         bound_to(by_keyword, KEYWORDS).read(FRAME.assign(ward=0.5))
@@ -190,6 +199,7 @@ def test_an_index_must_be_whole():
         (by_keyword, NAMES, "make `given` a dict"),
         (by_position, KEYWORDS, "by keyword"),
         (lambda y, c: by_keyword(c[0] / 2, c[1] / 2, 0, y), NAMES, r"astype\(int\)"),
+        (by_position, FRAME[NAMES], "not their values"),
         (by_position, set(NAMES), "order is fixed"),
     ],
 )

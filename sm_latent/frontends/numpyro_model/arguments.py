@@ -12,19 +12,12 @@ from sm_latent.errors import ModelError
 
 def with_covariates(model: Callable[..., Any], given: Covariates) -> Callable[[Array, Array], Any]:
     """`model` as a function of x and a flat c. x goes in the first argument that c leaves free."""
-    names = [one.name for one in given.arguments if one.name is not None]
-    try:
-        signature = inspect.signature(model)
-    except (TypeError, ValueError):  # Not every callable has one.
-        signature = inspect.signature(lambda *args, **kwargs: None)
-    free = [one for name, one in signature.parameters.items() if name not in names]
-    by_name = (
-        names and free and free[0].kind in (free[0].POSITIONAL_OR_KEYWORD, free[0].KEYWORD_ONLY)
-    )
+    names, signature = _keywords(given), _signature(model)
+    x_name = x_keyword(model, given)
 
     def call(x: Array, c: Array) -> Any:
         more, named = given.unpack(c)
-        args, named = ((), named | {free[0].name: x}) if by_name else ((x, *more), named)
+        args, named = ((), named | {x_name: x}) if x_name else ((x, *more), named)
         try:
             signature.bind(*args, **named)
         except TypeError as error:
@@ -34,6 +27,26 @@ def with_covariates(model: Callable[..., Any], given: Covariates) -> Callable[[A
         return model(*args, **named)
 
     return call
+
+
+def x_keyword(model: Callable[..., Any], given: Covariates) -> str | None:
+    """The name of the argument for x, if the covariates come by keyword and x can too."""
+    names = _keywords(given)
+    free = [one for name, one in _signature(model).parameters.items() if name not in names]
+    if names and free and free[0].kind in (free[0].POSITIONAL_OR_KEYWORD, free[0].KEYWORD_ONLY):
+        return free[0].name
+    return None
+
+
+def _keywords(given: Covariates) -> list[str]:
+    return [one.name for one in given.arguments if one.name is not None]
+
+
+def _signature(model: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(model)
+    except (TypeError, ValueError):  # Not every callable has one.
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _offer(given: Covariates, names: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Refusals of models in which a row's log joint is not a function of that row alone."""
+"""Refusals of models whose log joint would not be the function of one row that was meant."""
 
 from typing import Any
 
@@ -10,8 +10,11 @@ from jax import Array
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float
-from sm_latent.errors import ModelError
+from sm_latent.data import Layout
+from sm_latent.errors import DataError, ModelError
+from sm_latent.frontends.numpyro_model.run import Function
 from sm_latent.frontends.numpyro_model.survey import Survey
+from sm_latent.frontends.numpyro_model.whole_table import sketch
 from sm_latent.model.parameters import flatten
 
 # Away from the start, where a coefficient of zero would hide whatever it multiplies.
@@ -34,6 +37,20 @@ def check_not_random(survey: Survey) -> None:
                 f"Site {name!r} depends on a random draw, from `numpyro.prng_key()` or from a site "
                 "that `block` hides, which would be frozen at one value. Make the draw a latent "
                 "with `numpyro.sample`, or turn it off, as with dropout."
+            )
+
+
+def check_no_stray_columns(
+    model: Function, c: np.ndarray, layout: Layout, x_keyword: str | None
+) -> None:
+    """Refuse a regression that names one column, and whose scalar site would take in others too."""
+    for name, site in sketch(model, c).observed.items():
+        meant = [label for label in layout.labels or () if label in (name, x_keyword)]
+        if meant and site["fn"].shape() == () and np.size(site["value"]) == layout.width:
+            raise DataError(
+                f"Site {name!r} is for one number, and seems meant for column {meant[0]!r}, but x "
+                f"holds every column that is not given: {layout.names}. Drop the others from the "
+                "table or, to model them all alike, use `.expand`."
             )
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
-from sm_latent.frontends.numpyro_model.arguments import with_covariates
+from sm_latent.frontends.numpyro_model.arguments import with_covariates, x_keyword
 from sm_latent.frontends.numpyro_model.run import Function, Run
 from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
 from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
@@ -27,7 +27,12 @@ def describe_numpyro(
     """The description of a NumPyro model, found by tracing it at some of the `rows`."""
     model = Function(with_covariates(fn, layout.given), layout.shape, plate)
     if plate or not (found := find_row_plate(model, _typical(layout), len(rows))):
-        return _describe(model, support, rows, layout)
+        description = _describe(model, support, rows, layout)
+        if layout.given and layout.width > 1:
+            checks.check_no_stray_columns(
+                model, _typical(layout), layout, x_keyword(fn, layout.given)
+            )
+        return description
     try:
         return _describe(replace(model, plate=found), support, rows, layout)
     except ModelError as error:

@@ -24,7 +24,7 @@ def find_row_plate(model: Function, c: np.ndarray, count: int) -> str | None:
     That is so if it fails on one row, or if a plate that is as long as the table repeats the row.
     """
     try:
-        run = _sketch(model, c)
+        run = sketch(model, c)
     except ModelError:
         raise
     except TRACING_ERRORS:
@@ -80,7 +80,7 @@ def _plate_sizes(model: Function, c: np.ndarray, rows: int) -> dict[str, int]:
         call=lambda x, c: model.call(jnp.stack([x] * rows), jnp.stack([c] * rows)),
     )
     try:
-        run = _sketch(table, c)
+        run = sketch(table, c)
     except TRACING_ERRORS:
         return {}
     frames = (frame for site in run.sites.values() for frame in site["cond_indep_stack"])
@@ -90,13 +90,13 @@ def _plate_sizes(model: Function, c: np.ndarray, rows: int) -> dict[str, int]:
 def _has_own_entries(model: Function, c: np.ndarray, plate: str) -> bool:
     """Whether the plate's entries are other things than rows, such as a product's experts."""
     try:
-        _sketch(replace(model, plate=plate), c, with_terms=True)
+        sketch(replace(model, plate=plate), c, with_terms=True)
     except TRACING_ERRORS:
         return True
     return False
 
 
-def _sketch(model: Function, c: np.ndarray, with_terms: bool = False) -> Run:
+def sketch(model: Function, c: np.ndarray, with_terms: bool = False) -> Run:
     """A run of which only the names and shapes may be used."""
     runs = []
 
