@@ -1,7 +1,7 @@
 """The columns that a model is given and does not explain: their levels, and how it gets them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sm_latent.errors import DataError, ModelError
 
 # Text with more distinct values than this, most of them numbers, is a column that was misread.
 _FEW_LEVELS = 10
+_EXAMPLES = 21
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Covariate:
         kind = pd.api.types.infer_dtype(column)
         if kind == "boolean":
             return cls(key, (False, True))
+        if kind.startswith(("date", "time", "period")) or kind in ("mixed", "mixed-integer"):
+            raise DataError(
+                f"Covariate {key!r} holds {kind} values, such as {column.dropna().iloc[0]!r}. "
+                'Convert it to numbers, or to levels with `.astype("category")`.'
+            )
         if kind not in ("string", "bytes"):
             return cls(key)
         levels = pd.Series(sorted(column.dropna().unique()), dtype=object)
@@ -83,10 +89,16 @@ class Argument:
 
 @dataclass(frozen=True)
 class Covariates:
-    """The columns of c, in the order in which `given` first names them."""
+    """The columns of c, in the order in which `given` first names them.
+
+    `examples` has a few rows of c, at which a model can be tried.
+    """
 
     columns: tuple[Covariate, ...] = ()
     arguments: tuple[Argument, ...] = ()
+    examples: np.ndarray = field(
+        default_factory=lambda: np.zeros((0, 0)), compare=False, repr=False
+    )
 
     @classmethod
     def parse(cls, given: Any, header: Sequence[Hashable], labelled: bool) -> "Covariates":
@@ -101,6 +113,11 @@ class Covariates:
         def places(chosen: Any) -> int | tuple[int, ...]:
             if isinstance(chosen, set | frozenset | Mapping):
                 raise ModelError(f"`given` needs a list, whose order is fixed, not {chosen!r}.")
+            if getattr(chosen, "ndim", 1) > 1 or isinstance(chosen, pd.Series):
+                raise ModelError(
+                    "`given` takes the labels of columns, not their values. Put the covariates "
+                    "in the same table as x."
+                )
             is_label = isinstance(chosen, tuple) and chosen in header
             if is_label or not pd.api.types.is_list_like(chosen):
                 return place(chosen)
@@ -140,6 +157,15 @@ class Covariates:
     def with_integers(self, flags: Sequence[bool]) -> "Covariates":
         pairs = zip(self.arguments, flags, strict=True)
         return replace(self, arguments=tuple(replace(one, integer=flag) for one, flag in pairs))
+
+    def with_examples(self, c: np.ndarray) -> "Covariates":
+        """With rows that run through each column's range, from all its least to its greatest."""
+        quantiles = np.linspace(0, 1, _EXAMPLES)
+        return (
+            replace(self, examples=np.quantile(c, quantiles, axis=0, method="nearest"))
+            if self
+            else self
+        )
 
     def encode(self, frame: pd.DataFrame) -> np.ndarray:
         values = np.empty((len(frame), len(self)))

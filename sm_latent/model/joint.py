@@ -11,6 +11,7 @@ from jax import Array
 from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._numbers import as_float, static
+from sm_latent.errors import ModelError
 from sm_latent.geometry import Columns
 from sm_latent.geometry.support import is_circular
 from sm_latent.model.description import Params
@@ -75,6 +76,11 @@ def build_joint(
         return model.given(c)(params, x, u, bend, h)
 
     unsummed = stage(at_state, params, x, u, u, h, c)
+    if unsummed.has_reverse_only_rule:
+        raise ModelError(
+            "The model uses `jax.custom_vjp`, perhaps within a library such as `odeint`. Score "
+            "matching needs forward derivatives too: give the rule with `jax.custom_jvp` instead."
+        )
 
     def complete(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
         return discrete.log_sum(lambda h: unsummed(params, x, u, bend, h, c))

@@ -283,7 +283,7 @@ class Density:
 
     def _given(self, table: Table, seed: int) -> Conditioned:
         require_count("seed", seed, -(2**63))
-        return Conditioned(self._bound, self._params, self._engine, self._rows(table).x, seed)
+        return Conditioned(self._bound, self._params, self._engine, self._rows(table), seed)
 
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
         """Flat scores in the model's units, with NaN in the holes."""
