@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from numpyro.distributions import constraints
+from scipy import stats
 
 from sm_latent import Density, Latent, Model
 
@@ -84,6 +86,34 @@ def simulate_on_supports(rows, seed):
     rng = np.random.default_rng(seed)
     angles = rng.vonmises(np.pi, 3.0, rows) % (2 * np.pi)
     return np.column_stack([rng.gamma(1.3, 50, rows), 2 + 3 * rng.beta(0.8, 2, rows), angles])
+
+
+def regression_model(t, group, y=None):
+    """A normal whose scale follows t. It is not normalised, so its normaliser follows t too."""
+    mean = numpyro.param("a", np.zeros(3))[group] + numpyro.param("b", 0.0) * t
+    numpyro.factor("y", -0.5 * (y - mean) ** 2 * jnp.exp(-2 * numpyro.param("g", 0.0) * t))
+
+
+REGRESSION = {"a": np.array([-1.0, 0.0, 3.0]), "b": 2.0, "g": 0.5}
+GIVEN = {"t": "t", "group": "group"}
+
+
+def regression_law(frame):
+    """The law of y in each row, at `REGRESSION`."""
+    mean = 2 * frame.t + frame.group.map({"a": -1.0, "b": 0.0, "c": 3.0})
+    return stats.norm(mean.to_numpy(float), np.exp(0.5 * frame.t.to_numpy()))
+
+
+def simulate_regression(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"t": rng.normal(size=rows), "group": rng.choice(list("abc"), rows)})
+    return frame.assign(y=regression_law(frame).rvs(random_state=rng))
+
+
+def regression(**changes):
+    return Density(
+        regression_model, REGRESSION | changes, like=simulate_regression(500), given=GIVEN
+    )
 
 
 def assert_same_means(a, b):

@@ -1,0 +1,56 @@
+"""A line that says how far long work has come. Quick work shows nothing.
+
+A public call opens the line with `showing`. Loops at any depth below it pass their items through
+`counted`, which does nothing when no line is open.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+from tqdm.auto import tqdm
+
+_PATIENCE = 3.0  # Seconds before the line appears.
+
+Item = TypeVar("Item")
+
+
+class _Line(NamedTuple):
+    bar: Any
+    parts: dict[object, str]  # The title, and the place of each running loop.
+
+
+_open: ContextVar[_Line | None] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def showing(title: str, shown: bool) -> Iterator[None]:
+    """Open the line, unless an outer call has. It is erased at the end."""
+    if _open.get():
+        yield
+        return
+    options: Any = {"delay": _PATIENCE, "leave": False, "miniters": 0, "disable": not shown}
+    with tqdm(bar_format="{desc} [{elapsed}]", **options) as bar:
+        token = _open.set(_Line(bar, {None: title}))
+        try:
+            yield
+        finally:
+            _open.reset(token)
+
+
+def counted(items: Collection[Item], noun: str, *, at_most: bool = False) -> Iterator[Item]:
+    """The items, shown as in "batch 2/7". A loop that may end early shows no total."""
+    if not (line := _open.get()):
+        yield from items
+        return
+    own, total = object(), "" if at_most else f"/{len(items)}"
+    try:
+        for place, item in enumerate(items, 1):
+            if len(items) > 1:
+                line.parts[own] = f"{noun} {place}{total}"
+            line.bar.set_description_str(", ".join(line.parts.values()), refresh=False)
+            line.bar.update(0)
+            yield item
+    finally:
+        line.parts.pop(own, None)
