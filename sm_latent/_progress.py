@@ -1,19 +1,21 @@
 """A line that says how far long work has come. Quick work shows nothing.
 
-A public call opens the line with `showing`. Loops at any depth below it pass their items through
-`counted`, which does nothing when no line is open.
+A public call opens the line with `showing` or `long_work`. Loops at any depth below it pass their
+items through `counted`, which does nothing when no line is open.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
 
 _PATIENCE = 3.0  # Seconds before the line appears.
 
 Item = TypeVar("Item")
+Call = TypeVar("Call", bound=Callable[..., Any])
 
 
 class _Line(NamedTuple):
@@ -37,6 +39,17 @@ def showing(title: str, shown: bool) -> Iterator[None]:
             yield
         finally:
             _open.reset(token)
+
+
+def long_work(method: Call) -> Call:
+    """A method of a `Density` that opens the line under its own name."""
+
+    @wraps(method)
+    def shown(density: Any, *args: Any, **options: Any) -> Any:
+        with showing(method.__name__, density._progress):
+            return method(density, *args, **options)
+
+    return cast(Call, shown)
 
 
 def counted(items: Collection[Item], noun: str, *, at_most: bool = False) -> Iterator[Item]:

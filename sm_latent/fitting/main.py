@@ -63,7 +63,7 @@ def fit(
         missing: "marginalize" treats each NaN as a latent; "error" refuses it.
         max_steps: The most updates of the parameters.
         checkpoint: A file in which to keep progress, and from which to resume if it exists.
-        progress: Whether to show a progress bar.
+        progress: Whether to show progress, here and in the long work of the result.
         seed: The same seed gives the same fit.
         restarts: The number of starting points. The run with the best likelihood goes on.
         penalty: A function of the parameters, added to the mean objective. See `L1`.
@@ -168,4 +168,4 @@ def fit(
     for finding in record.findings[len(doubts) :]:
         if finding.name not in UNWARNED:
             warn(finding.message)
-    return Fit(bound, record)
+    return Fit(bound, record, progress)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from sm_latent._progress import long_work
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
 from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit
 from sm_latent.fitting.record import Record
@@ -45,8 +46,8 @@ class Fit(Density):
     array([[3.  , 1.08]])
     """
 
-    def __init__(self, bound: BoundModel, record: Record) -> None:
-        self._set(bound, bound.space.params(record.theta), record.engine)
+    def __init__(self, bound: BoundModel, record: Record, progress: bool = True) -> None:
+        self._set(bound, bound.space.params(record.theta), record.engine, progress)
         self._record = record
         self.converged, self.history = record.converged, record.history
         self._uncertainty: Uncertainty | None = None
@@ -88,6 +89,7 @@ class Fit(Density):
         order, names = self._entries()
         return pd.DataFrame(columns).iloc[order].set_axis(names)
 
+    @long_work
     def total_variation(self, held_out: Any = None, seed: int = 0) -> TotalVariation:
         """The distance from the model's draws to `held_out`, with the floor that chance gives.
 
@@ -104,6 +106,7 @@ class Fit(Density):
                 warn(finding.message)
         return self._distances[seed]
 
+    @long_work
     def diagnose(self, seed: int = 0) -> Diagnosis:
         """Check convergence, the chains, the fit to the data, and each known way to go wrong.
 
@@ -111,6 +114,7 @@ class Fit(Density):
         """
         return diagnose(self, self._record, seed)
 
+    @long_work
     def to_arviz(self, rows: int | None = None, draws: int = 200, seed: int = 0) -> Any:
         """Training rows, their latents and draws from the model, in ArviZ's own container.
 

@@ -186,8 +186,8 @@ def complaints(status: np.ndarray) -> list[tuple[np.ndarray, Finding]]:
         IN_DOUBT: Finding(
             UNRELIABLE,
             "have covariates at which draws and the likelihood are unreliable. The density may "
-            "have very many modes, mass within rounding of a boundary, or no finite normaliser. Compare "
-            "results between seeds.",
+            "have very many modes, mass within rounding of a boundary, or no finite normaliser. "
+            "Compare results between seeds.",
         ),
     }
     return [(status == code, one) for code, one in known.items() if (status == code).any()]

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sm_latent._numbers import as_float, random_key
+from sm_latent._progress import long_work
 from sm_latent.data import Row, Table, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.errors import Finding, ModelError, require_count, warn
@@ -98,17 +99,19 @@ class Density:
         if absent := [name for name in own if name not in (params or {})]:
             raise ModelError(f"`params` lacks {absent}. A density needs all of {list(own)}.")
         bound.space.free(own)
-        self._set(bound, own)
+        self._set(bound, own, None, True)
 
     @classmethod
     def _of(cls, bound: BoundModel, params: Params, engine: Engine | None = None) -> "Density":
         """The density of a model that is already bound, at `params` in the model's own form."""
         density = object.__new__(Density)
-        density._set(bound, params, engine)
+        density._set(bound, params, engine, False)
         return density
 
-    def _set(self, bound: BoundModel, params: Params, engine: Engine | None = None) -> None:
-        self._bound, self._params, self._engine = bound, params, engine
+    def _set(
+        self, bound: BoundModel, params: Params, engine: Engine | None, progress: bool
+    ) -> None:
+        self._bound, self._params, self._engine, self._progress = bound, params, engine, progress
         self.params = bound.export(params)
         self._samplers: dict[int, ModelSampler] = {}
         self._normalisers: dict[tuple[int, bool], tuple[Estimate, Finding | None]] = {}
@@ -118,6 +121,7 @@ class Density:
         given = f", given={layout.given.keys}" if layout.given else ""
         return f"Density(params={list(self.params)}, row_shape={layout.shape}{given})"
 
+    @long_work
     def score(self, x: Any, seed: int = 0) -> np.ndarray:
         """∇ₓ log p(x) for each row, which is the posterior mean of ∇ₓ log p̃(x, z).
 
@@ -133,6 +137,7 @@ class Density:
         scores = self._bound.units.decode_score(rows, self._scores(table, seed, 0.01))
         return self._per_row(x, scores.reshape(-1, *self._bound.layout.shape))
 
+    @long_work
     def posterior(self, x: Any, seed: int = 0, draws: int = 500) -> Any:
         """Draws of the latents given each row, in ArviZ's own container.
 
@@ -154,6 +159,7 @@ class Density:
         _warn_of_rows(table, found.doubtful, _DISAGREE)
         return to_arviz(found, table.row_labels)
 
+    @long_work
     def impute(self, data: Any, draws: int = 20, seed: int = 0) -> Imputation:
         """`data` with each NaN filled in: by its conditional `mean`, and in `draws` random ways.
 
@@ -184,6 +190,7 @@ class Density:
         mean, *tables = (refill(data, layout, holes, values) for values in (means, *drawn))
         return Imputation(mean, np.stack(tables) if isinstance(mean, np.ndarray) else tables)
 
+    @long_work
     def predict(self, table: Any, draws: int = 200, seed: int = 0) -> Prediction:
         """x given each row's covariates: its `mean`, and `draws` of it.
 
@@ -201,6 +208,7 @@ class Density:
         found = self._replicate(self._bound.read_covariates(table), int(draws), seed, means=True)
         return Prediction(found.told().means, found.draws)
 
+    @long_work
     def sample(self, n: int, seed: int = 0) -> np.ndarray:
         """`n` nearly independent rows, by sequential Monte Carlo on the joint of x and z.
 
@@ -215,6 +223,7 @@ class Density:
         require_count("n", n, 0)
         return self._draw(int(n), seed).told().draws.reshape(n, *self._bound.layout.shape)
 
+    @long_work
     def log_prob(
         self,
         x: Any,

@@ -124,9 +124,8 @@ def square_root(factor: np.ndarray) -> np.ndarray:
 
 def _gaussians(frame: Frame, log_peak: np.ndarray, line: np.ndarray) -> Modes:
     eye = np.eye(line.shape[1])
-    root = frame.root[:, None] * eye if frame.root.ndim == 2 else frame.root
-    stacked = np.concatenate([root * line[..., None], eye * ~line[..., None]], axis=2)
-    root = square_root(stacked)
+    whole = frame.root[:, None] * eye if frame.root.ndim == 2 else frame.root
+    root = square_root(np.concatenate([whole * line[..., None], eye * ~line[..., None]], axis=2))
     log_volume = np.linalg.slogdet(root)[1]
     valid = np.isfinite(log_volume + log_peak) & np.isfinite(frame.mean).all(1)
     return Modes(

@@ -24,7 +24,7 @@ from sm_latent.sampling.row_paths import PARTICLES, RowPaths, Weighted
 _ATTEMPTS = (1, 1), (1, 1), (1, 2), (1, 4), (4, 2), (16, 2), (16, 2), (64, 1), (256, 1)
 _ERROR = 0.05  # A row is done at this error in nats. Its bias, half the square, is negligible.
 _CAUTION = 0.2  # The first two must do this much better, as a poor mixture understates errors.
-# For one and two dimensions: the nodes along an axis at each attempt, and their reach in deviations.
+# For one and two dimensions: the nodes along an axis at each attempt, and their reach in widths.
 _GRIDS = {1: ((PARTICLES, 8 * PARTICLES), 1e4), 2: ((48, 128), 50)}
 _ROWS, _NUMBERS = 256, 1 << 24  # The most rows in a batch, and the most numbers held for them.
 

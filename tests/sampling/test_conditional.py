@@ -103,7 +103,8 @@ def test_predictions_under_a_tilted_latent(tilt):
     # The mean is at least as good as that of the draws.
     error = np.sqrt((latent.var() + 0.49) / 500)
     np.testing.assert_array_less(np.abs(found.mean.T - latent.mean()) / error, 4)
-    exact = latent.rvs((5000, 24), 0)[..., None] + stats.norm.rvs(0, 0.7, (5000, 24, 2), 1)
+    rng = np.random.default_rng(1)
+    exact = latent.rvs((5000, 24), rng)[..., None] + rng.normal(0, 0.7, (5000, 24, 2))
     moments = (np.dstack([x, x**2, x.prod(2)]).reshape(len(x), -1) for x in (found.draws, exact))
     examples.assert_same_means(*moments)
 

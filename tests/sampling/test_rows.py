@@ -85,7 +85,7 @@ def test_likelihood_on_supports():
 
 
 def test_annealing_through_many_temperatures_agrees(monkeypatch):
-    monkeypatch.setattr(row_marginals, "_SCHEDULES", (16,))
+    monkeypatch.setattr(row_marginals, "_ATTEMPTS", [(16, 1)])
     params = closed_forms.CASES["a"]
     x = closed_forms.rectified_simulate(params, 32)
     values, errors = examples.rectified(params).log_prob(x, method="annealing", return_error=True)
@@ -94,11 +94,16 @@ def test_annealing_through_many_temperatures_agrees(monkeypatch):
 
 
 def test_degenerate_weights_are_reported(monkeypatch):
-    monkeypatch.setattr(row_marginals, "_SCHEDULES", (1,))
-    draw = row_marginals._Standard.draw
-    monkeypatch.setattr(row_marginals._Standard, "draw", lambda self, rng: 30 * draw(self, rng))
-    with pytest.warns(FitWarning, match="degenerate"):
-        examples.rectified(closed_forms.CASES["a"]).log_prob(np.ones((3, 2)), method="annealing")
+    monkeypatch.setattr(row_marginals, "_ATTEMPTS", [(1, 1)])
+
+    def log_joint(p, x, z):  # A thin shell, which a Student t seldom hits.
+        return -p["a"] * (z["z"] @ z["z"] - 1) ** 2 - x**2 / 2
+
+    model = Model.from_log_joint(log_joint, {"a": 1.0}, latents={"z": Latent(3)})
+    density = Density(model, {"a": 1e3}, like=[0.0])
+    with pytest.warns(FitWarning) as caught:
+        density.log_prob(np.zeros(3))
+    assert any("degenerate" in str(one.message) for one in caught)
 
 
 @pytest.mark.parametrize("method", ["auto", "annealing"])
