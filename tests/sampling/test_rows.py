@@ -153,7 +153,7 @@ def test_chains_that_disagree_are_reported():
     def log_joint(p, x, z):
         return -p["a"] * ((z["z"] ** 2 - 1) ** 2).sum() - 0.5 * ((x - z["z"]) ** 2).sum()
 
-    model = Model.from_log_joint(log_joint, {"a": 1.0}, latents={"z": Latent(())})
+    model = Model.from_log_joint(log_joint, {"a": 1.0}, latents={"z": Latent(4)})
     density = Density(model, {"a": 5000.0}, like=[0.0])
     with pytest.warns(FitWarning, match="chains that disagree"):
         density.posterior(np.zeros(8), draws=50)
