@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data.covariates import Covariates, find_column
+from sm_latent.data.dependence import RowDependence
 from sm_latent.data.frames import abridged, as_pandas, check_header, numbers
 from sm_latent.data.table import Layout, Table
-from sm_latent.errors import DataError
+from sm_latent.errors import DataError, ModelError
 
 
 def read_table(
@@ -19,13 +20,30 @@ def read_table(
     *,
     missing: bool = False,
     given: Any = None,
-    ignore: Sequence[Hashable] = (),
+    clusters: Any = None,
+    lags: Any = None,
 ) -> Table:
     """Check `data`, and put its columns in the order of `like`. `missing` allows NaN in x.
 
-    Without `like`, `given` names the covariates, and `ignore` the columns that are set aside.
+    Without `like`, `given` names the covariates. `clusters` and `lags` are as in `fit`.
     """
-    return parse_table(data, like, given, ignore).checked(missing)
+    return parse_table(data, like, given, clusters, lags).checked(missing)
+
+
+def dependence_like(data: Any, fitted: Table) -> dict[str, Any]:
+    """The `clusters` or `lags` that do for `data` what those of the `fitted` table did for it.
+
+    There are none if `data` lacks the clusters' column.
+    """
+    column, layout = fitted.dependence.column, fitted.layout
+    if column is None or isinstance(data, Table):
+        return {"lags": fitted.dependence.lags}
+    source = _source(data)
+    if isinstance(source, pd.DataFrame) and layout.labels is not None:
+        return {"clusters": column} if column in source.columns else {}
+    if source.shape[1:] != (len(layout.header),):
+        return {}
+    return {"clusters": pd.DataFrame(source).iloc[:, layout.header.index(column)].to_numpy()}
 
 
 def read_covariates(data: Any, like: Layout) -> Table:
@@ -51,7 +69,7 @@ def read_covariates(data: Any, like: Layout) -> Table:
 
 
 def parse_table(
-    data: Any, like: Layout | None, given: Any = None, ignore: Sequence[Hashable] = ()
+    data: Any, like: Layout | None, given: Any = None, clusters: Any = None, lags: Any = None
 ) -> Table:
     """A table of the right shape, whose rows have not yet been read."""
     if isinstance(data, Table):
@@ -59,9 +77,15 @@ def parse_table(
     source = _source(data)
     if not len(source):
         raise DataError("The data have no rows.")
-    if like is None and (given is not None or len(ignore)):
-        like = _split(source, given, ignore)
+    dependence = _dependence(source, clusters, lags)
+    ignored = () if dependence.column is None else (dependence.column,)
+    if like is None and (given is not None or ignored):
+        like = _split(source, given, ignored)
     table = _in_parts(source, like) if like and like.header else _whole(source, like)
+    if not dependence.independent:
+        if len(table) != len(source):
+            raise DataError("`clusters` and `lags` need a table of rows, and this is one row.")
+        table = replace(table, dependence=dependence)
     if table.layout.width == 0:
         raise DataError("The data have no columns.")
     if like is None:
@@ -124,6 +148,54 @@ def _source(data: Any) -> Any:
     return np.asarray(source, object) if values.dtype.kind in "SU" else values
 
 
+def _dependence(source: Any, clusters: Any, lags: Any) -> RowDependence:
+    if lags is None:
+        return RowDependence() if clusters is None else _clusters(source, clusters)
+    if clusters is not None:
+        raise ModelError(
+            "Give `clusters` or `lags`, not both. Clusters allow for any dependence within them, "
+            "so several independent series need only `clusters`."
+        )
+    if isinstance(lags, str) and lags == "auto":
+        return RowDependence(np.arange(len(source)), "auto")
+    if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 0:
+        raise ModelError(f'`lags` must be "auto" or a whole number of at least 0, not {lags!r}.')
+    return RowDependence(np.arange(len(source)), int(lags))
+
+
+def _clusters(source: Any, clusters: Any) -> RowDependence:
+    source = source.to_frame() if isinstance(source, pd.Series) else source
+    labelled, column = isinstance(source, pd.DataFrame), None
+    header = tuple(source.columns.tolist() if labelled else range(source[0].size))
+    labels = as_pandas(clusters)
+    if not pd.api.types.is_list_like(labels) or (isinstance(labels, tuple) and labels in header):
+        column = find_column(labels, header, labelled, "clusters")
+        labels = source[column] if labelled else source.reshape(len(source), -1)[:, column]
+    if np.shape(labels) == (len(source), 1):
+        labels = pd.DataFrame(labels).iloc[:, 0]
+    if getattr(labels, "ndim", 1) != 1 or len(labels) != len(source):
+        raise DataError(
+            f"`clusters` must be the label of one column, or hold a label for each of the "
+            f"{len(source):,} rows, but has the shape {np.shape(labels)}. To cluster by several "
+            "columns together, pass `data.groupby(columns).ngroup()`."
+        )
+    if labelled and isinstance(labels, pd.Series):
+        index = labels.index
+        if not index.equals(source.index) and index.is_unique and source.index.isin(index).all():
+            labels = labels.loc[source.index] if isinstance(clusters, pd.Series) else labels
+        if labels.name in header and source[labels.name].equals(labels):
+            column = labels.name  # As in clusters=data["day"]. It is not to be modelled.
+    codes, distinct = pd.factorize(pd.Series(labels if np.ndim(labels) == 1 else list(labels)))
+    if (codes < 0).any():
+        raise DataError(
+            f"`clusters` has no label for row {_index(source)[np.argmax(codes < 0)]}. Drop such "
+            "rows, or give each a label of its own."
+        )
+    # A hash of the label means the same in every process.
+    hashes = pd.util.hash_array(np.array(list(map(str, distinct)), object)).view(np.int64)
+    return RowDependence(hashes[codes], column=column)
+
+
 def _whole(source: Any, like: Layout | None) -> Table:
     """A table whose columns are all modelled."""
     if isinstance(source, pd.Series):
@@ -142,13 +214,12 @@ def _whole(source: Any, like: Layout | None) -> Table:
     return Table(source, layout, _index(source))
 
 
-def _split(source: Any, given: Any, ignore: Sequence[Hashable]) -> Layout | None:
+def _split(source: Any, given: Any, ignored: Sequence[Hashable]) -> Layout | None:
     """The layout of a table, if some of its columns are not modelled."""
     source = source.to_frame() if isinstance(source, pd.Series) else source
     labelled = isinstance(source, pd.DataFrame)
     header = tuple(source.columns.tolist() if labelled else range(source[0].size))
     covariates = Covariates.parse(given, header, labelled)
-    ignored = [find_column(key, header, labelled, "clusters") for key in ignore]
     if not (covariates or ignored):
         return None
     if source.ndim > 2:

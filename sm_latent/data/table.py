@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data.covariates import Covariates
+from sm_latent.data.dependence import RowDependence
 from sm_latent.errors import DataError
 
 _CHUNK_CELLS = 1 << 20
@@ -79,6 +80,7 @@ class Table:
     kept: np.ndarray | None = None  # The positions in `values` that count, if not all do.
     incomplete: bool = False
     given: Any = None
+    dependence: RowDependence = field(default_factory=RowDependence)  # Of the rows that count.
 
     def __len__(self) -> int:
         return len(self.values if self.kept is None else self.kept)
@@ -112,17 +114,23 @@ class Table:
                 yield start, self.covariates(slice(start, start + size))
 
     def take(self, positions: np.ndarray) -> "Table":
-        return replace(self, kept=positions if self.kept is None else self.kept[positions])
+        kept = positions if self.kept is None else self.kept[positions]
+        return replace(self, kept=kept, dependence=self.dependence.take(positions))
 
-    def sample(self, share: float = 1.0) -> "Table":
-        """A copy in memory of all rows or, of a large table, of a fixed random subset."""
+    def subset(self, limit: int) -> "Table":
+        """A fixed random choice of about `limit` rows at most, in whole clusters or in runs."""
+        return self if len(self) <= limit else self.take(self.dependence.subset(len(self), limit))
+
+    @property
+    def sample_size(self) -> int:
         width = self.layout.width + len(self.layout.given)
-        limit = math.ceil(share * min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // width, 1000)))
-        table = self
-        if len(self) > limit:
-            table = self.take(np.sort(np.random.default_rng(0).choice(len(self), limit, False)))
+        return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // width, 1000))
+
+    def sample(self) -> "Table":
+        """A copy in memory of all rows or, of a large table, of a fixed random subset."""
+        table = self.subset(self.sample_size)
         given = table.covariates() if self.layout.given else None
-        return replace(self, values=table.rows(), index=table.row_labels, kept=None, given=given)
+        return replace(table, values=table.rows(), index=table.row_labels, kept=None, given=given)
 
     def refuse(self, start: int, rows: np.ndarray, bad: np.ndarray, complaint: str) -> None:
         """Raise a `DataError` for the first cell of a chunk that `bad` marks, if there is one."""

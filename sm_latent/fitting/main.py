@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array
 
 from sm_latent._numbers import random_key
+from sm_latent.data import dependence_like
 from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating import Sweep, choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
@@ -32,6 +33,8 @@ def fit(
     data: Any,
     *,
     given: Any = None,
+    clusters: Any = None,
+    lags: int | Literal["auto"] | None = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
     optimizer: Any = None,
@@ -55,6 +58,10 @@ def fit(
         data: An array or a DataFrame with one row for each observation. It may be memory-mapped.
         given: The columns that are covariates, so that the model is p(x, z | c). A list of labels
             or positions reaches the model as one more vector, and a dict as keyword arguments.
+        clusters: The label of a column that is not modelled, or one label for each row. Errors and
+            tests then allow rows of one cluster to depend on each other.
+        lags: For a time series in the table's order, the number of lags of Newey and West's
+            errors, or "auto". Neither this nor `clusters` changes the estimate.
         objective: By default `Implicit()`, or a family's own choice.
         posterior: The engine for z | x. By default `HMC()`, or `Enumerate()` if z is discrete.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
@@ -86,9 +93,11 @@ def fit(
             require_count(name, count)
 
     hardware = Devices(devices)
-    whole = own_rows(data, None, missing == "marginalize", hardware, given)
+    holes = missing == "marginalize"
+    whole = own_rows(data, None, holes, hardware, given=given, clusters=clusters, lags=lags)
     table = whole.for_fitting(hardware.gather)
     bound = bind(model, common_sample(table, hardware), transform)
+    bound.sample.dependence.require_two_blocks()
     with together(hardware):
         bound.check(table)
     objective = choose_objective(bound, objective)
@@ -96,9 +105,8 @@ def fit(
     sweep = Sweep.of(bound, table, objective, engine, seed, hardware)
     unseen = beside = None
     if held_out is not None:
-        unseen = common_sample(
-            own_rows(held_out, bound.layout, missing == "marginalize", hardware), hardware
-        )
+        alike = dependence_like(held_out, bound.sample)
+        unseen = common_sample(own_rows(held_out, bound.layout, holes, hardware, **alike), hardware)
         bound.check(unseen)
         beside = sweep.on(unseen)
         if unseen.incomplete and not table.incomplete:  # Its holes need a program of their own.
@@ -106,7 +114,7 @@ def fit(
 
     start = bound.space.free(bound.restore(init, "init"))
     solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer)
-    doubts = before_fitting(bound, objective)
+    doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
     for finding in doubts:
         warn(finding.message)
 

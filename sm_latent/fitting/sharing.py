@@ -14,11 +14,11 @@ from sm_latent.estimating.devices import Devices
 
 
 def own_rows(
-    data: Any, like: Layout | None, missing: bool, devices: Devices, given: Any = None
+    data: Any, like: Layout | None, missing: bool, devices: Devices, **reading: Any
 ) -> Table:
     """This process's checked rows: all that it was given, or a block if all were given the same."""
     with together(devices):
-        table = parse_table(data, like, given)
+        table = parse_table(data, like, **reading)
     if devices.processes > 1:
         marks = table.rows(np.linspace(0, len(table) - 1, 16).astype(int))
         (length, first, names), *others = devices.gather(
@@ -43,9 +43,17 @@ def common_sample(table: Table, devices: Devices) -> Table:
     """`Table.sample` of all the processes' rows, the same in each."""
     if devices.processes == 1:
         return table.sample()
-    own = table.sample(len(table) / devices.total(len(table)))
+    dependence, lengths = table.dependence, [int(n) for n in devices.gather(np.array(len(table)))]
+    if dependence.keys is not None:
+        dependence = dependence.joined(devices.gather(dependence.keys))
+    chosen = dependence.subset(sum(lengths), table.sample_size)
+    places = chosen - sum(lengths[: devices.index])
+    own = table.take(places[(places >= 0) & (places < len(table))])
     x, c = devices.join(own.rows()), devices.join(own.covariates())
-    return replace(own, values=x, given=c, index=pd.RangeIndex(len(x))).sample()
+    index = pd.RangeIndex(len(x))
+    return replace(
+        own, values=x, given=c, index=index, kept=None, dependence=dependence.take(chosen)
+    )
 
 
 @contextmanager

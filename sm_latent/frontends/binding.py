@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from sm_latent._numbers import as_float, float_type
-from sm_latent.data import Layout, Row, Table, Units, read_covariates, read_table
+from sm_latent.data import Layout, Row, Table, Units, dependence_like, read_covariates, read_table
 from sm_latent.data.units import transform_names
-from sm_latent.errors import DataError, ModelError
+from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.frontends.indices import IndexCheck
 from sm_latent.frontends.model import Model, as_model
 from sm_latent.frontends.tracing import flatten_model
@@ -90,6 +90,20 @@ class BoundModel:
         """New data for this model, checked."""
         table = read_table(data, self.layout, missing=missing)
         self.check(table)
+        return table
+
+    def read_dependent(self, data: Any, clusters: Any = None, lags: Any = None) -> Table:
+        """The same with holes allowed, and with its `dependence`: by default, like the sample's."""
+        options = {"clusters": clusters, "lags": lags}
+        if default := clusters is None and lags is None:
+            options = dependence_like(data, self.sample)
+        table = read_table(data, self.layout, missing=True, **options)
+        self.check(table)
+        if default and self.sample.dependence.clustered and table.dependence.independent:
+            warn(
+                "The fit's rows were in clusters, and these rows have no cluster labels, so they "
+                "are taken as independent. Keep the labels in a column, named by `clusters=`."
+            )
         return table
 
     def read_covariates(self, data: Any) -> Table:

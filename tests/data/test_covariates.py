@@ -108,7 +108,7 @@ def test_tables_that_cannot_be_split_are_refused(data, given, message):
 
 def test_a_column_that_is_set_aside_may_be_absent_later():
     array = np.arange(12.0).reshape(3, 4)
-    layout = read_table(array, given=[-1], ignore=[1]).layout
+    layout = read_table(array, given=[-1], clusters=1).layout
     for later in array, array[:, [0, 2, 3]]:
         table = read_table(later, layout)
         np.testing.assert_array_equal(np.c_[table.rows(), table.covariates()], array[:, [0, 2, 3]])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from sm_latent.data import Layout, Table
+from sm_latent.data import Layout, RowDependence, Table
 from sm_latent.data.covariates import Argument, Covariate, Covariates
 from sm_latent.errors import DataError, Finding, ModelError
 from sm_latent.fitting.record import Record
@@ -22,7 +22,7 @@ from sm_latent.model import Params
 from sm_latent.solvers import Penalty
 
 _PLAIN_FIELDS = "converged", "method", "seed", "rows", "empty_rows", "averaged", "restarts"
-_NO_COVARIATES = {"given": (), "arguments": (), "ignored": (), "header": ()}  # As in version 1.
+_LATER_FIELDS = "given", "arguments", "ignored", "header", "dependence"  # Empty in version 1.
 
 
 class Saved(NamedTuple):
@@ -162,6 +162,7 @@ def _table_content(table: Table) -> dict[str, Any]:
         "arguments": tuple(map(astuple, layout.given.arguments)),
         "ignored": _storable(layout.ignored),
         "header": _storable(layout.header),
+        "dependence": vars(table.dependence) | {"column": _storable(table.dependence.column)},
     }
 
 
@@ -175,10 +176,11 @@ def _table(saved: dict[str, Any]) -> Table:
         index = pd.MultiIndex.from_tuples(labels, names=names)
     else:
         index = pd.Index(labels, name=names[0], tupleize_cols=False)
-    saved = _NO_COVARIATES | saved
+    saved = dict.fromkeys(_LATER_FIELDS, ()) | saved
     given = Covariates(
         tuple(starmap(Covariate, saved["given"])), tuple(starmap(Argument, saved["arguments"]))
     )
     layout = Layout(saved["row_shape"], saved["columns"], given, saved["ignored"], saved["header"])
     c = saved["covariates"] if given else None
-    return Table(saved["values"], layout, index, incomplete=saved["incomplete"], given=c)
+    dependence = RowDependence(**dict(saved["dependence"]))
+    return Table(saved["values"], layout, index, None, saved["incomplete"], c, dependence)
