@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from sm_latent._progress import long_work
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
-from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit, sampling_findings
+from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
@@ -45,8 +46,8 @@ class Fit(Density):
     array([[3.  , 1.08]])
     """
 
-    def __init__(self, bound: BoundModel, record: Record) -> None:
-        self._set(bound, bound.space.params(record.theta), record.engine)
+    def __init__(self, bound: BoundModel, record: Record, progress: bool = True) -> None:
+        self._set(bound, bound.space.params(record.theta), record.engine, progress)
         self._record = record
         self.converged, self.history = record.converged, record.history
         self._uncertainty: Uncertainty | None = None
@@ -88,6 +89,7 @@ class Fit(Density):
         order, names = self._entries()
         return pd.DataFrame(columns).iloc[order].set_axis(names)
 
+    @long_work
     def total_variation(self, held_out: Any = None, seed: int = 0) -> TotalVariation:
         """The distance from the model's draws to `held_out`, with the floor that chance gives.
 
@@ -98,11 +100,13 @@ class Fit(Density):
         if self._record.held_out is None:
             raise DataError("This fit has no held-out rows. Pass some here, or to `fit`.")
         if seed not in self._distances:
-            self._distances[seed] = total_variation_report(self, self._record.held_out.rows(), seed)
-        elif problem := self._sampling_report(seed).problem:
-            warn(problem.message)
+            self._distances[seed] = total_variation_report(self, self._record.held_out, seed)
+        else:
+            for finding in self._distances[seed].findings:
+                warn(finding.message)
         return self._distances[seed]
 
+    @long_work
     def diagnose(self, seed: int = 0) -> Diagnosis:
         """Check convergence, the chains, the fit to the data, and each known way to go wrong.
 
@@ -110,6 +114,7 @@ class Fit(Density):
         """
         return diagnose(self, self._record, seed)
 
+    @long_work
     def to_arviz(self, rows: int | None = None, draws: int = 200, seed: int = 0) -> Any:
         """Training rows, their latents and draws from the model, in ArviZ's own container.
 
@@ -149,7 +154,7 @@ class Fit(Density):
                         warnings.simplefilter("ignore", FitWarning)  # It is shown as a finding.
                         found = self.total_variation()
                     distance = describe_distance(found, "held-out")
-                    findings += sampling_findings(self) + poor_fit(self._record, found, "held-out")
+                    findings += [*found.findings, *poor_fit(self._record, found, "held-out")]
                 except (ModelError, DataError) as error:
                     distance = f"unknown. {error}"
         return fit_page(self._bound, self._record, self.params, distance, findings)
