@@ -69,6 +69,8 @@ def fit_page(
 ) -> Page:
     """`distance` describes the total variation, and `more` holds findings made since the fit."""
     rows = f"{record.rows:,}"
+    if not bound.sample.dependence.independent:
+        rows += f" {bound.sample.dependence}"
     if record.empty_rows:
         rows += f", with {record.empty_rows:,} empty ones left out"
     if bound.sample.incomplete:

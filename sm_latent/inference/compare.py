@@ -1,33 +1,34 @@
 """Several densities side by side on the same held-out rows."""
 
+import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sm_latent._progress import counted, showing
 from sm_latent.data import Table
 from sm_latent.data.frames import as_pandas
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.geometry import Columns, Support
 from sm_latent.inference.findings import kinks
+from sm_latent.inference.held_out import read_held_out
 from sm_latent.inference.stein import boundary_weights
 from sm_latent.inference.total_variation import draw_samples
 from sm_latent.sampling import Density
 from sm_latent.sampling.derivatives import objective_terms
 
-_RESAMPLES = 30
 
-
-class _Measure(NamedTuple):
-    """A figure, with replicates that pair between models, and an error of its own."""
-
-    value: float
-    replicates: np.ndarray
-    own_error: float = 0.0
-
-
-def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> pd.DataFrame:
+def compare(
+    fits: Mapping[Hashable, Density],
+    held_out: Any,
+    seed: int = 0,
+    *,
+    clusters: Any = None,
+    lags: Any = None,
+) -> pd.DataFrame:
     """One row for each fit, best first by the mean log-likelihood of `held_out`.
 
     `objective` is Hyvärinen's for all, in the data's own units with each column weighted by its
@@ -41,6 +42,8 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
         fits: A dict from names to fits or densities of the same columns.
         held_out: Rows that none of them was fitted to.
         seed: Fixes the random draws.
+        clusters: As in `fit`, for the held-out rows. By default, the column that a fit used.
+        lags: Likewise.
     """
     if not (
         isinstance(fits, Mapping)
@@ -50,9 +53,13 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
         raise ModelError(
             "`fits` must be a dict from names to fits or densities, with at least one."
         )
-    tables = {name: one._bound.read(held_out, missing=True) for name, one in fits.items()}
-    orders = _column_orders(fits, held_out)
-    first = next(iter(fits))
+    leader = min(fits.values(), key=lambda one: one._bound.sample.dependence.independent)
+    dependence = read_held_out(leader, held_out, clusters, lags).dependence
+    tables = {
+        name: replace(one._bound.read(held_out, missing=True), dependence=dependence)
+        for name, one in fits.items()
+    }
+    orders, first = _column_orders(fits, held_out), next(iter(fits))
     rows = tables[first].rows()[:, orders[first]]
     if len(rows) < 2:
         raise DataError("A comparison needs at least two held-out rows.")
@@ -60,47 +67,41 @@ def compare(fits: Mapping[Hashable, Density], held_out: Any, seed: int = 0) -> p
     columns = Columns.measure(rows, support)
     weights = [columns.spread**2 * part for part in boundary_weights(columns, rows)]
 
-    measures: dict[str, dict[Hashable, _Measure]] = {
-        "log_likelihood": {},
-        "objective": {},
-        "total_variation": {},
-    }
-    floors = {}
-    for name, density in fits.items():
-        found = density._likelihood(tables[name], seed)
-        measures["log_likelihood"][name] = _mean(found.values, found.shared_error)
-        own = [part[:, np.argsort(orders[name])] for part in weights]
-        measures["objective"][name] = _mean(_objective(name, density, tables[name], own, seed))
-        samples = draw_samples(density, tables[name], seed, list(tables.values()))
-        report, replicates = samples.report(), np.full(_RESAMPLES, np.nan)
-        for finding in report.findings:
-            warn(finding.message)
-        if np.isfinite(report.l1):
-            replicates = np.array([samples.resampled(seed, i) for i in range(_RESAMPLES)])
-        measures["total_variation"][name] = _Measure(report.l1, replicates)
-        floors[name] = report.l1_floor
+    likelihoods, objectives, reports, resampled = {}, {}, {}, {}
+    with showing("compare", all(one._progress for one in fits.values())):
+        for name, density in counted(fits.items(), "model"):
+            likelihoods[name] = density._likelihood(tables[name], seed)
+            own = [part[:, np.argsort(orders[name])] for part in weights]
+            objectives[name] = _objective(name, density, tables[name], own, seed)
+            samples = draw_samples(density, tables[name], seed, list(tables.values()))
+            reports[name], resampled[name] = samples.report(seed), samples.resampled(seed).l1
+            for finding in samples.findings:
+                warn(finding.message)
 
-    ranked = sorted(
-        fits, key=lambda name: np.nan_to_num(-measures["log_likelihood"][name].value, nan=np.inf)
-    )
-    table: dict[str, list[float]] = {}
-    for label, own_measures in measures.items():
-        best, *others = (own_measures[name] for name in ranked)
-        table[label] = [one.value for one in (best, *others)]
-        table[f"{label}_diff"] = [0.0, *(one.value - best.value for one in others)]
-        table[f"{label}_diff_se"] = [0.0, *(_paired_error(one, best) for one in others)]
-    table["total_variation_floor"] = [floors[name] for name in ranked]
-    return pd.DataFrame(table, pd.Index(ranked, name="model", tupleize_cols=False))
+    def error_of_mean(gaps: np.ndarray) -> float:
+        return np.sqrt(dependence.variance(gaps)) / len(gaps)
 
+    def line(name: Hashable) -> dict[str, tuple[float, float]]:
+        """Each figure, and the error of its difference from the best model's."""
+        mine, other = likelihoods[name], likelihoods[best]
+        errors = error_of_mean(mine.values - other.values), mine.shared_error, other.shared_error
+        return {
+            "log_likelihood": (mine.values.mean(), math.hypot(*errors)),
+            "objective": (objectives[name].mean(), error_of_mean(objectives[name] - objectives[best])),
+            "total_variation": (reports[name].l1, np.std(resampled[name] - resampled[best], ddof=1)),
+        }
 
-def _mean(values: np.ndarray, own_error: float = 0.0) -> _Measure:
-    return _Measure(float(values.mean()), values / np.sqrt(len(values)), own_error)
-
-
-def _paired_error(first: _Measure, second: _Measure) -> float:
+    ranked = sorted(fits, key=lambda name: np.nan_to_num(-likelihoods[name].values.mean(), nan=np.inf))
+    best, table = ranked[0], {}
     with np.errstate(invalid="ignore"):
-        variance = np.var(first.replicates - second.replicates, ddof=1)
-    return float(np.sqrt(variance + first.own_error**2 + second.own_error**2))
+        lines = [line(name) for name in ranked]
+        for label in lines[0]:
+            values, errors = np.transpose([one[label] for one in lines])
+            table[label] = values
+            table[f"{label}_diff"] = np.append(0, values[1:] - values[0])
+            table[f"{label}_diff_se"] = np.append(0, errors[1:])
+    table["total_variation_floor"] = [reports[name].l1_floor for name in ranked]
+    return pd.DataFrame(table, pd.Index(ranked, name="model", tupleize_cols=False))
 
 
 def _column_orders(fits: Mapping[Hashable, Density], held_out: Any) -> dict[Hashable, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,31 @@ class Distance(NamedTuple):
     columns: tuple[int, ...]
 
 
+class Bootstrap(NamedTuple):
+    """For each resample: `l1`, and both kinds of distance once the observed gaps are taken off."""
+
+    l1: np.ndarray
+    chance: np.ndarray
+
+
+class _Cells(NamedTuple):
+    """The cell of each row of two samples, among `size`. A row with a hole is one past the last."""
+
+    a: np.ndarray
+    b: np.ndarray
+    size: int
+
+    def gaps(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """The difference of the two histograms, or NaN if one is empty."""
+
+        def shares(cells: np.ndarray) -> np.ndarray:
+            own = None if weights is None else np.tile(weights, len(cells) // len(weights))
+            counts = np.bincount(cells, own, self.size)[: self.size]
+            return counts / (counts.sum() or np.nan)
+
+        return shares(self.a) - shares(self.b)
+
+
 def distances(
     a: np.ndarray, b: np.ndarray, bins: Any = None, given: int = 0
 ) -> dict[str, Distance]:
@@ -28,28 +53,51 @@ def distances(
 
     The last `given` columns are covariates, which are looked at only beside another column.
     """
-    width, worst = a.shape[1], dict.fromkeys(("l1", "sup"), Distance(-np.inf, ()))
+    worst = dict.fromkeys(("l1", "sup"), Distance(-np.inf, ()))
+    for columns, cells in _cells(a, b, bins, given):
+        for kind, value in zip(worst, _sizes(cells.gaps()), strict=True):
+            if value >= 0:
+                worst[kind] = max(worst[kind], Distance(value, columns))
+    return worst
+
+
+def bootstrap(a: np.ndarray, b: np.ndarray, given: int, counts: np.ndarray) -> Bootstrap:
+    """`a` holds whole copies of the table `b`. A line of `counts` says how often each row counts."""
+    worst = np.full((len(counts), 4), np.nan)
+    for _, cells in _cells(a, b, None, given):
+        found = cells.gaps()
+        drawn = map(cells.gaps, counts)
+        worst = np.fmax(worst, [(*_sizes(gaps), *_sizes(gaps - found)) for gaps in drawn])
+    return Bootstrap(worst[:, 0], worst[:, 2:])
+
+
+def _sizes(gaps: np.ndarray) -> tuple[float, float]:
+    return float(np.minimum(np.abs(gaps).sum() / 2, 1)), float(np.abs(gaps).max())
+
+
+def _cells(
+    a: np.ndarray, b: np.ndarray, bins: Any, given: int
+) -> Iterator[tuple[tuple[int, ...], _Cells]]:
+    """Each projection's columns and cells."""
+    width, incomplete = a.shape[1], bool(np.isnan(a).any() or np.isnan(b).any())
     settings = _per_column(bins, width)
-    for group in _projections(width, given, bool(np.isnan(a).any() or np.isnan(b).any())):
+    for group in _projections(width, given, incomplete):
         default = _default_count(len(a), len(b), len(group[0]))
         rules: list[Any] = [default if one is None else one for one in settings]
         counts = [len(rule) + 1 if np.ndim(rule) else int(rule) for rule in rules]
-        if (cells := math.prod(sorted(counts)[-len(group[0]) :])) > MAX_CELLS:
+        if (most := math.prod(sorted(counts)[-len(group[0]) :])) > MAX_CELLS:
             raise ModelError(
-                f"The histogram would have {cells:,} cells, and the limit is {MAX_CELLS:,}. Use "
+                f"The histogram would have {most:,} cells, and the limit is {MAX_CELLS:,}. Use "
                 "fewer `bins`."
             )
         places = [_bin(a[:, i], b[:, i], rule) for i, rule in enumerate(rules)]
         for columns in group:
-            sizes = [counts[i] for i in columns]
-            first, second = (
-                _histogram([places[i][side] for i in columns], sizes) for side in (0, 1)
-            )
-            if first.any() and second.any():
-                gaps = np.abs(first / first.sum() - second / second.sum())
-                for kind, value in (("l1", min(gaps.sum() / 2, 1)), ("sup", gaps.max())):
-                    worst[kind] = max(worst[kind], Distance(float(value), columns))
-    return worst
+            cells, size = places[columns[0]], math.prod(counts[i] for i in columns)
+            for i in columns[1:]:
+                cells = cells * counts[i] + places[i]
+            if incomplete:
+                cells = np.where(np.min([places[i] for i in columns], 0) < 0, size, cells)
+            yield columns, _Cells(cells[: len(a)], cells[len(a) :], size)
 
 
 def _projections(width: int, given: int, incomplete: bool) -> list[list[tuple[int, ...]]]:
@@ -85,8 +133,8 @@ def _per_column(bins: Any, width: int) -> list[Any]:
     return list(bins)
 
 
-def _bin(a: np.ndarray, b: np.ndarray, rule: Any) -> list[np.ndarray]:
-    """Each value's bin in each sample, or -1 for NaN.
+def _bin(a: np.ndarray, b: np.ndarray, rule: Any) -> np.ndarray:
+    """The bin of each value of `a` and then of `b`, or -1 for NaN.
 
     Given a count, the bins hold equal shares of the two samples, which weigh the same. So heavy
     tails and units do not matter, and tied values always share a bin.
@@ -102,11 +150,4 @@ def _bin(a: np.ndarray, b: np.ndarray, rule: Any) -> list[np.ndarray]:
         mass = np.bincount(distinct, 1 / np.bincount(side)[side])
         middles = (np.cumsum(mass) - mass / 2) / mass.sum()
         places[present] = np.floor(rule * middles + 1e-9).clip(max=rule - 1)[distinct]
-    return np.split(places, [len(a)])
-
-
-def _histogram(places: list[np.ndarray], sizes: list[int]) -> np.ndarray:
-    cells, present = places[0], places[0] >= 0
-    for column, size in zip(places[1:], sizes[1:], strict=True):
-        cells, present = cells * size + column, present & (column >= 0)
-    return np.bincount(cells if present.all() else cells[present], minlength=math.prod(sizes))
+    return places

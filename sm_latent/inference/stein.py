@@ -2,7 +2,8 @@
 
 With weights hᵢ that vanish on the boundary, Σᵢ (hᵢsᵢ + ∂ᵢhᵢ) fᵢ + hᵢ ∂ᵢfᵢ has mean zero under the
 model for every smooth f. The statistic is the largest squared mean over a kernel's unit ball. It
-multiplies only the scores of different rows, so their independent noise does not bias it.
+multiplies only the scores of different rows, so their independent noise does not bias it. For the
+same reason it leaves out the pairs that share a cluster, or lie within the lags.
 """
 
 from dataclasses import dataclass
@@ -12,16 +13,18 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from sm_latent._numbers import random_key
-from sm_latent.data import Table
+from sm_latent._progress import counted, showing
+from sm_latent.data import RowDependence, Table
 from sm_latent.data.units import mean_and_spread
 from sm_latent.errors import DataError
 from sm_latent.geometry import Columns
+from sm_latent.inference.held_out import read_held_out, settled
 from sm_latent.sampling import Density
 
 GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
 _TILE = 128
-_RESAMPLES = 999
-_LEAST_ROWS = 10
+_SIGNS = 1000  # The observed ones, and 999 resamples.
+_LEAST_ROWS = _LEAST_RUNS = 10  # Fewer have too few patterns of signs to reach a small p-value.
 _SCORE_TOLERANCE = 0.1
 _BANDWIDTH = 0.5  # In units of the median distance between rows.
 _LEVEL_GAP = 4 / _BANDWIDTH**2  # Two levels are as far apart as those of a standardised fair coin.
@@ -49,8 +52,8 @@ class _Features(NamedTuple):
         return _Features(*(part[rows] for part in self))
 
 
-def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessOfFit:
-    """Test whether independent rows, not used in fitting, come from `density`.
+def goodness_of_fit(density: Density, held_out: Any, seed: int = 0, *, clusters: Any = None, lags: Any = None) -> GoodnessOfFit:
+    """Test whether rows that were not used in fitting come from `density`.
 
     This is the kernel Stein test of Kanagawa et al. (2023), with a wild bootstrap. It needs no
     normaliser, and so is nearly blind to the weights of well separated modes. The smallest
@@ -61,6 +64,8 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
         density: A `Fit` or a `Density`.
         held_out: At least 10 rows. They may have missing cells.
         seed: Fixes the random draws.
+        clusters: As in `fit`, for the held-out rows. By default, the column that the fit used.
+        lags: Likewise.
 
     >>> from sm_latent import Model
     >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2) / 2, {"m": 0.0})
@@ -70,11 +75,16 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
     """
     if not isinstance(density, Density):
         raise TypeError(f"`density` must be a Fit or a Density, not {type(density).__name__}.")
-    bound = density._bound
-    table = bound.read(held_out, missing=True)
+    table = read_held_out(density, held_out, clusters, lags)
     table = table.take(np.flatnonzero(~np.isnan(table.rows()).all(1)))
     if len(table) < _LEAST_ROWS:
         raise DataError(f"The test needs at least {_LEAST_ROWS} rows, and has {len(table)}.")
+    with showing("goodness_of_fit", density._progress):
+        return _test(density, table, seed)
+
+
+def _test(density: Density, table: Table, seed: int) -> GoodnessOfFit:
+    bound = density._bound
     rows, scores = bound.units.encode(table.rows()), density._scores(table, seed, _SCORE_TOLERANCE)
     if not (np.isfinite(scores) | np.isnan(rows)).all():
         return GoodnessOfFit(np.nan, np.nan, len(rows))  # The scores have warned of it.
@@ -82,11 +92,33 @@ def goodness_of_fit(density: Density, held_out: Any, seed: int = 0) -> GoodnessO
     rng = np.random.default_rng(random_key(seed, 2))
     features = _features(rng, Columns.measure(rows, bound.columns.support), table, rows, scores)
     groups = np.array_split(rng.permutation(len(rows)), -(-len(rows) // GROUP_ROWS))
-    sums = np.sum([_signed_sums(rng, features.take(group)) for group in groups], axis=0)
-    statistics = sums / sum(len(group) * (len(group) - 1) / 2 for group in groups)
-    return GoodnessOfFit(
-        float(statistics[0]), float(np.mean(statistics >= statistics[0])), len(rows)
-    )
+    places, reach, blocks = _blocks(settled(table.dependence, features.drift), len(rows))
+    bits = rng.integers(256, size=(blocks.max() + 1, _SIGNS // 8), dtype=np.uint8)
+    sums, pairs = np.zeros(_SIGNS), 0
+    for group in counted(groups, "group"):
+        signs = 1 - 2 * np.unpackbits(bits[blocks[group]], axis=1).astype(np.float32)
+        signs[:, 0] = 1
+        own = _signed_sums(features.take(group), places[group], reach, signs)
+        sums, pairs = sums + own[0], pairs + own[1]
+    if not pairs:
+        raise DataError("No two of the rows are independent. Give more of them, or fewer `lags`.")
+    # Signs that are all alike give the statistic itself, which rounding must not hide.
+    p_value = np.mean(sums >= sums[0] - 1e-5 * np.abs(sums).max())
+    return GoodnessOfFit(float(sums[0] / pairs), float(p_value), len(rows))
+
+
+def _blocks(dependence: RowDependence, count: int) -> tuple[np.ndarray, int, np.ndarray]:
+    """Each row's place, the distance past which rows are independent, and the rows' blocks.
+
+    A block shares one random sign. It is a row, a cluster, or a run twice as long as the lags.
+    """
+    if dependence.keys is None:
+        return np.arange(count), 0, np.arange(count)
+    if not isinstance(dependence.lags, int):
+        codes = np.unique(dependence.keys, return_inverse=True)[1]
+        return codes, 0, codes
+    runs = max(count // (2 * dependence.lags + 1), _LEAST_RUNS)
+    return dependence.keys, dependence.lags, np.arange(count) * runs // count
 
 
 def boundary_weights(columns: Columns, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -145,20 +177,19 @@ def _without_trend(points: Any, numbers: np.ndarray, codes: np.ndarray) -> Any:
     return points
 
 
-def _signed_sums(rng: np.random.Generator, features: _Features) -> np.ndarray:
-    """The Stein kernel's sum over pairs of rows, and then that sum under random signs."""
-    count = len(features.drift)
-    signs = 2 * rng.integers(2, size=(count, _RESAMPLES + 1), dtype=np.int8).astype(np.float32) - 1
-    signs[:, 0] = 1
-    sums = np.zeros(_RESAMPLES + 1)
-    for start in range(0, count, _TILE):
+def _signed_sums(
+    features: _Features, places: np.ndarray, reach: int, signs: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """The Stein kernel's sum over independent pairs under each column of signs, and their number."""
+    sums, pairs = np.zeros(_SIGNS), 0
+    for start in range(0, len(places), _TILE):
         tile, later = slice(start, start + _TILE), slice(start, None)
-        kernel = np.triu(stein_kernel(features.take(tile), features.take(later)), 1)
+        paired = np.triu(np.abs(places[tile, None] - places[later]) > reach)
+        kernel = paired * stein_kernel(features.take(tile), features.take(later))
         size = np.abs(kernel).max() or 1.0
-        sums += size * ((kernel / size).astype(np.float32) @ signs[later] * signs[tile]).sum(
-            0, float
-        )
-    return sums
+        products = (kernel / size).astype(np.float32) @ signs[later] * signs[tile]
+        sums, pairs = sums + size * products.sum(0, float), pairs + int(paired.sum())
+    return sums, pairs
 
 
 def stein_kernel(x: _Features, y: _Features) -> np.ndarray:

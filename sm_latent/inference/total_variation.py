@@ -1,6 +1,6 @@
 """The total variation between two samples, and between a density and held-out rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -8,10 +8,11 @@ import numpy as np
 from sm_latent._numbers import random_key
 from sm_latent.data import Table, read_table
 from sm_latent.errors import DataError, Finding, ModelError, warn
-from sm_latent.inference.histograms import Distance, distances
+from sm_latent.inference.held_out import read_held_out, settled
+from sm_latent.inference.histograms import Bootstrap, bootstrap, distances
 from sm_latent.sampling import Density
 
-_LEAST_DRAWS = 4000
+_LEAST_DRAWS, _RESAMPLES = 4000, 30
 _FLOOR_ROWS = 20_000  # The floor is a mean over repeats that draw about this many rows in all.
 _CONDITIONAL_ROWS = 5000  # Each row with covariates needs draws of its own, so fewer are used.
 _REFERENCE_DRAWS = 32  # Among which a value is ranked: a few for each bin.
@@ -57,8 +58,9 @@ class TotalVariation:
     """The distance of each kind from a density's draws to held-out rows.
 
     A floor is the mean distance between two samples of the density itself, at the same sizes, and
-    `floor_spread` is the standard deviation of that distance for `l1`. `worst` names the columns
-    in which `l1` was found. All are NaN if the density cannot be sampled.
+    `floor_spread` is the standard deviation of that distance for `l1`. Both allow for clusters and
+    lags. `worst` names the columns in which `l1` was found. All are NaN if the density cannot be
+    sampled.
     """
 
     l1: float
@@ -84,40 +86,45 @@ class TotalVariation:
 
 
 class Samples(NamedTuple):
-    """Held-out `rows`, the `model`'s draws, and `stand_ins` for the rows from the model too.
+    """A held-out `table`, and `draws` of it from the model, with the axes (copies, rows, columns).
 
-    With covariates, each modelled column holds its value's rank among draws at that row's own.
-    That changes no total variation, and bins then follow the conditional law. The last `given`
-    columns are the covariates, and `model` holds whole copies of the table.
+    What is compared are its `rows`, the `model`'s copies one after another, and `stand_ins` for
+    the rows from the model too. With covariates, each modelled column of these holds its value's
+    rank among draws at that row's own. That changes no total variation, and bins then follow the
+    conditional law. Their last `given` columns are the covariates.
     """
 
+    table: Table
+    draws: np.ndarray
     rows: np.ndarray
     model: np.ndarray
     stand_ins: np.ndarray
-    given: int
     names: list[str]
     findings: list[Finding]
 
-    def distances(self, rows: np.ndarray) -> dict[str, Distance]:
-        return distances(self.model, rows, given=self.given)
+    @property
+    def given(self) -> int:
+        return len(self.names) - self.table.layout.width
 
-    def resampled(self, seed: int, repeat: int) -> float:
-        """`l1` after one bootstrap, which takes the same held-out rows for every model."""
-        rng, count = np.random.default_rng(random_key(seed, 3, repeat)), len(self.rows)
-        chosen = rng.integers(count, size=count)
-        drawn = rng.integers(len(self.model), size=len(self.model))
-        if self.given:
-            drawn = drawn // count * count + np.resize(chosen, len(drawn))
-        return distances(self.model[drawn], self.rows[chosen], given=self.given)["l1"].value
+    def resampled(self, seed: int) -> Bootstrap:
+        """A bootstrap over rows, clusters or runs, which takes the same ones for every model."""
+        if not len(self.model):
+            return Bootstrap(np.full(_RESAMPLES, np.nan), np.full((_RESAMPLES, 2), np.nan))
+        rng, count = np.random.default_rng(random_key(seed, 3)), len(self.rows)
+        chosen = (self.table.dependence.resample(rng, count) for _ in range(_RESAMPLES))
+        counts = np.array([np.bincount(one, minlength=count) for one in chosen], float)
+        return bootstrap(self.model, self.rows, self.given, counts)
 
-    def report(self) -> TotalVariation:
+    def report(self, seed: int) -> TotalVariation:
         count, findings = len(self.rows), tuple(self.findings)
         if not len(self.model):
             return TotalVariation(np.nan, np.nan, np.nan, np.nan, np.nan, (), count, findings)
-        found = self.distances(self.rows)
-        floors = np.array(
-            [[one.value for one in self.distances(s).values()] for s in self.stand_ins]
-        )
+        found = distances(self.model, self.rows, given=self.given)
+        if self.table.dependence.independent:
+            each = (distances(self.model, one, given=self.given) for one in self.stand_ins)
+            floors = np.array([[one["l1"].value, one["sup"].value] for one in each])
+        else:  # The model cannot draw rows that depend on each other, so they stand in themselves.
+            floors = self.resampled(seed).chance
         return TotalVariation(
             l1=found["l1"].value,
             l1_floor=float(floors[:, 0].mean()),
@@ -135,7 +142,7 @@ def total_variation_report(density: Density, held_out: Any, seed: int = 0) -> To
 
     Of a very large table a random part is used. Holes in it are left out of each projection.
     """
-    report = draw_samples(density, density._bound.read(held_out, missing=True), seed).report()
+    report = draw_samples(density, read_held_out(density, held_out), seed).report(seed)
     for finding in report.findings:
         warn(finding.message)
     return report
@@ -143,35 +150,31 @@ def total_variation_report(density: Density, held_out: Any, seed: int = 0) -> To
 
 def draw_samples(density: Density, table: Table, seed: int, others: Any = ()) -> Samples:
     """What is compared. `others` holds the same rows as each of several models reads them."""
-    context: dict[str, np.ndarray] = {}
     tables, rng = others or [table], np.random.default_rng(random_key(seed, 5))
-    if any(one.layout.given for one in tables):
-        kept = np.sort(np.random.default_rng(0).permutation(len(table))[:_CONDITIONAL_ROWS])
-        for one in tables:
-            keys = [str(key) if one.layout.labels else f"x[{key}]" for key in one.layout.given.keys]
-            context |= dict(zip(keys, one.covariates(kept).T, strict=True))
-        table = table.take(kept)
-    else:
-        table = table.sample()
+    conditional, dependence = any(one.layout.given for one in tables), table.dependence
+    kept = dependence.subset(len(table), _CONDITIONAL_ROWS if conditional else table.sample_size)
+    context: dict[str, np.ndarray] = {}
+    for one in tables:
+        keys = [str(key) if one.layout.labels else f"x[{key}]" for key in one.layout.given.keys]
+        context |= dict(zip(keys, one.covariates(kept).T, strict=True))
+    table = table.take(kept)
     rows, names = density._bound.units.turn(table.rows()), [*table.layout.names, *context]
     if (holes := np.isnan(rows)).all():
         raise DataError("The held-out data hold no values.")
+    table = replace(table, dependence=settled(table.dependence, rows))
+
     repeats = int(np.clip(_FLOOR_ROWS // len(rows), 4, 20))
     copies = max(-(-_LEAST_DRAWS // len(rows)), _LEAST_COPIES if context else 1)
     reference = _REFERENCE_DRAWS if context else 0
     draws, _, findings = density._replicate(table, repeats + copies + reference, seed)
     if np.isnan(draws).any():
-        return Samples(rows, rows[:0], rows[:0], len(context), names, findings)
-    tables_drawn = np.concatenate([rows[None], draws[: repeats + copies]])
+        return Samples(table, draws, rows, rows[:0], rows[:0], names, findings)
+    compared = np.concatenate([rows[None], draws[: repeats + copies]])
     if context:
-        ranks = sum(one < tables_drawn for one in draws[-reference:]) + rng.random(
-            tables_drawn.shape
-        )
+        ranks = sum(one < compared for one in draws[-reference:]) + rng.random(compared.shape)
         c = np.broadcast_to(np.transpose([*context.values()]), (*ranks.shape[:2], len(context)))
-        tables_drawn = np.dstack([np.where(holes, np.nan, ranks), c])
+        compared = np.dstack([np.where(holes, np.nan, ranks), c])
     else:
-        tables_drawn[: 1 + repeats, holes] = np.nan
-    model = tables_drawn[1 + repeats :].reshape(-1, len(names))
-    return Samples(
-        tables_drawn[0], model, tables_drawn[1 : 1 + repeats], len(context), names, findings
-    )
+        compared[: 1 + repeats, holes] = np.nan
+    model = compared[1 + repeats :].reshape(-1, len(names))
+    return Samples(table, draws, compared[0], model, compared[1 : 1 + repeats], names, findings)
