@@ -16,10 +16,11 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure((width, height), layout="constrained")
 
 
-def save(name: str, figure: Figure, numbers: Mapping[str, Any] | None = None) -> None:
-    """Write figures/NAME.png and, with `numbers`, figures/NAME.json, which is also printed."""
+def save(name: str, figure: Figure | None, numbers: Mapping[str, Any] | None = None) -> None:
+    """Write any figures/NAME.png and, with `numbers`, figures/NAME.json, which is also printed."""
     FIGURES.mkdir(exist_ok=True)
-    figure.savefig(FIGURES / f"{name}.png", dpi=130)
+    if figure is not None:
+        figure.savefig(FIGURES / f"{name}.png", dpi=130)
     if numbers is not None:
         text = json.dumps(_plain(numbers), indent=2, ensure_ascii=False, allow_nan=False)
         (FIGURES / f"{name}.json").write_text(text + "\n", encoding="utf-8")

@@ -4,7 +4,7 @@ A public call opens the line with `showing` or `long_work`. Loops at any depth b
 items through `counted`, which does nothing when no line is open.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
 
-_PATIENCE = 3.0  # Seconds before the line appears.
+_PATIENCE, _INTERVAL = 3.0, 0.2  # Seconds before the line appears, and between its changes.
 
 Item = TypeVar("Item")
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -32,8 +32,8 @@ def showing(title: str, shown: bool) -> Iterator[None]:
     if _open.get():
         yield
         return
-    options: Any = {"delay": _PATIENCE, "leave": False, "miniters": 0, "disable": not shown}
-    with tqdm(bar_format="{desc} [{elapsed}]", **options) as bar:
+    options: Any = {"delay": _PATIENCE, "mininterval": _INTERVAL, "miniters": 0, "leave": False}
+    with tqdm(bar_format="{desc} [{elapsed}]", disable=not shown, **options) as bar:
         token = _open.set(_Line(bar, {None: title}))
         try:
             yield
@@ -52,7 +52,9 @@ def long_work(method: Call) -> Call:
     return cast(Call, shown)
 
 
-def counted(items: Collection[Item], noun: str, *, at_most: bool = False) -> Iterator[Item]:
+def counted(
+    items: Collection[Item], noun: str, *, at_most: bool = False
+) -> Generator[Item, None, None]:
     """The items, shown as in "batch 2/7". A loop that may end early shows no total."""
     if not (line := _open.get()):
         yield from items

@@ -10,6 +10,7 @@ from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_distance
 from sm_latent.inference.failures import data_failures, local_optima
 from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
+from sm_latent.inference.tails import tail_findings
 from sm_latent.inference.total_variation import TotalVariation, draw_samples
 from sm_latent.sampling import Density
 
@@ -50,14 +51,15 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     rows, which = bound.sample, "training"
     if record.held_out is not None:
         rows, which = record.held_out, "held-out"
-    distance = draw_samples(density, rows, seed).report()
-    drawn = density._draw(_MODEL_DRAWS, seed)
-    draws = bound.units.encode(drawn.draws.reshape(_MODEL_DRAWS, -1))
+    samples = draw_samples(density, rows, seed)
+    distance, draws = samples.report(seed), samples.draws.reshape(-1, bound.layout.width)
+    draws = bound.units.encode(draws[: max(_MODEL_DRAWS, len(samples.rows))])
 
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
-    findings += [*drawn.findings, *distance.findings]
+    findings += distance.findings
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
     findings += poor_fit(record, distance, which)
+    findings += [] if record.objective._noisy else tail_findings(bound, samples)
     first = {finding.name: finding for finding in reversed(findings)}
     findings = [finding for finding in findings if first[finding.name] is finding]
 

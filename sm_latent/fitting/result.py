@@ -31,6 +31,7 @@ __all__ = ["Fit", "Record", "load"]
 
 # Printing a fit samples from it only up to this many columns and latents, and this cost.
 _QUICK_SIZE, _QUICK_COST = 16, 5000
+_QUICK_SIZE_GIVEN = 2  # Each row then has a density of its own, and only quadrature is quick.
 
 
 class Fit(Density):
@@ -148,7 +149,8 @@ class Fit(Density):
             distance = "not computed, as the model is large: call total_variation()"
             joint = self._bound.joint()
             size = self._bound.layout.width + joint.size
-            if 0 in self._distances or (size <= _QUICK_SIZE and joint.cost <= _QUICK_COST):
+            most = _QUICK_SIZE_GIVEN if self._bound.layout.given else _QUICK_SIZE
+            if 0 in self._distances or (size <= most and joint.cost <= _QUICK_COST):
                 try:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore", FitWarning)  # It is shown as a finding.

@@ -87,11 +87,19 @@ def compare(
         errors = error_of_mean(mine.values - other.values), mine.shared_error, other.shared_error
         return {
             "log_likelihood": (mine.values.mean(), math.hypot(*errors)),
-            "objective": (objectives[name].mean(), error_of_mean(objectives[name] - objectives[best])),
-            "total_variation": (reports[name].l1, np.std(resampled[name] - resampled[best], ddof=1)),
+            "objective": (
+                objectives[name].mean(),
+                error_of_mean(objectives[name] - objectives[best]),
+            ),
+            "total_variation": (
+                reports[name].l1,
+                np.std(resampled[name] - resampled[best], ddof=1),
+            ),
         }
 
-    ranked = sorted(fits, key=lambda name: np.nan_to_num(-likelihoods[name].values.mean(), nan=np.inf))
+    ranked = sorted(
+        fits, key=lambda name: np.nan_to_num(-likelihoods[name].values.mean(), nan=np.inf)
+    )
     best, table = ranked[0], {}
     with np.errstate(invalid="ignore"):
         lines = [line(name) for name in ranked]

@@ -62,7 +62,7 @@ def distances(
 
 
 def bootstrap(a: np.ndarray, b: np.ndarray, given: int, counts: np.ndarray) -> Bootstrap:
-    """`a` holds whole copies of the table `b`. A line of `counts` says how often each row counts."""
+    """`a` holds whole copies of the table `b`. A line of `counts` has a weight for each row."""
     worst = np.full((len(counts), 4), np.nan)
     for _, cells in _cells(a, b, None, given):
         found = cells.gaps()

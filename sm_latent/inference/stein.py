@@ -52,7 +52,9 @@ class _Features(NamedTuple):
         return _Features(*(part[rows] for part in self))
 
 
-def goodness_of_fit(density: Density, held_out: Any, seed: int = 0, *, clusters: Any = None, lags: Any = None) -> GoodnessOfFit:
+def goodness_of_fit(
+    density: Density, held_out: Any, seed: int = 0, *, clusters: Any = None, lags: Any = None
+) -> GoodnessOfFit:
     """Test whether rows that were not used in fitting come from `density`.
 
     This is the kernel Stein test of Kanagawa et al. (2023), with a wild bootstrap. It needs no
@@ -180,7 +182,7 @@ def _without_trend(points: Any, numbers: np.ndarray, codes: np.ndarray) -> Any:
 def _signed_sums(
     features: _Features, places: np.ndarray, reach: int, signs: np.ndarray
 ) -> tuple[np.ndarray, int]:
-    """The Stein kernel's sum over independent pairs under each column of signs, and their number."""
+    """The Stein kernel's sum over independent pairs for each column of signs, and their number."""
     sums, pairs = np.zeros(_SIGNS), 0
     for start in range(0, len(places), _TILE):
         tile, later = slice(start, start + _TILE), slice(start, None)

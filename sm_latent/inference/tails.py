@@ -48,7 +48,9 @@ def tail_findings(bound: BoundModel, samples: Samples) -> Iterator[Finding]:
         if len(depths) == 2:
             depths["tails"] = 2 * np.minimum(place, 1 - place)
         for side, depth in depths.items() if len(seen) > 1 else ():
-            found += [(one, column) for one in _tails(depth, len(seen), dependence.take(seen), side)]
+            found += [
+                (one, column) for one in _tails(depth, len(seen), dependence.take(seen), side)
+            ]
     far = [
         (one, column)
         for one, column in found
@@ -79,14 +81,15 @@ def _standardised(rows: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.n
 
 def _tails(depth: np.ndarray, count: int, dependence: RowDependence, side: str) -> Iterator[_Tail]:
     """`depth` is the share of all values that lie further out, for `count` rows and then draws."""
-    # Rows that come in bursts count for less. The widest tail has enough of them to say how much.
-    widest = (depth[:count] < _WIDEST).astype(float)
-    inflation = np.fmax(dependence.variance(widest) / (count * widest.var(ddof=1) or np.nan), 1)
-    others = len(depth) - count
-    expected = count / (count + inflation * others)  # The rows' part of any tail, if all is well.
+    own, drawn = np.split(depth, [count])
+    ranks = np.argsort(np.argsort(own))
     for share in _WIDEST / 2 ** np.arange(np.log2(_WIDEST * len(depth))):
-        rows, draws = (np.count_nonzero(part < share) for part in np.split(depth, [count]))
-        worth = rows / inflation
-        many = betainc(worth, draws + 1, expected) if rows else 1
+        rows, draws = np.count_nonzero(own < share), np.count_nonzero(drawn < share)
+        # Rows that come in bursts count for less. They are measured in a tail of the size that
+        # the model expects, if that is larger, as a tail that the bursts missed shows none.
+        outer = 1.0 * (ranks <= max(rows - 1, draws * count / len(drawn)))
+        inflation = np.fmax(dependence.variance(outer) / (count * outer.var(ddof=1) or np.nan), 1)
+        worth, expected = rows / inflation, count / (count + inflation * len(drawn))
+        many = betainc(worth, draws + 1, expected) if rows else 1  # Binomial tails.
         few = betainc(draws, worth + 1, 1 - expected) if draws else 1
-        yield _Tail(2 * min(many, few), rows / count, draws / others, side)
+        yield _Tail(2 * min(many, few), rows / count, draws / len(drawn), side)

@@ -14,7 +14,7 @@ from sm_latent.sampling import Density
 
 _LEAST_DRAWS, _RESAMPLES = 4000, 30
 _FLOOR_ROWS = 20_000  # The floor is a mean over repeats that draw about this many rows in all.
-_CONDITIONAL_ROWS = 5000  # Each row with covariates needs draws of its own, so fewer are used.
+CONDITIONAL_ROWS = 2000  # Each row with covariates needs draws of its own, so fewer are used.
 _REFERENCE_DRAWS = 32  # Among which a value is ranked: a few for each bin.
 _LEAST_COPIES = 4  # Of such a table, in the model's own sample.
 
@@ -152,7 +152,7 @@ def draw_samples(density: Density, table: Table, seed: int, others: Any = ()) ->
     """What is compared. `others` holds the same rows as each of several models reads them."""
     tables, rng = others or [table], np.random.default_rng(random_key(seed, 5))
     conditional, dependence = any(one.layout.given for one in tables), table.dependence
-    kept = dependence.subset(len(table), _CONDITIONAL_ROWS if conditional else table.sample_size)
+    kept = dependence.subset(len(table), CONDITIONAL_ROWS if conditional else table.sample_size)
     context: dict[str, np.ndarray] = {}
     for one in tables:
         keys = [str(key) if one.layout.labels else f"x[{key}]" for key in one.layout.given.keys]

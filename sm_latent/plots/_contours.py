@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
+from sm_latent.inference.total_variation import CONDITIONAL_ROWS
 from sm_latent.plots._rows import draws_like, labelled
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
 from sm_latent.sampling import Density
@@ -125,7 +126,7 @@ def _pairs(learned: Density, source: Any, true: Any, pair: list[int], seed: int)
     if not isinstance(source, Density):
         rows = bound.read(source, missing=True).rows()
     elif bound.layout.given and not (true is None or isinstance(true, Density)):
-        table = bound.read_covariates(true).sample(0.1)
+        table = bound.read_covariates(true).subset(CONDITIONAL_ROWS)
         rows = learned._replicate(table, -(-_DRAWS // len(table)), seed).told().draws
     else:
         rows = draws_like(learned, source, _DRAWS, seed)

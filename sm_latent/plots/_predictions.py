@@ -19,6 +19,7 @@ _CURVE, _BINS = 100, 20  # The most places along a curve, and the most bins of p
 _BIN_ROWS = 10, 200  # The fewest rows that make a bin, and the most that stand for it.
 _DRAWS = 4000  # Behind each band.
 _POINTS = 5000
+_LETTERS = 40  # About as many as fit side by side along a small axis.
 
 
 def predictions(
@@ -89,7 +90,9 @@ def predictions(
     ax.use_sticky_edges = False
     if levels:
         names = [str(levels[round(code)]) for code in places]
-        ax.set_xticks(places, names, **verbatim(names))
+        crowded = len(names) * max(map(len, names)) > _LETTERS
+        slant: Any = {"rotation": 30, "horizontalalignment": "right"} if crowded else {}
+        ax.set_xticks(places, names, **slant, **verbatim(names))
     key = layout.given.keys[across]
     x_label, y_label = str(key) if layout.labels else f"x[{key}]", layout.names[up]
     ax.set_xlabel(x_label, **verbatim([x_label]))

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from sm_latent._numbers import as_float
+from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
@@ -147,7 +148,7 @@ class Conditional:
     def _retries(self, c: np.ndarray, status: np.ndarray) -> Iterator[tuple[int, ModelSampler]]:
         """The whole sampler at each value in doubt, if they are few. It overwrites `status`."""
         places = np.flatnonzero(status == IN_DOUBT).tolist()
-        for place in places if len(places) <= _RETRIES else ():
+        for place in counted(places if len(places) <= _RETRIES else (), "hard row"):
             sampler = ModelSampler(self.bound, self.params, self.seed + place, as_float(c[place]))
             report = sampler.report
             status[place] = INFINITE if report.escaped else IN_DOUBT if report.problem else SOUND

@@ -7,6 +7,7 @@ reference from which tempering starts.
 import numpy as np
 
 from sm_latent._numbers import float_type
+from sm_latent._progress import counted
 from sm_latent.frontends import BoundModel
 from sm_latent.sampling.chart import Chart
 from sm_latent.sampling.hamiltonian import Particles, Path
@@ -84,7 +85,7 @@ def _settle(
     """Move the chains until the population stops changing, and drop those left far below."""
     size, periodic = len(chart.kinds), chart.where("periodic")
     step_size, before = np.full(POPULATION, 0.3), None
-    for _ in range(_ROUNDS):
+    for _ in counted(range(_ROUNDS), "exploring", at_most=True):
         particles, step_size = _wander(rng, chart, particles, step_size)
         natural = chart.natural(particles.position)
         state = np.column_stack([natural, particles.target - chart.log_jacobian(natural)])

@@ -10,6 +10,7 @@ from jax import Array
 
 from sm_latent._jax import stage
 from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.errors import DataError
 from sm_latent.posterior.agreement import Agreement, disagree
@@ -69,7 +70,7 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
         u, bend = as_float((np.zeros((len(x), rows.chains, BLOCK, 0)), np.zeros(0)))
         acceptance, diverging = np.ones(u.shape[:3]), np.zeros(u.shape[:3], bool)
         agreement, divergences, doubtful = Agreement(), np.zeros(len(x)), np.zeros(len(x), bool)
-        for index in range(blocks):
+        for index in counted(range(blocks), "block"):
             if chains:
                 u, bend = chains.positions(chains.advance()), chains.bend
                 acceptance, diverging = chains.health

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from sm_latent._numbers import float_type, random_key
+from sm_latent._progress import counted
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
@@ -72,7 +73,7 @@ class ModelSampler:
             covered = self._plan(rng, particles)
             if covered and len(self.tempering.stages) > _SHORT:
                 self._shorten(rng)
-            self.runs = [self._run(index) for index in range(_RUNS)]
+            self.runs = [self._run(index) for index in counted(range(_RUNS), "trial")]
             self.report = self._judge(covered)
         except Escape as escape:
             self.report = SamplingReport(no_normaliser(str(escape)), escaped=True)
@@ -84,7 +85,7 @@ class ModelSampler:
         each = int(POPULATION / np.clip(self.report.inflation, 1, _MAX_THINNING))
         runs = max(_RUNS, -(-count // each))
         each = -(-count // runs)
-        parts = [self.chart.rows(self._recall(index)[0][:each]) for index in range(runs)]
+        parts = [self.chart.rows(self._recall(i)[0][:each]) for i in counted(range(runs), "run")]
         return np.stack(parts, axis=1).reshape(-1, self.width)[:count]
 
     def log_normaliser(self, *, quadrature: bool) -> Estimate:
@@ -100,7 +101,7 @@ class ModelSampler:
         # The number of runs is settled first: stopping at a small error would understate it.
         wanted = 2 * (self.report.spread / NORMALISER_ERROR) ** 2
         runs = int(min(max(wanted, 2 * _RUNS), _WORK / cost, _MAX_RUNS))
-        return _pool(values + [self._run(index)[1] for index in range(_RUNS, runs)])
+        return _pool(values + [self._run(i)[1] for i in counted(range(_RUNS, runs), "run")])
 
     def _plan(self, rng: np.random.Generator, particles: Particles) -> bool:
         """Widen the reference until a pilot run ends within it. Returns whether one did."""

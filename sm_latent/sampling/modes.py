@@ -14,6 +14,7 @@ from scipy.special import logsumexp, ndtri
 
 from sm_latent._jax import compiled, inlined
 from sm_latent._numbers import as_float
+from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable
@@ -79,7 +80,7 @@ def find_modes(
         at_hints = _batched(partial(_evaluate, joint, params), 16, *rows, hints, bend)
 
     waiting, quiet = np.arange(count), np.zeros(count)
-    for _ in range(_ROUNDS):
+    for _ in counted(range(_ROUNDS), "seeking modes", at_most=True):
         known, shape = Modes(*(a[waiting] for a in modes)), (len(waiting), _STARTS, size)
         levels = rng.permuted(np.indices(shape)[1] + rng.random(shape), axis=1) / _STARTS
         offsets = np.sinh(ndtri(levels) * np.arcsinh(_WIDEST) / 2)

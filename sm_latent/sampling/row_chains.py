@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from sm_latent._numbers import as_float, next_key, random_key
+from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Params
@@ -50,7 +51,7 @@ class Conditioned:
         numbers = joint.cost * (self.chains * BLOCK + 2 * joint.size if joint.size else 1)
         size = _FEW_ROWS if len(self.x) <= 2 * _FEW_ROWS else _MANY_ROWS
         size = min(size, 1 << max(_BATCH_NUMBERS // numbers, 1).bit_length() - 1)
-        for start in range(0, len(self.x), size):
+        for start in counted(range(0, len(self.x), size), "batch"):
             places = slice(start, min(start + size, len(self.x)))
             yield places, self.take(np.resize(np.arange(start, places.stop), size)).rows
 

@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 
 from sm_latent._jax import compiled
 from sm_latent._numbers import as_float, random_key
+from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Params
@@ -57,7 +58,8 @@ def log_marginals(
     count, joint = len(rows.x), bound.joint()
     result = Marginals(np.empty(count), np.zeros(count), np.zeros(count, bool))
     exact = ~np.isnan(rows.x).any(1) & (joint.size == 0)
-    for chosen in _parts(np.flatnonzero(exact), size := _batch_size(joint.cost)):
+    size = _batch_size(joint.cost)
+    for chosen in counted(_parts(np.flatnonzero(exact), size), "batch"):
         batch = (part[np.resize(chosen, size)] for part in rows)
         result.values[chosen] = np.asarray(_exact(joint, as_float(params), *batch))[: len(chosen)]
     for chosen, paths in batches(bound, params, rows, np.flatnonzero(~exact), seed):
@@ -73,7 +75,8 @@ def batches(
     """The paths of the rows at `places`. `own` may give each row an x near one of its modes."""
     hints = Hints(bound)
     size = bound.joint().size + bound.layout.width * np.isnan(rows.x).any()
-    for chosen in _parts(places, _batch_size(size * (16 * PARTICLES + 2 * MOST_MODES * size))):
+    parts = _parts(places, _batch_size(size * (16 * PARTICLES + 2 * MOST_MODES * size)))
+    for chosen in counted(parts, "batch"):
         rng = np.random.default_rng(random_key(seed, chosen[0], own is None))
         some = Row(rows.x[chosen], rows.c[chosen])
         near = hints.near(some, None if own is None else own[chosen])

@@ -11,6 +11,7 @@ from jax import Array
 from scipy.special import softmax
 
 from sm_latent._numbers import as_float, static
+from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Params
@@ -181,7 +182,7 @@ class RowPaths:
     def each(self, work: Callable[..., Any], rows: np.ndarray, *arrays: np.ndarray) -> Any:
         """`work(path, *arrays)` for `rows`, which may repeat, in groups padded to one size."""
         results = []
-        for start in range(0, len(rows), _GROUP):
+        for start in counted(range(0, len(rows), _GROUP), "group"):
             own = np.resize(np.arange(start, min(start + _GROUP, len(rows))), _GROUP)
             results.append(work(self.path(rows[own]), *(array[own] for array in arrays)))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sm_latent._progress import counted
 from sm_latent.sampling.annealing import anneal, effective_share, log_ratios
 from sm_latent.sampling.chart import Chart
 from sm_latent.sampling.exploration import POPULATION, Escape
@@ -52,9 +53,10 @@ class Tempering:
         self.reference, self.path = reference, Path(chart, reference)
         self.periodic = chart.where("periodic")
         self.stages: list[Stage] = []
+        allowed = counted(range(_MAX_STAGES), "tuning", at_most=True)
 
         def tune(particles: Particles, beta: float) -> Particles:
-            if len(self.stages) == _MAX_STAGES:
+            if next(allowed, None) is None:
                 raise Escape(f"tempering does not reach it in {_MAX_STAGES} stages")
             step_size = self.stages[-1].step_size if self.stages else len(self.periodic) ** -0.25
             stage, particles = self._tune(rng, particles, beta, step_size)
@@ -62,6 +64,7 @@ class Tempering:
             return particles
 
         self.pilot = anneal(self._start(rng), _next_temperature, tune, rng)[0]
+        allowed.close()
 
     def run(self, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Equally weighted positions from the joint, and an estimate of its log normaliser."""

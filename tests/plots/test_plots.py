@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 
 import sm_latent as sml
 from sm_latent import plots
+from tests.sampling import examples
 
 # As mathematics, the first would not parse.
 LABELS = [r"$\nothing_$ <b>", "Ωμέγα / цена"]
@@ -121,3 +122,28 @@ def test_graph_draws_the_edges_above_the_threshold(ax):
         assert len(drawn.collections[0].get_segments()) == count
     with pytest.raises(sml.DataError, match="symmetric"):
         plots.graph(np.triu(edges))
+
+
+def test_predictions_draw_the_mean_and_the_quantiles(ax):
+    table = pd.DataFrame({"t": np.linspace(-1, 1, 9), "group": "c"})
+    law = examples.regression_law(table)
+    assert plots.predictions(examples.regression(), table, "t", masses=[0.8], ax=ax) is ax
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), np.c_[table.t, law.mean()], atol=1e-3)
+    (band,) = ax.collections
+    t, y = band.get_paths()[0].vertices.T
+    levels = examples.regression_law(pd.DataFrame({"t": t, "group": "c"})).cdf(y)
+    np.testing.assert_allclose(np.abs(levels - 0.5), 0.4, atol=5 * np.sqrt(0.09 / 4000))
+    assert [ax.get_xlabel(), ax.get_ylabel()] == ["t", "y"]
+
+
+def test_predictions_pool_the_rows_of_each_level(ax):
+    table = examples.simulate_regression(90)
+    plots.predictions(examples.regression(), table, "group", ax=ax)
+    means = table.assign(y=examples.regression_law(table).mean()).groupby("group").y.mean()
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), means, atol=0.3)
+    assert [label.get_text() for label in ax.get_xticklabels()] == list("abc")
+    assert len(ax.collections[0].get_offsets()) == 90
+    with pytest.raises(sml.DataError, match="`covariate` must be one of"):
+        plots.predictions(examples.regression(), table, "y")
+    with pytest.raises(sml.ModelError, match="with covariates"):
+        plots.predictions(normal([0.0, 0.0]), table, "t")
