@@ -9,7 +9,7 @@ import pandas as pd
 from sm_latent.errors import Finding, FitWarning
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_distance
-from sm_latent.inference.failures import data_failures, local_optima
+from sm_latent.inference.findings import data_failures, local_optima
 from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
 from sm_latent.inference.total_variation import TotalVariation, total_variation_report
 from sm_latent.sampling import Density

@@ -74,5 +74,7 @@ class Description:
     restart: Callable[[np.random.Generator], Params] | None = None
     # The least values that a search gives to scales on whose way to zero J may have no minimum.
     floors: Params = field(default_factory=dict)
+    # Like `terms`, but it gives the value of each observed site, in a model that has sites.
+    observed: Callable[[Params, Array, LatentValue, Array], dict[str, Array]] | None = None
     # log ∫ p̃(x, z) in NumPy, where a closed form is known.
     log_normaliser: Callable[[Params], float] | None = None

@@ -132,12 +132,30 @@ def structure(
     function: Callable[..., Any], v: np.ndarray, entries: np.ndarray, *args: Any
 ) -> Structure:
     """The structure of the number `function(v, *args)` in the `entries` of v that a mask marks."""
-    graph, _ = Graph.trace(function, v, *args)
+    found = _analyse(function, v, entries, *args)[0][0]
+    return Structure(_form(found.cells), Form(found.irrational))
+
+
+def spans(
+    function: Callable[..., dict[str, Any]], v: np.ndarray, *args: Any
+) -> dict[str, list[slice]]:
+    """For each number of `function(v, *args)` that involves v, a slice of v with all it does."""
+    found, tree = _analyse(function, v, np.ones(len(v), bool), *args)
+    ends = (one.cells or _Cells.constant((0,)) for one in found)
+    return tree.unflatten(
+        [slice(a, b + 1) for a, b in zip(one.first.flat, one.last.flat, strict=True) if a <= b]
+        for one in ends
+    )
+
+
+def _analyse(
+    function: Any, v: np.ndarray, entries: np.ndarray, *args: Any
+) -> tuple[list[_Known], Any]:
+    graph, tree = Graph.trace(function, v, *args)
     index = np.arange(len(v), dtype=np.int32)
     cells = _Cells(1 * entries, np.where(entries, index, _NOBODY), np.where(entries, index, -1))
     others = [_Known(fixed=False)] * len(jax.tree.leaves(args))
-    (found,) = _propagate(graph, [_Known(cells, fixed=False), *others])
-    return Structure(_form(found.cells), Form(found.irrational))
+    return _propagate(graph, [_Known(cells, fixed=False), *others]), tree
 
 
 def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from scipy import signal, stats
 
 import sm_latent as sml
-from sm_latent.inference.failures import data_failures
+from sm_latent.inference.findings import data_failures
 from sm_latent.inference.mixing import r_hat_and_ess
 from tests import closed_forms as exact
 from tests.example_models import LINEAR, fit, gaussian, linear

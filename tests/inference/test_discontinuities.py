@@ -11,7 +11,7 @@ import sm_latent as sml
 from sm_latent._analysis import Dependence, dependence
 from sm_latent.data import read_table
 from sm_latent.frontends import bind
-from sm_latent.inference.discontinuities import discontinuities
+from sm_latent.inference.findings.discontinuities import discontinuities
 
 ROWS = np.random.default_rng(0).normal(size=300)
 

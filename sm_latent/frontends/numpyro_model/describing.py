@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -50,13 +51,21 @@ def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -
         checks.check_index_is_unused(survey)
         checks.check_rows_are_independent(survey, covariates)
 
-    def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
+    def run(params: Params, x: Array, latent: LatentValue, c: Array) -> Run:
         def value(name: str, found: Latent, row: int) -> Array:
             lower, upper = bounds(latents[name].support) or (None, None)
             sides = lower is not None, upper is not None
             return latent(name, supports.with_sides(found.support, sides))
 
-        return Run(model, params, value, x[None], c[None]).terms()
+        return Run(model, params, value, x[None], c[None])
+
+    def terms(*point: Any) -> dict[str, Array]:
+        return run(*point).terms()
+
+    def observed(*point: Any) -> dict[str, Array]:
+        return {name: jnp.asarray(site["value"]) for name, site in run(*point).observed.items()}
 
     support = read if support is None else support
-    return Description(terms, survey.params, latents, survey.constraints, support, layout.given)
+    return Description(
+        terms, survey.params, latents, survey.constraints, support, layout.given, observed=observed
+    )

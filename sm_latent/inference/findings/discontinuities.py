@@ -14,11 +14,10 @@ from jax import Array
 
 from sm_latent._analysis import Dependence, along_line, dependence
 from sm_latent._jax import stage
-from sm_latent._numbers import as_float
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
+from sm_latent.inference.findings.sites import any_point, site_terms
 from sm_latent.model import Params
-from sm_latent.model.latents import is_half_line
 from sm_latent.objectives import Implicit, Objective
 
 _LINES = 64  # Of each kind: between two rows, from a row to far beyond the data, and in u.
@@ -87,15 +86,8 @@ def discontinuities(bound: BoundModel, objective: Objective) -> Iterator[Finding
 
 
 def _find(bound: BoundModel) -> _Breaks:
-    model = bound.flattened
-
-    def terms(params: Params, c: Array, h: Array, x: Array, u: Array) -> dict[str, Array]:
-        return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[0]
-
-    u = np.zeros(len(model.where(is_half_line)))
-    c, h = bound.sample.covariates(slice(1))[0], bound.discrete.states[0]
-    start = as_float((bound.description.params, c, h, bound.columns.centre, u))
-    levels = dependence(terms, *start, on=(3, 4))
+    terms = site_terms(bound.flattened)
+    levels = dependence(terms, *any_point(bound), on=(0, 1))
     names = [name for name, level in levels.items() if level >= Dependence.KINKED]
     if not names:
         return _Breaks([], [], [], [])
@@ -104,7 +96,7 @@ def _find(bound: BoundModel) -> _Breaks:
     def probe(line: Any, t: Array) -> tuple[Array, Array, Array]:
         def suspects(t: Array) -> Array:
             x, u = line.x + t * line.dx, line.u + t * line.du
-            found = terms(line.params, line.c, line.h, x, u)
+            found = terms(x, u, line.h, line.c, line.params)
             return jnp.stack([found[name] for name in names]).astype(t.dtype)
 
         return along_line(suspects, t)

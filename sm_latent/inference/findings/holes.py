@@ -1,0 +1,53 @@
+"""Cells that are not missing completely at random, given the covariates."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import ndtri
+
+from sm_latent.errors import Finding
+from sm_latent.frontends import BoundModel
+from sm_latent.inference.findings._shared import WIDEST, thinned
+from sm_latent.inference.findings.regression import covariate_basis, residuals
+
+_FALSE_ALARMS = 1e-4  # Over all pairs of columns.
+_CELLS = 200_000
+
+
+def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
+    """Whether one column's level or spread differs between rows with and without another.
+
+    Holes that depend on covariates alone do no harm, so what those explain is taken from both
+    sides, as in the generalised covariance measure (Shah and Peters 2020).
+    """
+    if not bound.sample.incomplete:
+        return
+    kept = thinned(len(rows), max(_CELLS // rows.shape[1], 2000))
+    positions, rows = np.arange(len(rows))[kept], rows[kept, :WIDEST]
+    holes = np.isnan(rows)
+    scores = np.zeros((rows.shape[1],) * 2)
+    for other in np.flatnonzero((~holes).sum(0) > 10):
+        seen = ~holes[:, other]
+        basis = covariate_basis(bound.sample, positions[seen])
+        values = residuals(basis, rows[seen, other])
+        ordered = np.sort(values)
+        ranks = (
+            sum(np.searchsorted(ordered, values, side) for side in ("left", "right")) / len(values)
+            - 1
+        )
+        features = residuals(basis, np.column_stack([ranks, np.abs(ranks)]))
+        lacking = residuals(basis, 1.0 * holes[seen])
+        # The larger of the variances under independence and as observed, and of one row at least.
+        squares = features**2
+        pooled = np.outer(np.maximum((lacking**2).sum(0), 1), squares.mean(0))
+        variance = np.maximum(pooled, lacking.T**2 @ squares)
+        scores[:, other] = (np.abs(lacking.T @ features) / np.sqrt(variance + 1e-12)).max(1)
+    if scores.max() > -ndtri(_FALSE_ALARMS / (4 * scores.size)):
+        lost, other = np.unravel_index(scores.argmax(), scores.shape)
+        yield Finding(
+            "missing entries",
+            f"Entries are not missing completely at random: whether {bound.layout.describe(lost)} "
+            f"is missing depends on {bound.layout.describe(other)}. Marginalising them then biases "
+            "score matching. Name that column in `given=` if it is complete, fit groups of rows "
+            "within which the holes are random, or refit on tables that a model has imputed.",
+        )
