@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sm_latent._numbers import as_float
-from sm_latent.data import Table, read_table
+from sm_latent.data import Row, Table, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.frontends import BoundModel, bind
@@ -211,11 +211,11 @@ class Density:
     def _given(self, table: Table, seed: int, *, inside: bool = True) -> Conditioned:
         """The rows as the joint takes them. `inside` moves those on a boundary just off it."""
         require_count("seed", seed, -(2**63))
-        x, columns = self._bound.encode(table.rows()), self._bound.columns
+        (x, c), columns = self._bound.rows(table), self._bound.columns
         if inside:
             on_end = (x == as_float(columns.support.lower)) | (x == as_float(columns.support.upper))
             x = np.where(on_end, as_float(columns.interior(x, xp=np)), x)
-        return Conditioned(self._bound, self._params, self._engine, x, seed)
+        return Conditioned(self._bound, self._params, self._engine, Row(x, c), seed)
 
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
         """Flat scores in the model's units, with NaN in the holes."""

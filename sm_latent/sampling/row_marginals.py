@@ -79,13 +79,13 @@ def log_marginals(rows: Conditioned, *, quadrature: bool) -> Marginals:
     exact = ~np.isnan(rows.x).any(1) & (rows.bound.joint().size == 0)
     if exact.any():
         joint, params = rows.bound.joint(), as_float(rows.params)
-        batches = replace(rows, x=rows.x[exact]).batches()
-        values = np.concatenate([_exact(joint, params, x) for _, x in batches])
+        batches = rows.take(exact).batches()
+        values = np.concatenate([_exact(joint, params, batch.x) for _, batch in batches])
         result.values[exact] = values[: exact.sum()]
     if not exact.all():
-        others, positions = replace(rows, x=rows.x[~exact]), np.flatnonzero(~exact)
-        for places, x in others.batches():
-            path = _fit_path(others, others.warm(places, x))
+        others, positions = rows.take(~exact), np.flatnonzero(~exact)
+        for places, batch in others.batches():
+            path = _fit_path(others, others.warm(places, batch))
             rng = np.random.default_rng(random_key(rows.seed, places.start))
             found = _integrate(rng, path, places.stop - places.start, quadrature)
             result.values[positions[places]], result.errors[positions[places]] = found
@@ -99,7 +99,7 @@ def _exact(joint: Joint, params: Params, x: Array) -> Array:
 
 def _fit_path(rows: Conditioned, chains: RowChains) -> tuple[_Posteriors, _Standard]:
     """Coordinates in which each row's draws have zero mean and about unit covariance."""
-    joint, x = chains.joint, chains.x
+    joint, x = chains.joint, chains.rows.x
     periodic, latents = np.array(joint.periodic), rows.bound.joint().size
     active, idle = np.ones((len(x), joint.size), bool), np.zeros(len(x))
     if joint.size > latents:  # The entries of u that stand for present cells are held at zero.
