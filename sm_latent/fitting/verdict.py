@@ -56,7 +56,7 @@ _STALLED_BY = {
 def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[Finding]:
     space, status, verdict = run.sweep.bound.space, progress.status, progress.verdict
     theta, names = progress.state.theta, np.array(entry_names(space.free_shapes), object)
-    unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED)
+    unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
     rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
     if unfinished and not rounded and run.sharpness(progress) > _COLLAPSING:
         shrunk = space.owners[space.bounded & (np.abs(theta - start) > _SHRUNK)]

@@ -126,9 +126,10 @@ class ParzenExplicit(_Parzen):
 
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
         _refuse_boundaries(self, context)
-        if context.incomplete or context.columns.support.circular.any():
+        if context.incomplete or context.columns.support.circular.any() or context.layout.given:
             raise ModelError(
-                "ParzenExplicit needs complete rows and no circular columns. Use Denoising."
+                "ParzenExplicit needs complete rows, no circular columns and no covariates. Use "
+                "Denoising."
             )
         noise, sigma = _gaussian_noise(self.sigma, context), context.per_column("sigma", self.sigma)
         rows = context.rows() / sigma

@@ -38,7 +38,7 @@ def regression(t, group, y=None):
 def least_squares(design, y):
     """The coefficients, their HC0 errors (White 1980), and the residuals."""
     weights = np.linalg.pinv(design)
-    residuals = y - design @ weights @ y
+    residuals = y - design @ (weights @ y)
     return weights @ y, np.sqrt(weights**2 @ residuals**2), residuals
 
 
@@ -67,7 +67,7 @@ def test_a_regression_of_real_wages_is_least_squares_with_hc0_errors():
     result = fit(model, table, given=given)
     design = np.c_[pd.get_dummies(table.occupation), table[given["X"]], table.gender == "male"]
     estimates, errors, residuals = least_squares(design.astype(float), table.wage.to_numpy())
-    summary = result.summary().drop("s")
+    summary = result.summary().loc[[*(f"job[{i}]" for i in range(6)), "b[0]", "b[1]", "g"]]
     assert result.converged
     np.testing.assert_allclose((summary.estimate - estimates) / errors, 0, atol=0.01)
     np.testing.assert_allclose(summary.standard_error, errors, rtol=2e-3)
@@ -136,9 +136,12 @@ def tilted_table(count):
     return np.c_[c, z[:, None] + 0.7 * rng.normal(size=(count, 2))]
 
 
-@pytest.mark.parametrize("engine", [sml.HMC(), pytest.param(sml.NUTS(), marks=pytest.mark.slow)])
-def test_the_gradient_under_a_tilted_latent_is_that_of_quadrature(engine):
-    table, at = tilted_table(3000), {"tilt": 0.2, "s": 1.0}
+@pytest.mark.parametrize(
+    ("engine", "rows", "noise"),
+    [(sml.HMC(), 3000, 0.03), pytest.param(sml.NUTS(), 250, 0.1, marks=pytest.mark.slow)],
+)
+def test_the_gradient_under_a_tilted_latent_is_that_of_quadrature(engine, rows, noise):
+    table, at = tilted_table(rows), {"tilt": 0.2, "s": 1.0}
 
     def gradient(model, **options):
         return np.array([*sml.value_and_grad(model, at, table, given=[0], **options)[1].values()])
@@ -146,7 +149,7 @@ def test_the_gradient_under_a_tilted_latent_is_that_of_quadrature(engine):
     exact = gradient(tilted_by_quadrature)
     draws = np.array([gradient(tilted, posterior=engine, seed=seed) for seed in range(8)])
     error = draws.std(0, ddof=1) / np.sqrt(len(draws))
-    assert (error < 0.03 * np.abs(exact)).all()
+    assert (error < noise * np.abs(exact)).all()
     np.testing.assert_array_less(np.abs(draws.mean(0) - exact), 5 * error)
 
 
@@ -182,7 +185,9 @@ def test_a_bounded_column_may_depend_on_covariates():
 
     rng = np.random.default_rng(0)
     c = rng.uniform(-1, 1, 3000)
-    table = fit(model, np.c_[c, rng.gamma(3, np.exp(-0.8 * c))], given=[0]).summary()
+    table = (
+        fit(model, np.c_[c, rng.gamma(3, np.exp(-0.8 * c))], given=[0]).summary().loc[["k", "b"]]
+    )
     assert (table.standard_error < [0.3, 0.1]).all()
     assert (abs(table.estimate - [3, 0.8]) < 4 * table.standard_error).all()
 

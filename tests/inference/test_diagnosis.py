@@ -136,7 +136,7 @@ def test_scaling_is_the_remedy_for_units():
 def test_entries_that_are_not_missing_at_random():
     def diagnosis(lost):
         rows = beside_normal(np.where(lost, np.nan, NORMAL[:, 0]))
-        return fit(gaussian, rows, missing="marginalize").diagnose()
+        return doubted(gaussian, rows, missing="marginalize").diagnose()
 
     assert "missing entries" in diagnosis(NORMAL[:, 1] > 0.8)
     at_random = diagnosis(np.arange(ROWS) % 5 == 0)
@@ -195,8 +195,8 @@ def test_chains_that_stick_and_diverge():
             return super().transition(*args)._replace(diverging=jnp.array(True))
 
     model = sml.Model.from_log_joint(
-        lambda p, x, z: -((z["z"] - p["m"]) ** 2) / 2 - 8 * (x - z["z"] ** 2) ** 2,
-        {"m": 0.0},
+        lambda p, x, z: -p["a"] * z["z"] ** 2 / 2 - 8 * (x - z["z"] ** 2) ** 2,
+        {"a": 1.0},
         latents={"z": sml.Latent(())},
     )
     rows = pd.Series(9 + NORMAL[:64, 0], [f"day {n}" for n in range(64)])

@@ -76,10 +76,10 @@ def _sides(
 
 
 def _is_piled(values: np.ndarray, height: float) -> bool:
-    places = np.r_[0, 0.03, 0.15, np.arange(2, 9) / 10] * (len(values) - 1)
-    least, near, inner, *deciles = np.interp(places, np.arange(len(values)), np.sort(values))
-    # The quartiles' distance, but for any gap between modes.
-    middle = 5 * np.sort(np.diff(deciles))[:-1].mean()
+    places = np.r_[0, 0.03, 0.15, np.linspace(0.25, 0.75, 6)] * (len(values) - 1)
+    least, near, inner, *inside = np.interp(places, np.arange(len(values)), np.sort(values))
+    steps = np.diff(inside)
+    middle = steps.clip(max=2 * np.median(steps)).sum()  # Between the quartiles, but for any gap.
     central = height * (1 + 2.5 / np.sqrt(0.15 * len(values))) * 0.5
     piled = 0.15 * middle >= central * (inner - least)
     level = 0.03 * (inner - near) >= 0.4 * 0.12 * (near - least)

@@ -12,7 +12,8 @@ from sm_latent.inference.findings.cliffs import find_cliff
 from sm_latent.inference.findings.regression import covariate_basis, residuals
 
 _PAIRED = 6  # With up to this many columns, each pair is searched for an edge.
-_SIDES, _FITTED, _ROWS = 4, 3, 4000
+_SIDES, _FITTED, _ROWS = 6, 3, 4000
+_CROWD = 40  # A side is crowded if this many rows lie near it.
 _WHOLES = 1.0, 100.0  # What shares are shares of.
 _CLOSE, _ROUNDED = 0.85, 1.015  # Their largest sum lies between these fractions of it.
 _SPILLED = 15  # So many rows would pass the whole if the columns were independent. None may.
@@ -73,7 +74,7 @@ def _cliffs(
 
 
 def _directions(x: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Columns and weights: the sum of all, and normals to the longest sides of each pair's hull."""
+    """Columns and weights: the sum of all, and normals to crowded sides of each pair's hull."""
     from scipy.spatial import ConvexHull, QhullError
 
     width = x.shape[1]
@@ -85,9 +86,9 @@ def _directions(x: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
             hull = ConvexHull(points)
         except QhullError:  # They lie on a line.
             continue
-        # A side's length counts in units in which the pair is uncorrelated.
-        sides = np.subtract(*points[hull.simplices.T])
-        lengths = (sides**2).sum(1) - 2 * points.prod(1).mean() * sides.prod(1)
-        for normal in hull.equations[np.argsort(-lengths)[:_SIDES], :2]:
+        normals = hull.equations[:, :2]
+        depths = -points @ normals.T
+        nearest = np.partition(depths, _CROWD, axis=0)[_CROWD] - depths.min(0)
+        for normal in normals[np.argsort(nearest / depths.std(0))[:_SIDES]]:
             if normal.all():
                 yield pair, -normal / x[:, pair].std(axis=0)
