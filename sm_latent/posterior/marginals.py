@@ -114,7 +114,7 @@ class SampledMarginal:
         self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
         self.epsilon, self.centre, self.motion = draws.epsilon, draws.frame.mean, motion
         frame = draws.frame
-        if motion:
+        for _ in range(order if motion else 0):  # Each Newton step follows one more derivative.
             frame, self.drift = follow(self._derivatives, x, frame, draws.trusted)
         self.u = frame.position(self.epsilon)
         if motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.
