@@ -10,7 +10,7 @@ from tests.sampling import examples
 ROWS = examples.simulate_regression(300)
 CALLS = {
     "log_prob": lambda result: result.log_prob(ROWS),
-    "sample": lambda result: result.sample(300),
+    "sample": lambda result: result.sample(3000),
     "diagnose": lambda result: result.diagnose(),
     "compare": lambda result: sml.compare({"a": result}, ROWS),
 }

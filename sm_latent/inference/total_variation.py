@@ -112,8 +112,11 @@ class Samples(NamedTuple):
             return Bootstrap(np.full(_RESAMPLES, np.nan), np.full((_RESAMPLES, 2), np.nan))
         rng, count = np.random.default_rng(random_key(seed, 3)), len(self.rows)
         chosen = (self.table.dependence.resample(rng, count) for _ in range(_RESAMPLES))
-        counts = np.array([np.bincount(one, minlength=count) for one in chosen], float)
-        return bootstrap(self.model, self.rows, self.given, counts)
+        extra = np.array([np.bincount(one, minlength=count) - 1 for one in chosen])
+        # Bessel's correction. Two blocks say nothing of chance.
+        freedom = self.table.dependence.degrees_of_freedom(count)
+        factor = np.sqrt(1 + 1 / freedom) if freedom > 1 else np.nan
+        return bootstrap(self.model, self.rows, self.given, 1 + factor * extra)
 
     def report(self, seed: int) -> TotalVariation:
         count, findings = len(self.rows), tuple(self.findings)

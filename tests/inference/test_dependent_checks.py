@@ -22,6 +22,7 @@ def data_sets(simulate, count):
     return [simulate(np.random.default_rng(seed)) for seed in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("simulate", [clustered, series])
 def test_the_stein_test_keeps_its_level_and_has_power(normal, simulate):
     sets = data_sets(simulate, 60)
@@ -34,6 +35,7 @@ def test_the_stein_test_keeps_its_level_and_has_power(normal, simulate):
     assert rejected((x + 0.8, more) for x, more in sets[:10]) >= 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("simulate", [clustered, series])
 def test_the_floor_is_the_true_models_mean_distance(normal, simulate):
     reports = [

@@ -47,7 +47,7 @@ def test_only_tails_that_differ_are_reported():
 
 def test_a_burst_of_dependent_rows_counts_once():
     density = Density(student, {"f": 5.0, "s": 1.0, "m": 0.0}, like=[0.0])
-    rows = np.repeat(stats.t(5).rvs(40, 0), 100) + stats.norm.rvs(0, 0.05, 4000, 1)
+    rows = np.repeat(stats.t(5).rvs(40, 0), 100) + stats.norm(0, 0.05).rvs(4000, 1)
     assert messages(density, rows)
     assert not messages(density, rows, clusters=np.arange(4000) // 100)
     assert not messages(density, rows, lags="auto")
