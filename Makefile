@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXPERIMENTS := demo pollution equivalence checkerboard digits missing imputation experts \
-	coverage stein_calibration engines scaling
+	coverage random_problems stein_calibration engines scaling
 
-.PHONY: test test-all demo lint figures benchmark
+.PHONY: test test-slow test-all demo lint figures benchmark
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-all: test test-slow
 
 demo: .venv/installed
 	$(BIN)/python -m experiments.demo

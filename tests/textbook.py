@@ -208,8 +208,7 @@ def distance_to_minimum(family, params, x):
 
         # In these coordinates the standard errors are about 1, whatever the data's units.
         start, (losses, gradients, hessian) = np.asarray(start), at(start)
-        unit = np.abs(np.diag(hessian)) ** -0.5
-        unit = np.where(np.isfinite(unit), unit, 0)
+        unit = np.where(np.diag(hessian) != 0, np.abs(np.diag(hessian)), np.inf) ** -0.5
         size = np.median((gradients.std(0) * unit)[unit > 0]) / np.sqrt(len(x))
         unit, origin = unit * size, losses.mean()
         found = minimize(

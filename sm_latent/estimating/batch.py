@@ -52,10 +52,28 @@ def evaluate(
     key: Any,
     changed: bool = True,
     warm_up: int = 0,
+    still: bool = False,
 ) -> tuple[Terms, Chains | None, Health | None]:
     """The batch's terms at θ. `changed` is false if the chains were last moved at this θ."""
     drawn, chains, health = draw(problem, theta, batch, chains, key, changed, warm_up)
+    drawn = _held_still(drawn) if still else drawn
     return differentiate(problem, theta, drawn, batch.signs), chains, health
+
+
+def quieter_still(problem: Problem, theta: Any, batch: Batch, chains: Chains, keys: list) -> bool:
+    """Whether moving frames add noise to the gradient, as in a funnel, by a visit for each key."""
+    trial, gradients = chains, []
+    for index, key in enumerate(keys):
+        terms, trial, _ = evaluate(problem, theta, batch, trial, key, index == 0)  # type: ignore[assignment]
+        still = differentiate(problem, theta, _held_still(terms.drawn), batch.signs)
+        gradients.append([np.asarray(one.gradients, float) for one in (terms, still)])
+    moving, held = np.var(gradients, 0).sum(1)
+    return bool(np.nansum(moving / held - held / moving) > 0)
+
+
+def _held_still(drawn: Drawn) -> Drawn:
+    assert drawn.draws is not None
+    return drawn._replace(draws=drawn.draws._replace(trusted=drawn.draws.trusted & False))
 
 
 def draw(

@@ -23,6 +23,7 @@ from sm_latent.estimating.batch import (
     evaluate,
     hessian_products,
     mean_loss,
+    quieter_still,
 )
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.problem import Drawn, Problem
@@ -40,6 +41,7 @@ _ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more th
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _PAIRED_ROWS = 2048
+_TRIAL = 8, 4  # A long measurement spends one visit in 8 on choosing its estimate, if that gives 4.
 _PRODUCTS = 8  # Vectors that one call multiplies by the Hessian.
 
 Update = list[tuple[np.ndarray, Chains]]  # Slots, and the chains that are to go in them.
@@ -221,12 +223,16 @@ class Sweep:
         halves = np.arange(request.visits) * 2 // request.visits
         sums: list[list[Any]] = [[0.0] * 4] * (halves[-1] + 1)
         agreement, health = Agreement(), np.zeros(2)
+        trial = [self._key(key, number, index, 1) for index in range(request.visits // _TRIAL[0])]
+        still = False
+        if own is not None and problem.motion and len(trial) >= _TRIAL[1]:
+            still = quieter_still(problem, thetas[0], batch, own, trial)
         with ThreadPoolExecutor(1) as thread:
             if own is not None and own.tuning.untried and not number:
                 self.devices.submit(thread, partial(self._compile, thetas[0], batch, own))
             for index, half in enumerate(halves):
                 settings = self._key(key, number, index), index == 0, (index == 0) * warm_up
-                terms, own, report = evaluate(problem, thetas[half], batch, own, *settings)
+                terms, own, report = evaluate(problem, thetas[half], batch, own, *settings, still)
                 share = 1 / (halves == half).sum()
                 sums[half] = [
                     a + share * np.asarray(b, float)

@@ -180,8 +180,8 @@ def visit(
         untried=0 * tuning.untried,
     )
     state = RowState(frame, walk.epsilon, walk.log_density, walk.pace[:, 0], fits, new | True)
-    # Under a posterior twice as wide as its frames, moving them would add noise.
-    trusted = fits & ((after.spread < 4) | joint.separable)
+    # Under a posterior with twice the variance of its frames, moving them would add noise.
+    trusted = fits & ((after.spread < 2) | joint.separable)
     return Chains(state, after), Draws(frame, drawn, trusted), Health(*health)
 
 
@@ -208,7 +208,8 @@ def _fit_frames(
 
     @inlined
     def improve(state: tuple[Array, Frame, Array, Array]) -> tuple[Array, Frame, Array, Array]:
-        count, frame, bend, _ = state
+        count, frame, bend, misfit = state
+        done = misfit <= _FITS
         if any(joint.bent):
             few = jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
             wanted = jax.vmap(
@@ -219,11 +220,13 @@ def _fit_frames(
             # off by a fifth, as each change makes the chains stale.
             early = (count > 0) & (count < _REFINEMENTS[0])
             rate = jnp.where(tuning.untried > 0, early, 0.3 * (count == 0))
-            bend *= jnp.exp(rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0))
+            change = rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0)
+            bend, done = bend * jnp.exp(change), done & ~change.any()
         damping = jnp.where(count % 3 == 2, 0.5, 1)  # Full steps alone can cycle.
-        frame, misfit = jax.vmap(
+        refined = jax.vmap(
             lambda row, frame: refine(joint, lambda u: log_joint(row, u, bend), frame, damping)
         )(rows, frame)
+        frame, misfit = jax.tree.map(partial(_pick, done), (frame, misfit), refined)
         return count + 1, frame, bend, misfit
 
     frame = jax.tree.map(partial(_pick, ~old.used), tuning.typical, old.frame)

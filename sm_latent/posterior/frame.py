@@ -22,6 +22,7 @@ RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rul
 _STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
 _SET_LENGTHS = np.array([1, 1 / 30])
 _DIAGONAL_PROBES = 4
+_FLATTEST, _STEEPEST = 1 / 9, 100  # One update widens an axis by 3 at most, or narrows it by 10.
 _NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
 
 
@@ -93,16 +94,18 @@ def refine(
     """One safeguarded Newton update, and how far the frame was from fitting before it."""
     points = frame.position(sigma_points(joint.size, joint.full_frame).astype(frame.mean.dtype))
     gradients = frame.pull_back(jax.vmap(jax.grad(log_density))(points))
-    gradient = jnp.nan_to_num(gradients[0], posinf=0, neginf=0)
+    tilt = _widening(gradients) if joint.full_frame and joint.smooth else 0 * frame.mean
+    gradient, tilt = jnp.nan_to_num(jnp.stack([gradients[0], tilt]), posinf=0, neginf=0)
     update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten
     change, misfit = update(-secants(gradients))
 
     newton = Frame(frame.mean, change)
-    step = newton.stretch(newton.pull_back(gradient))
+    step = newton.stretch(newton.pull_back(gradient + tilt))
     # From a flat place every multiple of Newton's step overshoots, so some have a set length.
     lengths = jnp.append(_STEP_LENGTHS, _SET_LENGTHS / jnp.maximum(jnp.abs(step).max(), 1))
     steps = lengths[:, None] * frame.stretch(step)
-    log_densities = jax.vmap(log_density)(frame.mean + steps)
+    widened = lengths * (tilt @ step)  # It cannot go on for ever, so it is taken to level off.
+    log_densities = jax.vmap(log_density)(frame.mean + steps) + widened - widened**2 / 2
     best = jnp.argmax(usable(log_densities))
     # At a kink the gradient stays large, so the gain in log density measures the distance left.
     # The compiler may round one value in two ways, so a gain of zero can come out negative.
@@ -121,6 +124,18 @@ def refine(
     return Frame(mean, jnp.where(keep, frame.root, root)), misfit
 
 
+def _widening(gradients: Array) -> Array:
+    """Along each axis, the rate at which the log widths of the others grow.
+
+    Added to the gradient, it centres a frame where the mass is, by Laplace's approximation. The
+    mode of a funnel lies deep in its neck, where there is none.
+    """
+    size = gradients.shape[1]
+    bends = (gradients[1:] - gradients[0]).reshape(2, size, size).mean(0) / RADIUS**2
+    precisions = -jnp.diagonal(secants(gradients))
+    return ((1 - np.eye(size)) * bends / precisions.clip(_FLATTEST)[:, None]).sum(0)
+
+
 def _all_below(values: Array, limit: float) -> Array:
     """False if there is a NaN, which a compiled maximum may pass over in jaxlib 0.10."""
     return (jnp.abs(values) < limit).all()
@@ -128,7 +143,9 @@ def _all_below(values: Array, limit: float) -> Array:
 
 def _scales(curvature: Array) -> Array:
     """curvature^(-1/2), within limits: a flat direction widens, and an overflow narrows."""
-    return jax.lax.rsqrt(jnp.where(jnp.isfinite(curvature), curvature, jnp.inf).clip(1 / 9, 100))
+    return jax.lax.rsqrt(
+        jnp.where(jnp.isfinite(curvature), curvature, jnp.inf).clip(_FLATTEST, _STEEPEST)
+    )
 
 
 def _rewhiten(precision: Array) -> tuple[Array, Array]:
@@ -136,7 +153,7 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     eye = np.eye(len(precision), dtype=precision.dtype)
     precision = (precision + precision.T) / 2
     diagonal = jnp.diagonal(precision)
-    norms = jax.lax.rsqrt(jnp.maximum(diagonal, 1 / 9))
+    norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
     correlation = eye + (1 - eye) * precision * norms * norms[:, None]
     # A little shrinkage keeps one update from stretching any axis more than tenfold.
     factor = jnp.linalg.cholesky(0.99 * correlation + 0.01 * eye, upper=True)

@@ -98,8 +98,7 @@ class TrustRegion(Solver):
             + 4 * np.finfo(float_type()).eps * np.abs(old.losses).mean()
         )
         quadratic = abs(fall - by_gradients) <= 3 * blur
-        noise = old.noise if old.visits > 1 else old.variance
-        noise = 0.0 if self.task.exact else np.sqrt(max(step @ noise @ step, 0) / old.rows)
+        noise, new_noise = (0.0 if self.task.exact else _noise(one, step) for one in (old, new))
         if blur > 3 * np.sqrt(old.loss_variance / old.rows) + memory.predicted:
             fall -= 3 * blur  # The step led to where J cannot be measured, so the worst counts.
         elif quadratic:
@@ -118,7 +117,7 @@ class TrustRegion(Solver):
         )
         memory = _anchored(memory, new)
         secants = memory.secants[: quadratic * _SECANTS]
-        if quadratic and memory.predicted > 3 * noise:
+        if quadratic and memory.predicted > 3 * np.hypot(noise, new_noise):
             secants = np.concatenate([secants, [[step, new.gradient - old.gradient]]])[-_SECANTS:]
         error = error_scale(new) * len(step) / new.rows
         return memory._replace(
@@ -232,6 +231,12 @@ class TrustRegion(Solver):
 
     def _request(self, theta: np.ndarray, rows: int, visits: int) -> Request:
         return Request(theta, min(rows, self.task.rows), visits, Curvature.GAUSS_NEWTON)
+
+
+def _noise(stats: Stats, step: np.ndarray) -> float:
+    """The Monte Carlo error of the gradient along `step`. One visit only gives a bound on it."""
+    variance = stats.noise if stats.visits > 1 else stats.variance
+    return np.sqrt(max(step @ variance @ step, 0) / stats.rows)
 
 
 def _anchored(memory: _Memory, stats: Stats) -> _Memory:

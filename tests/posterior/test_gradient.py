@@ -1,5 +1,7 @@
 """The value and the gradient from two draws a chain, against closed forms and quadrature."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,15 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints
+from scipy import stats
 
 import sm_latent as sml
+from sm_latent._numbers import random_key
+from sm_latent.data import read_table
+from sm_latent.estimating import Request, Sweep, commit
+from sm_latent.frontends import bind
+from sm_latent.model import Space
+from sm_latent.model.parameters import flatten, unflatten
 from sm_latent.posterior.marginals import CrossChainMeans
 from tests import closed_forms as exact
 from tests import example_models as examples
@@ -20,6 +29,28 @@ RECTIFIED = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": np.array(0.35), "
 
 def truth(objective, params):
     return flat(objective(params), exact.central_differences(objective, params, 1e-4))
+
+
+def assert_unbiased(model, params, x, answer, posterior=None):
+    """The mean estimate is within five errors of the answer, on as many draws as it takes for
+    those to be a twentieth of its largest entry. More noise costs time, and hides no bias."""
+    table = read_table(x)
+    bound = bind(model, table)
+    own = bound.restore(params)
+    direct = replace(bound, space=Space.of(own, {}))
+    sweep = Sweep.of(direct, table, sml.Implicit(), posterior or sml.HMC(), 0)
+    chains, runs = sweep.new_chains(), []
+    for index in range(2000):
+        seen, update, _ = sweep.measure(Request(flatten(own), len(x)), chains, random_key(index))
+        chains = commit(chains, update)
+        runs.append(flat(seen.loss, unflatten(seen.gradient, own)))
+        if len(runs) % 50 == 0:  # Means of five visits are nearly independent.
+            means = np.reshape(runs, (-1, 5, len(answer))).mean(1)
+            error = stats.sem(means) + 2e-4 * np.abs(answer).max()
+            if error.max() < 0.01 * np.abs(answer).max():
+                break
+    assert error.max() < 0.01 * np.abs(answer).max()
+    assert (np.abs(means.mean(0) - answer) < 5 * error).all()
 
 
 def rectified_joint(p, x, z):
@@ -136,9 +167,7 @@ COMBINATIONS = [
 def test_value_and_gradient_are_unbiased(case, front_end, engine):
     models, params, x, objective = case()
     answer = truth(objective, params)
-    scores, errors = z_scores(models[front_end], params, x, answer, posterior=engine(draws=2))
-    assert scores.max() < Z_LIMIT
-    assert errors.max() < 0.05 * np.abs(answer).max()
+    assert_unbiased(models[front_end], params, x, answer, posterior=engine(draws=2))
 
 
 def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
@@ -229,7 +258,6 @@ HARD = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The chains are stuck")  # A few rows have far-apart modes.
 @pytest.mark.parametrize("name", [*list(HARD)[:1], *map(slow, list(HARD)[1:])])
 def test_hard_posteriors_against_quadrature(name):
     model, joint, bounds = HARD[name]
@@ -241,9 +269,7 @@ def test_hard_posteriors_against_quadrature(name):
         ).objective
 
     answer = truth(objective, params)
-    scores, errors = z_scores(model, params, np.tile(x, 512 if name == "two modes" else 96), answer)
-    assert scores.max() < Z_LIMIT
-    assert errors.max() < 0.1 * np.abs(answer).max()
+    assert_unbiased(model, params, np.tile(x, 96), answer)
 
 
 @pytest.mark.slow
@@ -263,7 +289,7 @@ def test_many_latents_stay_right(count):
     answer = truth(
         lambda p: exact.linear_marginal(p | {"W": p["a"] * loadings}, x).objective, params
     )
-    assert z_scores(model, params, x, answer)[0].max() < Z_LIMIT
+    assert_unbiased(model, params, x, answer)
 
 
 class RandomWalk(sml.Engine):
@@ -279,7 +305,9 @@ class RandomWalk(sml.Engine):
 
 def test_a_user_can_plug_in_an_engine():
     models, params, x, objective = rectified_case()
-    scores, _ = z_scores(
-        models["numpyro"], params, x, truth(objective, params), posterior=RandomWalk()
-    )
-    assert scores.max() < Z_LIMIT
+    assert_unbiased(models["numpyro"], params, x, truth(objective, params), posterior=RandomWalk())
+
+
+def test_an_absurd_number_of_draws_is_refused_at_once():
+    with pytest.raises(sml.ModelError, match="fewer `draws`"):
+        examples.fit(examples.linear, np.eye(2), posterior=sml.HMC(draws=10**8))

@@ -1,0 +1,168 @@
+"""Starts and tables on which a search is easily misled. It arrives, or it says that it did not."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import optax
+import pytest
+from numpyro import param, sample
+from numpyro.distributions import constraints
+
+import sm_latent as sml
+from tests import textbook
+from tests.example_models import fit, gaussian
+from tests.textbook import FAMILIES, distance_to_minimum
+
+SEEDS = range(3)
+
+
+def told(model, x, **options):
+    """The fit, and the names of the findings that it came with."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sml.FitWarning)
+        result = fit(model, x, **options)
+    return result, {finding.name for finding in result._record.findings}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("mean", "scale"), [(1, 0.003), (0.9, 0.001), (0, 1e4), (170, 10)])
+@pytest.mark.parametrize("init", [None, {"m": 0.0, "s": 1.0}], ids=["carried", "as given"])
+def test_a_normal_reaches_its_closed_form_in_any_units(mean, scale, init, seed):
+    x = np.random.default_rng(seed).normal(mean, scale, textbook.ROWS)
+    result = fit(FAMILIES["normal"].model, x, init=init)
+    assert result.converged
+    np.testing.assert_allclose(result.params["s"], x.std(), rtol=2e-3)
+    np.testing.assert_allclose(result.params["m"], x.mean(), atol=2e-3 * scale)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_start_with_no_score_is_left(seed):
+    def model(x):
+        a, b = (param(name, 1.0, constraint=constraints.positive) for name in "ab")
+        sample("x", dist.Beta(a, b), obs=x)
+
+    result = fit(model, np.random.default_rng(seed).beta(2, 5, 2000), max_steps=100)
+    assert result.converged
+    np.testing.assert_allclose([result.params["a"], result.params["b"]], [2, 5], rtol=0.15)
+
+
+def nearly_collinear(seed, rest):
+    x = np.random.default_rng(seed).normal(size=(textbook.ROWS, 3))
+    return np.c_[x[:, :2], x[:, 0] + x[:, 1] + rest * x[:, 2]]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nearly_collinear_columns_reach_their_closed_form(seed):
+    x = nearly_collinear(seed, 0.05)
+    result = fit(FAMILIES["correlated normal"].model, x)
+    assert result.converged
+    np.testing.assert_allclose(
+        result.params["L"], np.linalg.cholesky(np.cov(x.T, ddof=0)), atol=2e-3
+    )
+
+
+@pytest.mark.slow
+def test_what_float32_cannot_resolve_is_named_and_float64_resolves_it():
+    x, model = 3000 + nearly_collinear(0, 0.002), FAMILIES["correlated normal"].model
+    with pytest.warns(sml.FitWarning, match="float32"):
+        assert not fit(model, x).converged
+    with jax.enable_x64(True):
+        result = fit(model, x)
+    assert result.converged
+    assert distance_to_minimum(FAMILIES["correlated normal"], result.params, x) < 0.25
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_modes_far_apart_get_their_scales_and_no_claim_about_their_weights(seed):
+    rng = np.random.default_rng(seed)
+    groups = rng.normal(0, 0.3, 700), rng.normal(100, 0.3, 300)
+    result, names = told(FAMILIES["mixture"].model, np.concatenate(groups), init={"m": [1.0, 99.0]})
+    assert result.converged
+    assert "separated modes" in names
+    np.testing.assert_allclose(result.params["s"], [one.std() for one in groups], rtol=5e-3)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_component_far_from_every_row_does_not_keep_its_start(seed):
+    rng = np.random.default_rng(seed)
+    x = np.where(rng.random(textbook.ROWS) < 0.35, 54, 80) + rng.normal(0, 6, textbook.ROWS)
+    result, _ = told(FAMILIES["mixture"].model, x, init={"m": [-1.0, 1.0]}, seed=seed)
+    assert not result.converged or result.params["s"].min() > 2
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_optimum_on_an_edge_is_convergence(seed):
+    def model(x):
+        sample("x", dist.Normal(param("m", 1.0, constraint=constraints.positive)), obs=x)
+
+    result, names = told(model, np.random.default_rng(seed).normal(-1, 1, 500))
+    assert result.converged
+    assert names == {"edge"}
+    assert result.params["m"] < 0.01
+
+
+def test_a_minimum_on_a_kink_in_the_parameters_stalls_and_says_so():
+    def model(x):
+        sample("x", dist.Normal(jnp.abs(param("a", 1.0) - 0.3)), obs=x)
+
+    with pytest.warns(sml.FitWarning, match="did not converge"):
+        result = fit(model, np.random.default_rng(0).normal(-1, 1, 500))
+    assert not result.converged
+    assert result.params["a"] == pytest.approx(0.3, abs=1e-3)
+
+
+def test_an_optimiser_that_comes_to_rest_short_of_the_minimum_is_not_believed():
+    x = np.random.default_rng(0).normal([3, -1], [2, 0.5], (1003, 2))
+    halting = optax.adam(optax.linear_schedule(0.02, 0, 100))
+    with pytest.warns(sml.FitWarning, match="no step lowers the objective"):
+        assert not fit(gaussian, x, optimizer=halting).converged
+
+
+def test_an_optimiser_that_gathers_several_gradients():
+    x = np.random.default_rng(0).normal([3, -1], [2, 0.5], (1003, 2))
+    result = fit(gaussian, x, optimizer=optax.MultiSteps(optax.adam(0.1), 2))
+    assert result.converged
+    np.testing.assert_allclose(result.params["mean"], x.mean(0), atol=0.02)
+
+
+def test_a_penalty_with_its_kink_away_from_zero():
+    x = np.random.default_rng(0).normal(1.2, 1, textbook.ROWS)
+    result, _ = told(FAMILIES["normal"].model, x, penalty=lambda p: jnp.abs(p["m"] - 1))
+    assert result.converged
+    assert result.params["m"] == pytest.approx(1, abs=1e-6)
+
+
+def test_a_large_model_stops_where_the_held_out_objective_was_best():
+    def joint(p, x, z):
+        return -x @ x / 2 + jnp.tanh(p["W"] @ x + p["b"]) @ p["v"]
+
+    rng = np.random.default_rng(0)
+    start = {"W": rng.normal(size=(140, 2)), "b": rng.normal(size=140), "v": np.zeros(140)}
+    x = rng.normal(size=(640, 2)) * [2, 0.5]
+    model = sml.Model.from_log_joint(joint, start)
+    with pytest.warns(sml.FitWarning, match="overfits"):
+        result = fit(model, x[:40], held_out=x[40:], optimizer=optax.adam(0.002))
+    assert not result.converged
+    held_out = result.history["held_out"].dropna()
+    assert sml.value_and_grad(model, result.params, x[40:])[0] == pytest.approx(
+        held_out.min(), abs=1e-3
+    )
+    assert held_out.iloc[-1] > held_out.min()
+
+
+@pytest.mark.parametrize(
+    "number", [*range(7), *(pytest.param(n, marks=pytest.mark.slow) for n in range(7, 33))]
+)
+def test_a_random_problem_is_never_wrong_and_converged(number):
+    trial = textbook.attempt(number)
+    assert not trial.wrong
+    assert trial.converged or any("float32" in message for message in trial.findings)
+
+
+def test_the_independent_answer_rejects_a_fit_that_stopped_short():
+    x = np.random.default_rng(0).normal(size=textbook.ROWS)
+    short = {"m": x.mean() + 2 * x.std() / np.sqrt(len(x)), "s": x.std()}
+    assert distance_to_minimum(FAMILIES["normal"], short, x) == pytest.approx(2, rel=0.1)

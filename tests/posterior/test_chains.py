@@ -1,0 +1,141 @@
+"""Chains keep their posterior, catch up when it moves, and lead fits to the exact minimiser."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import optax
+import pytest
+from numpyro import sample
+from scipy import stats
+
+import sm_latent as sml
+from sm_latent._numbers import random_key
+from sm_latent.data import read_table
+from sm_latent.estimating import Curvature, Request, Sweep, commit
+from sm_latent.frontends import bind
+from sm_latent.posterior.frame import Frame
+from sm_latent.posterior.moves import move
+from tests import closed_forms as exact
+from tests.example_models import as_closed_form, fit, rectified, slow
+from tests.textbook import FAMILIES, Family, declare, distance_to_minimum
+
+CASE_A = exact.rectified_simulate(exact.CASES["a"], 2000, 0)
+
+
+def sweep_of(model, x):
+    table = read_table(x)
+    return Sweep.of(bind(model, table), table, sml.Implicit(), sml.HMC(), 0)
+
+
+@pytest.mark.parametrize("engine", [sml.HMC(), slow(sml.NUTS())])
+def test_transitions_keep_a_skewed_law_and_bring_back_a_stranded_chain(engine):
+    joint = sweep_of(FAMILIES["random effect"].model, np.eye(3)).problem.joint
+    law, count = stats.loggamma(0.7), 20_000
+
+    def log_density(e):
+        return (0.7 * e - jnp.exp(e)).sum()
+
+    def one(key, epsilon):
+        frame, current = Frame(jnp.zeros(1), jnp.eye(1)), log_density(epsilon)
+        return move(joint, engine, log_density, frame, 0.9, key, epsilon, current, 1.0, False)[0]
+
+    @jax.jit
+    def walk(epsilon):
+        keys = jax.random.split(jax.random.key(0), (8, count))
+        return jax.lax.scan(lambda e, keys: (jax.vmap(one)(keys, e),) * 2, epsilon, keys)[1]
+
+    start = law.rvs((count, 1), random_state=0).astype("float32")
+    path = np.asarray(walk(start))[..., 0]
+    assert np.corrcoef(start[:, 0], path[1])[0, 1] < 0.5
+    assert min(stats.kstest(path[step], law.cdf).pvalue for step in (0, 7)) > 1e-3
+    assert (np.abs(walk(np.full_like(start, 60))[1]) < 30).mean() > 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_gradient_after_a_leap_in_the_parameters_is_right(seed):
+    sweep = sweep_of(rectified, CASE_A)
+    space, chains = sweep.bound.space, sweep.new_chains()
+    far = {"W": np.array([[3.0, -2], [1, 4]]), "sigma": 2.0, "r": -0.5}
+    near = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": 0.15, "r": 0.2}
+    for index, params in enumerate([far, near]):
+        theta = space.free({name: np.asarray(params[name]) for name in space.free_shapes})
+        request = Request(theta, len(CASE_A), 2, Curvature.GAUSS_NEWTON)
+        seen, update, _ = sweep.measure(request, chains, random_key(seed, index))
+        chains = commit(chains, update)
+
+    def objective(at):
+        with jax.enable_x64(True):
+            params = as_closed_form(space.params(at["theta"]))
+        return exact.rectified_marginal(params, CASE_A).objective
+
+    answer = exact.central_differences(objective, {"theta": theta}, 1e-3)["theta"]
+    error = np.sqrt(np.diag(seen.noise) / seen.rows)
+    assert (np.abs(seen.gradient - answer) < 5 * error).all()
+    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(answer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_long_first_order_steps_are_not_undone_by_lagging_rows(seed):
+    x = exact.rectified_simulate(exact.CASES["c"], 2000, seed)
+    result = fit(rectified, x, optimizer=optax.adam(0.1), seed=seed)
+    best = exact.rectified_minimiser(exact.CASES["c"], x)
+    assert result.converged
+    assert exact.rectified_total_variation(as_closed_form(result.params), best, 80) < 0.01
+
+
+def funnel(x):
+    t, s = declare(t=1.0, s=1.0)
+    z = sample("z", dist.Normal(jnp.zeros(3), jnp.exp(sample("v", dist.Normal(0, t)) / 2)))
+    sample("x", dist.Normal(z, s), obs=x)
+
+
+def funnel_log_density(p, x):
+    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
+    variance = jnp.exp(p["t"] * nodes) + p["s"] ** 2
+    return jax.nn.logsumexp(np.log(weights) - 1.5 * jnp.log(variance) - x @ x / 2 / variance)
+
+
+def funnel_rows(rng, rows):
+    widths = np.exp(0.75 * rng.normal(size=(rows, 1)))
+    return widths * rng.normal(size=(rows, 3)) + rng.normal(0, 0.5, (rows, 3))
+
+
+def sources(x):
+    w, s = declare(w=np.eye(2), s=0.7)
+    sample("x", dist.Normal(w @ sample("z", dist.Laplace(jnp.zeros(2), 1.0)), s), obs=x)
+
+
+def sources_log_density(p, x):
+    """The second source is integrated in closed form, and the first on each side of its kink."""
+    nodes, weights = np.polynomial.legendre.leggauss(60)
+    first, (u, v), s = 6 * np.r_[nodes + 1, -nodes - 1], p["w"].T, p["s"]
+    rest = x - first[:, None] * u
+    slopes = (np.array([[1], [-1]]) * (rest @ v) / s**2 - 1) * s / jnp.sqrt(v @ v)
+    second = jax.nn.logsumexp(slopes**2 / 2 + jax.scipy.special.log_ndtr(slopes), 0)
+    own = np.log(np.tile(weights, 2)) - np.abs(first) - (rest**2).sum(1) / (2 * s**2)
+    return jax.nn.logsumexp(own + second)
+
+
+def sources_rows(rng, rows):
+    return rng.laplace(size=(rows, 2)) @ [[1, -0.3], [0.5, 1]] + rng.normal(0, 0.5, (rows, 2))
+
+
+HARD = {
+    "funnel": Family(funnel, funnel_log_density, funnel_rows),
+    "Cauchy": FAMILIES["Student by a gamma latent"]._replace(
+        simulate=lambda rng, rows: 1 + 2 * rng.standard_cauchy(rows)
+    ),
+    "Laplace sources": Family(sources, sources_log_density, sources_rows),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", HARD)
+def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
+    x = HARD[name].simulate(np.random.default_rng(seed), 500)
+    result = fit(HARD[name].model, x, seed=seed)
+    assert result.converged
+    assert distance_to_minimum(HARD[name], result.params, x) < 1
