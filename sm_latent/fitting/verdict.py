@@ -31,9 +31,7 @@ _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the 
 _WHY = {
     Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
     Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
-    "standard errors away. {precision} may be too coarse for this model, or it may have a kink in "
-    'its parameters. Try transform="standardize", or '
-    "turn on float64.",
+    "standard errors away. {remedy}",
     Status.NOISY: "Monte Carlo noise hides the minimum, even after thousands of visits to each "
     "row. Give the engine more `draws`, write funnels in non-centred form, or integrate a latent "
     "out by hand.",
@@ -75,6 +73,7 @@ def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[F
             steps=len(progress.history),
             distance=verdict.distance,
             precision=float_type(),
+            remedy=run.solver.remedy.format(precision=float_type()),
             dead=_list(names[verdict.dead]),
         )
         message = f"The fit did not converge: {why} These are the last good parameters."

@@ -77,6 +77,10 @@ class Solver(ABC):
 
     name = ""
     max_steps = 1000
+    remedy = (  # For a search that stalls.
+        "{precision} may be too coarse for this model, or it may have a kink in its parameters. "
+        'Try transform="standardize", or turn on float64.'
+    )
 
     @abstractmethod
     def init(self, theta: np.ndarray) -> Search:

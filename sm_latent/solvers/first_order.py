@@ -17,6 +17,7 @@ from sm_latent.estimating import Request, Stats
 from sm_latent.model import Params
 from sm_latent.model.parameters import unflatten
 from sm_latent.solvers.base import Search, Solver, Status
+from sm_latent.solvers.check import TOLERANCE
 from sm_latent.solvers.second_order import claim
 
 DEFAULT_OPTIMIZER = optax.adam(0.01)
@@ -69,10 +70,12 @@ class Descent:
 class _Memory(NamedTuple):
     point: np.ndarray
     optimizer: Any
-    sums: np.ndarray  # Over this window's rows: of the point and its square,
+    last: np.ndarray  # The last window's mean point.
+    sums: np.ndarray  # Over this window's rows: of the point, its square, the gradient and V,
     losses: np.ndarray  # and for each step, the rows, the loss and the rows' variance.
     opened: int = 0
     previous: float = np.inf  # The last window's mean loss.
+    ahead: float = 0.0  # The standard errors that were left along its path.
     rate: float = 1.0
     failures: int = 0
 
@@ -85,10 +88,11 @@ class FirstOrder(Solver):
 
     name = "Optax"
     max_steps = 20_000
+    remedy = "Try another learning rate, or leave `optimizer` out."
 
     def init(self, theta: np.ndarray) -> Search:
         optimizer = evaluate(lambda theta: self.descent.init(theta).memory, as_float(theta))
-        memory = _Memory(theta, optimizer, np.zeros((2, len(theta))), np.zeros((0, 3)))
+        memory = _Memory(theta, optimizer, theta, np.zeros((4, len(theta))), np.zeros((0, 3)))
         return self._ask(Search(theta, Request(theta, 0), memory))
 
     def step(self, search: Search, stats: Stats) -> Search:
@@ -108,7 +112,7 @@ class FirstOrder(Solver):
         memory = memory._replace(
             point=np.maximum(point + memory.rate * change, np.minimum(self.task.floor, point)),
             optimizer=optimizer,
-            sums=memory.sums + stats.rows * np.stack([point, point**2]),
+            sums=memory.sums + stats.rows * np.stack([point, point**2, gradient, stats.variance]),
             losses=np.vstack([memory.losses, [stats.rows, loss, stats.loss_variance]]),
         )
         search = self._ask(search._replace(memory=memory))
@@ -146,7 +150,8 @@ class FirstOrder(Solver):
     def _close_window(self, search: Search, passes: int) -> Search:
         memory, task = search.memory, self.task
         rows, losses, variances = memory.losses.T
-        (mean, square), loss = memory.sums / rows.sum(), np.average(losses, weights=rows)
+        mean, square, gradient, variance = memory.sums / rows.sum()
+        loss = np.average(losses, weights=rows)
         # An entry that hovers about a kink of the penalty, or about its floor, is on it.
         spread = np.sqrt(np.maximum(square - mean**2, 0))
         on_kink = (task.penalty.weights > 0) & (np.abs(mean - task.penalty.kinks) <= spread)
@@ -158,8 +163,14 @@ class FirstOrder(Solver):
         gain = memory.previous - loss - 2 * np.std(by_pass) / np.sqrt(max(passes - 1, 1))
         # With more parameters than rows, J goes on falling by fitting the rows' own noise.
         error = np.sqrt(variances.mean() / task.rows) * max(1, len(theta) / task.rows)
-        flat = gain <= _FLAT * error
+        # J's own error can hide a slow approach, which the gradient along the path still shows.
+        path = theta - memory.last
+        ahead = -gradient @ path / (np.sqrt(variance @ path**2 / task.rows) or np.inf)
+        closing = TOLERANCE < ahead < memory.ahead / 2
+        flat = gain <= _FLAT * error and ahead <= TOLERANCE * np.sqrt(len(theta)) and not closing
         memory = memory._replace(
+            last=theta,
+            ahead=ahead,
             sums=0 * memory.sums,
             losses=memory.losses[:0],
             opened=search.steps,

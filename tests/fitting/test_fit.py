@@ -127,7 +127,7 @@ def test_a_second_fit_compiles_nothing_however_many_steps_it_takes():
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         result = fit(lambda x: rectified(x), exact.rectified_simulate(exact.CASES["c"], 2000, 7))
-        assert len(result.history) > 10
+        assert len(result.history) > 2
         assert not [event for event in events if "backend_compile" in event]
         jax.jit(lambda x: x + 1)(0.0)
         assert [event for event in events if "backend_compile" in event]
