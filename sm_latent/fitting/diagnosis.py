@@ -10,7 +10,7 @@ from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_distance
 from sm_latent.inference.findings import data_failures, local_optima
 from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
-from sm_latent.inference.tails import tail_findings
+from sm_latent.inference.tails import EXPLAIN_TAILS, tail_findings
 from sm_latent.inference.total_variation import TotalVariation, draw_samples
 from sm_latent.sampling import Density
 
@@ -59,7 +59,8 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings += distance.findings
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
     findings += poor_fit(record, distance, which)
-    findings += [] if record.objective._noisy else tail_findings(bound, samples)
+    if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in findings)):
+        findings += tail_findings(bound, samples)
     first = {finding.name: finding for finding in reversed(findings)}
     findings = [finding for finding in findings if first[finding.name] is finding]
 

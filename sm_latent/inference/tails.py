@@ -15,6 +15,9 @@ from sm_latent.frontends import BoundModel
 from sm_latent.inference.held_out import settled
 from sm_latent.inference.total_variation import Samples
 
+# Findings of which wrong tails are only a symptom.
+EXPLAIN_TAILS = "bounded data", "cut data", "separated modes"
+
 _WIDEST = 0.1  # The largest share of the values that is called a tail. Each next one is half of it.
 _LEVEL = 0.001  # The chance of a false alarm, over all columns and tails.
 _FACTOR = 2.5  # Shares must differ by this factor too, as an estimate's own error moves the tails.
