@@ -57,7 +57,7 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
     findings += [*drawn.findings, *distance.findings]
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
-    findings += poor_fit(record, distance, which)
+    findings += [*poor_fit(record, distance, which), *record.solution(bound).serial_findings()]
     first = {finding.name: finding for finding in reversed(findings)}
     findings = [finding for finding in findings if first[finding.name] is finding]
 

@@ -6,10 +6,14 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Table
-from sm_latent.errors import Finding
+from sm_latent.errors import Finding, ModelError
+from sm_latent.frontends import BoundModel
+from sm_latent.inference.standard_errors import Solution
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.solvers import Penalty
+
+_STORED_CURVATURE = 500  # The most parameters for which a file holds the penalty's Hessian.
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,41 @@ class Record:
     # A penalty is code, so a loaded fit has only its Hessian: NaN where even that is unknown.
     stored_curvature: np.ndarray | None = None
 
-    def penalty_curvature(self) -> np.ndarray:
-        """The Hessian in θ of the penalty's smooth part."""
-        if self.stored_curvature is not None:
+    def solution(self, bound: BoundModel) -> Solution:
+        smooth = self.stored_curvature is not None or self._has_smooth_penalty
+        return Solution(
+            bound=bound,
+            theta=self.theta,
+            objective=self.objective,
+            engine=self.engine,
+            rows=self.rows,
+            averaged=self.averaged,
+            at_edge=self.at_edge,
+            sparse=self.penalty.weights > 0,
+            penalty=self._penalty_products if smooth else None,
+            seed=self.seed,
+        )
+
+    def curvature_to_store(self) -> np.ndarray | None:
+        """The Hessian in θ of the penalty's smooth part, if it has one."""
+        if not self._has_smooth_penalty:
             return self.stored_curvature
+        if len(self.theta) > _STORED_CURVATURE:
+            return np.full((1, 1), np.nan)
         return self.penalty.hessian(self.theta)
+
+    @property
+    def _has_smooth_penalty(self) -> bool:
+        nearby = self.theta + np.random.default_rng(0).normal(0, 0.1, len(self.theta))
+        slopes = self.penalty.smooth(nearby)[1]
+        return not (np.abs(slopes) <= 1e-5 * self.penalty.weights).all()
+
+    def _penalty_products(self, vectors: np.ndarray) -> np.ndarray:
+        if self.stored_curvature is None:
+            return self.penalty.hessian_products(self.theta, vectors)
+        if np.isnan(self.stored_curvature).any():
+            raise ModelError(
+                "Standard errors need this fit's penalty, which is code and was not saved. "
+                "Fit again with `init=fit.params`, and call `summary()` before `save`."
+            )
+        return self.stored_curvature @ vectors

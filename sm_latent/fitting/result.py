@@ -2,11 +2,13 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from sm_latent._progress import long_work
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
@@ -15,13 +17,11 @@ from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
 from sm_latent.frontends import BoundModel
+from sm_latent.inference.estimates import Estimates, WaldTest
 from sm_latent.inference.inference_data import inference_data
-from sm_latent.inference.standard_errors import (
-    Solution,
-    Uncertainty,
-    require_few_parameters,
-    uncertainty,
-)
+from sm_latent.inference.quantities import Quantities
+from sm_latent.inference.sandwich import Sandwich
+from sm_latent.inference.standard_errors import estimate, stored_estimates
 from sm_latent.inference.total_variation import TotalVariation, total_variation_report
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names, flatten, unflatten
@@ -50,50 +50,77 @@ class Fit(Density):
         self._set(bound, bound.space.params(record.theta), record.engine, progress)
         self._record = record
         self.converged, self.history = record.converged, record.history
-        self._uncertainty: Uncertainty | None = None
+        self._sandwich: Sandwich | None = None
+        self._stored_errors: dict[str, Any] | None = None
         self._distances: dict[int, TotalVariation] = {}
 
     @property
+    @long_work
     def standard_errors(self) -> Params:
         """Sandwich standard errors, in a dict like `params`. They are computed on first use.
 
         They hold whether or not the model is true. An entry with none is NaN, and a `FitWarning`
-        says why. A model may have at most 500 free parameters.
+        says why. Past 6,000 free parameters, ask `derive` for the entries that you need.
         """
-        errors = unflatten(self._errors().errors, self.params)
+        errors = unflatten(self._estimates().errors, self.params)
         return {name: errors[name] for name in self.params}
 
+    @long_work
     def covariance(self) -> pd.DataFrame:
         """The covariance of the estimates, labelled like `summary`."""
-        order, names = self._entries()
-        return pd.DataFrame(self._errors().covariance[np.ix_(order, order)], names, names)
+        order, names = _entries(self.params, "parameter")
+        covariance = self._estimates().covariance(order, noise=False)
+        return pd.DataFrame(covariance, names, names, copy=False)
 
+    @long_work
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """One row for each entry of the parameters, with its errors and a confidence interval.
 
         `monte_carlo_error` is how far another seed would move the estimate. The interval from
-        `lower` to `upper` allows for both errors, and `note` says why an entry has none.
+        `lower` to `upper` allows for both errors and keeps within the entry's constraint. `note`
+        says why an entry has none. After an L1 penalty, they belong to the column `debiased`.
+
+        Args:
+            level: The chance that an interval covers the true value.
         """
-        if not (isinstance(level, float | np.floating) and 0 < level < 1):
-            raise ModelError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
-        found, estimate = self._errors(), flatten(self.params)
-        reach = ndtri((1 + level) / 2) * np.hypot(found.errors, found.monte_carlo)
-        columns = {
-            "estimate": estimate,
-            "standard_error": found.errors,
-            "lower": estimate - reach,
-            "upper": estimate + reach,
-            "monte_carlo_error": found.monte_carlo,
-            "note": [note or ("" if self.converged else "not converged") for note in found.notes],
-        }
-        order, names = self._entries()
-        return pd.DataFrame(columns).iloc[order].set_axis(names)
+        return self._table(None, level, "parameter")
+
+    @long_work
+    def derive(self, fn: Callable[[Params], Any], level: float = 0.95) -> pd.DataFrame:
+        """A table like `summary` for quantities that follow from the parameters.
+
+        The errors are the delta method's. A quantity that the data identify gets one even if the
+        parameters in it do not.
+
+        Args:
+            fn: A JAX function from a dict like `params` to a number, an array or a dict of them.
+            level: The chance that an interval covers the true value.
+        """
+        return self._table(_required(fn), level, "quantity")
+
+    @long_work
+    def test(self, fn: Callable[[Params], Any]) -> WaldTest:
+        """Wald's test that `fn(params)` is zero, with `.statistic`, `.df` and `.p_value`.
+
+        Where it is not valid, as for a variance of zero, it warns and `p_value` is NaN.
+
+        Args:
+            fn: A JAX function from a dict like `params` to a number, an array or a dict of them.
+                Entries that repeat others, as in a symmetric matrix, count once.
+        """
+        found = self._estimates(_required(fn)).test(self._record.rows)
+        if found.note:
+            verdict = "is not valid" if np.isnan(found.p_value) else "is doubtful"
+            warn(f"Wald's test {verdict} here: {found.note}.")
+        return found
 
     @long_work
     def total_variation(self, held_out: Any = None, seed: int = 0) -> TotalVariation:
         """The distance from the model's draws to `held_out`, with the floor that chance gives.
 
-        By default the rows are those that `fit` was given as `held_out`.
+        Args:
+            held_out: Rows that were not fitted. By default, those that `fit` was given.
+            seed: Fixes the random draws.
         """
         if held_out is not None:
             return total_variation_report(self, held_out, seed)
@@ -111,6 +138,9 @@ class Fit(Density):
         """Check convergence, the chains, the fit to the data, and each known way to go wrong.
 
         It draws from the posterior and from the model. What it finds is reported, not warned of.
+
+        Args:
+            seed: Fixes the random draws.
         """
         return diagnose(self, self._record, seed)
 
@@ -119,8 +149,13 @@ class Fit(Density):
         """Training rows, their latents and draws from the model, in ArviZ's own container.
 
         The groups are `observed_data`, `posterior_predictive` and, with latents, `posterior` and
-        `sample_stats`. Of a large table it takes `rows` at random: by default 2,000, or as many
-        as give about 16 million numbers.
+        `sample_stats`.
+
+        Args:
+            rows: How many to take at random from a large table. By default 2,000, or as many as
+                give about 16 million numbers.
+            draws: The number of draws in each chain.
+            seed: Fixes the random draws.
         """
         return inference_data(self, rows, draws, seed)
 
@@ -128,8 +163,12 @@ class Fit(Density):
         """Write one netCDF file, which `load` opens. An existing file is replaced atomically.
 
         It holds training and held-out rows, any standard errors already computed, and no code.
+
+        Args:
+            path: The file to write, in a directory that exists.
         """
-        write_fit(path, Saved(self._bound, self._record, self.params, self._uncertainty))
+        kept = self._sandwich, self._stored_errors
+        write_fit(path, Saved(self._bound, self._record, self.params, *kept))
 
     def __repr__(self) -> str:
         return (
@@ -143,7 +182,11 @@ class Fit(Density):
         return self._page().html()
 
     def _page(self) -> Page:
-        distance, findings = None, list(self._uncertainty.findings if self._uncertainty else [])
+        distance, findings = None, []
+        if self._sandwich or self._stored_errors:
+            findings = [
+                one for one in self._own_estimates.findings if one not in self._record.findings
+            ]
         if self._record.held_out is not None:
             distance = "not computed, as the model is large: call total_variation()"
             joint = self._bound.joint()
@@ -159,49 +202,83 @@ class Fit(Density):
                     distance = f"unknown. {error}"
         return fit_page(self._bound, self._record, self.params, distance, findings)
 
-    def _entries(self) -> tuple[np.ndarray, pd.Index]:
-        """The places in `flatten(params)` of the entries in the user's order, and their names."""
-        names = np.array(entry_names(self.params), object)
-        places = unflatten(np.arange(len(names)), self.params)
-        order = flatten([places[name] for name in self.params])
-        return order, pd.Index(names[order], name="parameter")
+    def _table(self, fn: Callable[[Params], Any] | None, level: float, noun: str) -> pd.DataFrame:
+        if not (isinstance(level, float | np.floating) and 0 < level < 1):
+            raise ModelError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
+        found = self._estimates(fn)
+        lower, upper = found.interval(level)
+        columns = {
+            "estimate": found.values,
+            **({} if found.debiased is None else {"debiased": found.debiased}),
+            "standard_error": found.errors,
+            "lower": lower,
+            "upper": upper,
+            "monte_carlo_error": found.monte_carlo,
+            "note": [note or ("" if self.converged else "not converged") for note in found.notes],
+        }
+        order, names = _entries(found.quantities.like, noun)
+        table = pd.DataFrame(columns).iloc[order].set_axis(names)
+        table.attrs = {"degrees_of_freedom": found.df, "lags": found.sandwich.lags}
+        return table
 
-    def _errors(self) -> Uncertainty:
-        record = self._record
-        if self._uncertainty is None:
-            require_few_parameters(len(record.theta))
-            curvature = record.penalty_curvature()
-            if record.stored_curvature is not None and np.isnan(curvature).any():
-                raise ModelError(
-                    "Standard errors need this fit's penalty, which is code and was not saved. "
-                    "Fit again with `init=fit.params`, and call `summary()` before `save`."
-                )
-            solution = Solution(
-                theta=record.theta,
-                objective=record.objective,
-                engine=record.engine,
-                rows=record.rows,
-                averaged=record.averaged,
-                at_edge=record.at_edge,
-                sparse=record.penalty.weights > 0,
-                curvature=curvature,
-                seed=record.seed,
-            )
-            self._uncertainty = uncertainty(self._bound, solution)
+    def _estimates(self, fn: Callable[[Params], Any] | None = None) -> Estimates:
+        """Of the entries of `fn(params)`, or of the parameters. Each call warns of any doubts."""
+        found = self._own_estimates if fn is None else self._estimate(Quantities(self._bound, fn))
         if not self.converged:
             warn("The fit did not converge, so its standard errors and intervals do not hold.")
-        for finding in self._uncertainty.findings:
+        for finding in found.findings:
             warn(finding.message)
-        return self._uncertainty
+        return found
+
+    @cached_property
+    def _own_estimates(self) -> Estimates:
+        quantities = Quantities(self._bound)
+        if self._stored_errors:
+            solution = self._record.solution(self._bound)
+            found = stored_estimates(solution, quantities, self._stored_errors)
+        else:
+            found = self._estimate(quantities)
+        return replace(found, values=flatten(self.params))
+
+    def _estimate(self, quantities: Quantities) -> Estimates:
+        solution = self._record.solution(self._bound)
+
+        def dense() -> Sandwich:
+            self._sandwich = self._sandwich or solution.sandwich()
+            return self._sandwich
+
+        return estimate(solution, quantities, dense)
+
+
+def _required(fn: Any) -> Callable[[Params], Any]:
+    if not callable(fn):
+        raise ModelError(
+            '`fn` must be a function of the parameters, such as `lambda p: p["a"] - p["b"]`, not '
+            f"{fn!r}."
+        )
+    return fn
+
+
+def _entries(like: Params, noun: str) -> tuple[np.ndarray, pd.Index]:
+    """The places in `flatten(like)` of the entries in the user's order, and their names."""
+    names = np.array(entry_names(like), object)
+    places = unflatten(np.arange(len(names)), like)
+    order = flatten([places[name] for name in like])
+    return order, pd.Index(names[order], name=noun)
 
 
 def load(path: str | os.PathLike[str], model: Any) -> Fit:
     """The `Fit` in a file that `Fit.save` or `checkpoint=` wrote.
 
-    The file holds no code, so it needs the same `model` again. A damaged, foreign or newer file
-    raises `DataError`, and a model that differs from the fitted one raises `ModelError`.
+    A damaged, foreign or newer file raises `DataError`, and a model that differs from the fitted
+    one raises `ModelError`.
+
+    Args:
+        path: The file.
+        model: The model that was fitted, since the file holds no code.
     """
     saved = read_fit(path, model)
     result = Fit(saved.bound, saved.record)
-    result.params, result._uncertainty = saved.params, saved.uncertainty
+    result.params = saved.params
+    result._sandwich, result._stored_errors = saved.sandwich, saved.errors
     return result

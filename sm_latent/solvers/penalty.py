@@ -98,6 +98,11 @@ class Penalty:
             return np.zeros((len(theta),) * 2)
         return self._second.run(as_float(theta)).astype(float)
 
+    def hessian_products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """The same times each column of `vectors`, without forming it."""
+        columns = as_float(vectors.reshape(len(theta), -1).T)
+        return np.array([self._product.run(as_float(theta), one) for one in columns], float).T
+
     def absolute(self, theta: Any) -> Any:
         """The value of the part that is not smooth."""
         return self.weights @ abs(theta - self.kinks)
@@ -125,6 +130,13 @@ class Penalty:
     @cached_property
     def _first(self) -> Program:
         return stage(jax.value_and_grad(self._smooth), as_float(self.weights))
+
+    @cached_property
+    def _product(self) -> Program:
+        def product(theta: Array, vector: Array) -> Array:
+            return jax.jvp(jax.grad(self._smooth), (theta,), (vector,))[1]
+
+        return stage(product, *as_float((self.weights, self.weights)))
 
     @cached_property
     def _second(self) -> Program:

@@ -56,7 +56,11 @@ def test_a_wrong_model_gets_the_errors_of_its_moments():
 
     table = result.summary(0.9)
     assert list(table.index) == ["mean[0]", "mean[1]", "scale[0]", "scale[1]"]
-    np.testing.assert_allclose(table.upper - table.estimate, 1.64485 * table.standard_error, 1e-4)
+    reach = 1.64485 * table.standard_error
+    np.testing.assert_allclose((table.upper - table.estimate)[:2], reach[:2], 1e-4)
+    np.testing.assert_allclose(
+        table.lower[2:], (table.estimate / np.exp(reach / table.estimate))[2:], 1e-4
+    )
     assert (table.monte_carlo_error == 0).all()
     between_means = result.covariance().loc["mean[0]", "mean[1]"]
     assert between_means == pytest.approx(np.cov(SKEWED.T)[0, 1] / ROWS, rel=0.02)
@@ -122,13 +126,23 @@ def test_a_latent_scale_is_seen_to_be_unidentified_through_the_noise():
     assert errors["sigma"] == pytest.approx(linear_sandwich(fit(linear, X))[2], rel=0.08)
 
 
-def test_an_l1_penalty_leaves_its_parameters_without_errors():
+def test_an_l1_penalty_is_undone_before_errors_are_taken():
     model = centred_on(lambda p: jnp.append(p["a"], p["b"]), {"a": 0.1, "b": 0.1})
+    table = fit(model, SKEWED, penalty=sml.L1(2.0, "a")).summary()
+    assert table.estimate["a"] == 0
+    np.testing.assert_allclose(table.debiased, SKEWED.mean(0), rtol=1e-4)
+    np.testing.assert_allclose(table.standard_error, ERROR_OF_MEAN, rtol=2e-3)
+    np.testing.assert_allclose((table.lower + table.upper) / 2, table.debiased)
+
+
+def test_an_l1_penalty_that_cannot_be_undone_leaves_no_errors():
+    model = centred_on(
+        lambda p: jnp.append(p["a"] @ np.array([1, 2]), p["b"]), {"a": [1, 2], "b": 1}
+    )
     with pytest.warns(sml.FitWarning, match="L1"):
         table = fit(model, SKEWED, penalty=sml.L1(0.1, "a")).summary()
-    assert table.note["a"] == "L1 penalty"
-    assert np.isnan(table.standard_error["a"])
-    assert table.standard_error["b"] == pytest.approx(ERROR_OF_MEAN[1], rel=2e-3)
+    assert table.note.tolist() == ["L1 penalty", "L1 penalty", ""] and "debiased" not in table
+    np.testing.assert_allclose(table.standard_error, [np.nan, np.nan, ERROR_OF_MEAN[1]], rtol=2e-3)
 
 
 def test_a_parameter_at_its_edge_has_no_error():
@@ -175,11 +189,3 @@ def test_an_unfinished_fit_says_that_its_errors_do_not_hold():
         result = fit(gaussian, SKEWED, max_steps=4)
     with pytest.warns(sml.FitWarning, match="did not converge"):
         assert (result.summary().note != "").all()
-
-
-def test_too_many_parameters_are_refused():
-    model = centred_on(lambda p: p["m"].mean(), {"m": np.zeros(501)})
-    result = fit(model, SKEWED)
-    with pytest.raises(sml.ModelError, match="limited to 500"):
-        result.summary()
-    assert "501 values" in str(result)

@@ -17,7 +17,7 @@ from sm_latent.fitting.storage import container, settings
 from sm_latent.fitting.storage.codec import storable_label
 from sm_latent.fitting.storage.signature import mismatch, sign
 from sm_latent.frontends import BoundModel, bind
-from sm_latent.inference.standard_errors import PARAMETER_LIMIT, Uncertainty
+from sm_latent.inference.sandwich import Sandwich
 from sm_latent.model import Params
 from sm_latent.solvers import Penalty
 
@@ -29,15 +29,14 @@ class Saved(NamedTuple):
     bound: BoundModel
     record: Record
     params: Params
-    uncertainty: Uncertainty | None = None
+    sandwich: Sandwich | None = None
+    errors: dict[str, Any] | None = None  # Those of the entries, as version 1 kept them.
 
 
 def write_fit(path: str | os.PathLike[str], saved: Saved, **sections: Any) -> None:
     """Write the fit, and any further `sections` beside it."""
     container.writable(path)
-    bound, record, params, uncertainty = saved
-    penalised = record.penalty.program is not None or record.stored_curvature is not None
-    small = len(record.theta) <= PARAMETER_LIMIT
+    bound, record, params, sandwich, errors = saved
     content = {
         "params": _named_leaves(params),
         "data": _table_content(bound.sample),
@@ -53,11 +52,12 @@ def write_fit(path: str | os.PathLike[str], saved: Saved, **sections: Any) -> No
             "theta": record.theta,
             "at_edge": record.at_edge,
             "l1": record.penalty.weights,
-            "curvature": record.penalty_curvature() if penalised and small else None,
+            "curvature": record.curvature_to_store(),
             "names_at_edge": sorted(set(bound.space.owners[record.at_edge])),
             "names_with_l1": sorted(set(bound.space.owners[record.penalty.weights > 0])),
         },
-        "uncertainty": uncertainty and uncertainty._asdict(),
+        "uncertainty": errors,
+        "sandwich": sandwich and sandwich._asdict(),
     }
     container.write(path, content | sections)
 
@@ -90,10 +90,11 @@ def read_fit(path: str | os.PathLike[str], model: Any) -> Saved:
         engine=settings.restore_engine(content["engine"]),
         held_out=content["held_out"] and _table(content["held_out"]),
     )
-    if errors := content["uncertainty"]:
-        findings = [Finding(*pair) for pair in errors["findings"]]
-        return Saved(bound, record, params, Uncertainty(**errors | {"findings": findings}))
-    return Saved(bound, record, params)
+    sandwich = None
+    if content.get("sandwich") and free is content["free"]:  # It is in the coordinates of that θ.
+        sandwich = Sandwich(**content["sandwich"])
+        sandwich = sandwich._replace(findings=tuple(starmap(Finding, sandwich.findings)))
+    return Saved(bound, record, params, sandwich, content["uncertainty"])
 
 
 def _named_leaves(params: Params) -> dict[str, np.ndarray]:

@@ -1,0 +1,154 @@
+"""Quantities with their errors: intervals, covariances and Wald's test."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse, stats
+
+from sm_latent.errors import Finding
+from sm_latent.inference.quantities import Quantities
+from sm_latent.inference.sandwich import Sandwich
+
+FIXED = "fixed by its constraint"
+_BLOCK = 512
+_REDUNDANT = 1e-9  # An eigenvalue of a correlation matrix, below which a constraint repeats others.
+
+
+@dataclass(frozen=True)
+class WaldTest:
+    """Wald's statistic for a hypothesis, with its degrees of freedom and its p-value.
+
+    `note` gives any reason to doubt it. Where the test is not valid, `p_value` is NaN.
+    """
+
+    statistic: float
+    df: int
+    p_value: float
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Entries in the order of `flatten`. One that is not `known` has its reason in `notes`.
+
+    Errors belong to the `debiased` values if there are any. `slopes` are in the coordinates of
+    `sandwich`, and `moves` are the shortest steps from `theta` that raise each entry by 1.
+    """
+
+    quantities: Quantities
+    values: np.ndarray
+    debiased: np.ndarray | None
+    sandwich: Sandwich
+    slopes: sparse.csr_array
+    theta: np.ndarray
+    moves: sparse.csr_array
+    known: np.ndarray
+    notes: list[str]
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def df(self) -> float:
+        """The degrees of freedom of Student's t, which are infinite for independent rows."""
+        return self.sandwich.df
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return self._deviations(self.sandwich.covariance)
+
+    @cached_property
+    def monte_carlo(self) -> np.ndarray:
+        return self._deviations(self.sandwich.noise)
+
+    def covariance(self, entries: np.ndarray, noise: bool = True) -> np.ndarray:
+        """Between the entries at these positions, with or without Monte Carlo noise."""
+        slopes = self.slopes[entries]
+        used = np.unique(slopes.indices)
+        slopes, inner = slopes[:, used], self.sandwich.covariance[np.ix_(used, used)]
+        if noise and self.sandwich.noise.size:
+            inner += self.sandwich.noise[np.ix_(used, used)]
+        result = slopes @ (slopes @ inner).T
+        result[~self.known[entries]] = result[:, ~self.known[entries]] = np.nan
+        return result
+
+    def interval(self, level: float) -> np.ndarray:
+        """The lower and the upper ends. They are taken in θ, so they respect every constraint."""
+        reach = stats.t.ppf((1 + level) / 2, self.df) * np.hypot(self.errors, self.monte_carlo)
+        ends = self.quantities.span(self.theta, self.moves, reach)
+        return np.where(reach == 0, self._centre, ends)
+
+    def test(self, rows: int) -> WaldTest:
+        """`wald` for all entries, with the checks that a hypothesis of the user's own needs."""
+        found = self.wald(np.arange(len(self.values)))
+        if found.note:
+            return found
+        moving = np.array(self.notes) != FIXED
+        if not self.quantities.changes_sign(self.theta, self.moves)[moving].all():
+            note = (
+                "a quantity in it cannot change sign, so zero is on the edge of the parameter "
+                "space or beyond it. Fit the smaller model too, and `compare` them"
+            )
+            return replace(found, p_value=np.nan, note=note)
+        # An estimated covariance raises the statistic's mean by about df² / rows.
+        if np.isinf(self.df) and found.df**1.5 > rows / 3:
+            note = f"{rows:,} rows are few for {found.df} constraints, so it rejects too often"
+            return replace(found, note=note)
+        return found
+
+    def wald(self, entries: np.ndarray) -> WaldTest:
+        """The test that all the entries at these positions are zero.
+
+        Constraints that repeat others count once. Dependent rows get Hotelling's F for χ².
+        """
+        entries = np.atleast_1d(entries)
+        if unknown := {self.notes[one] for one in entries[~self.known[entries]]}:
+            note = f"a quantity in it has no standard error ({', '.join(sorted(unknown))})"
+            return WaldTest(np.nan, len(entries), np.nan, note)
+        fixed = np.array([self.notes[one] == FIXED for one in entries])
+        if fixed.all() or not np.allclose(self._centre[entries[fixed]], 0):
+            return WaldTest(np.nan, 0, np.nan, "a quantity in it is fixed, whatever the data")
+        entries = entries[~fixed]
+        covariance = self.covariance(entries)
+        scale = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
+        axes, z = self._distinct(entries, scale), self._centre[entries] / scale
+        count = axes.shape[1]
+        roots, turns = np.linalg.eigh(axes.T @ (covariance / scale / scale[:, None]) @ axes)
+        if count > self.df or roots[0] < _REDUNDANT:
+            note = f"the rows or clusters are too few for {count} constraints at once"
+            return WaldTest(np.nan, count, np.nan, note)
+        statistic = float(((z @ axes @ turns) ** 2 / roots).sum())
+        if np.linalg.norm(z - axes @ (z @ axes)) ** 2 > max(statistic, 1):
+            return WaldTest(np.nan, count, np.nan, "its constraints contradict each other")
+        if np.isinf(self.df):
+            return WaldTest(statistic, count, float(stats.chi2.sf(statistic, count)))
+        left = self.df - count + 1
+        chance = stats.f.sf(statistic * left / (self.df * count), count, left)
+        return WaldTest(statistic, count, float(chance))
+
+    @property
+    def _centre(self) -> np.ndarray:
+        return self.values if self.debiased is None else self.debiased
+
+    def _distinct(self, entries: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """Orthonormal combinations of the scaled entries, without those that θ cannot change."""
+        if len(entries) == 1:
+            return np.ones((1, 1))
+        slopes = self.slopes[entries] * np.sqrt(np.diag(self.sandwich.covariance).clip(1e-300))
+        gram = (slopes @ slopes.T).toarray()
+        lengths = np.sqrt(np.maximum(np.diag(gram), 1e-300))
+        roots, axes = np.linalg.eigh(gram / lengths / lengths[:, None])
+        return np.linalg.qr(axes[:, roots > _REDUNDANT] * (lengths / scale)[:, None])[0]
+
+    def _deviations(self, covariance: np.ndarray) -> np.ndarray:
+        variance = np.zeros(len(self.values))
+        for start in range(0, len(variance) if covariance.size else 0, _BLOCK):
+            part = self.slopes[start : start + _BLOCK]
+            variance[start : start + _BLOCK] = (part * (part @ covariance)).sum(1)
+        return np.where(self.known, np.sqrt(variance.clip(0)), np.nan)
+
+
+def lengths(slopes: sparse.csr_array, columns: np.ndarray) -> np.ndarray:
+    """|j·columns| for each row j of `slopes`."""
+    starts = range(0, slopes.shape[0], _BLOCK)
+    parts = [np.linalg.norm(slopes[one : one + _BLOCK] @ columns, axis=1) for one in starts]
+    return np.concatenate(parts)
