@@ -38,7 +38,7 @@ def identify(responses: np.ndarray) -> Directions:
 
     def mean(term: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         blocks = (responses[:, start : start + _BLOCK] for start in range(0, rows, _BLOCK))
-        return sum(term(block.astype(float)) for block in blocks) / np.float64(rows)
+        return np.divide(sum(term(block.astype(float)) for block in blocks), rows)
 
     signal, variance = mean(lambda pair: cross_square(*pair))
     active = signal > chance * np.sqrt(variance / rows)

@@ -156,7 +156,7 @@ def _call(function: Callable[[Params], Any], params: Params) -> dict[Any, Any]:
     found = dict(found) if isinstance(found, Mapping) else {"value": found}
     leaves = jax.tree.leaves(found)
     kinds = {np.dtype(getattr(leaf, "dtype", type(leaf))).kind for leaf in leaves}
-    if not (kinds <= set("fi") and sum(map(np.size, leaves))):
+    if not (kinds <= set("fi") and any(np.size(leaf) for leaf in leaves)):
         raise ModelError(
             "`fn` must return a real number, an array or a dict of them. For a hypothesis such as "
             "a == b, return a - b."

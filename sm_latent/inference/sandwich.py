@@ -146,9 +146,8 @@ def _solve(
     shifts = [(left @ one * right).sum(1) for one in hessians]
     bread = np.std(shifts, axis=0, ddof=1) / np.sqrt(count) / variance
     del left, right
-    meat = np.sqrt(
-        cross_square(*(one @ slopes.T for one in sums))[1] * (1 + (dependence.lags or 0))
-    )
+    overlap = 1 + int(dependence.lags or 0)  # So many windows share each row's noise.
+    meat = np.sqrt(overlap * cross_square(*(one @ slopes.T for one in sums))[1])
     meat /= 2 * variance
     visit = _NONE
     if not replicates.exact:

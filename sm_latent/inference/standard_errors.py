@@ -116,7 +116,7 @@ class Solution:
     def _sandwiches(self, free: np.ndarray, penalty: Any) -> Callable[[np.ndarray], Sandwich]:
         sweep, row = (
             self._thinned,
-            Row(*(one[0] for one in self.bound.rows(self.bound.sample, [0]))),
+            Row(*(one[0] for one in self.bound.rows(self.bound.sample, slice(1)))),
         )
         if len(free) > _FEW_PARAMETERS and sweep.problem.is_quadratic(as_float(self.theta), row):
             return LinearSandwich(sweep, free, penalty)

@@ -135,7 +135,7 @@ def test_the_same_density_in_other_coordinates_is_accepted(path):
     loaded, original = sml.load(path, written_out(shift=7.0)), sml.load(path, gaussian)
     assert_identical(loaded.params, original.params)
     np.testing.assert_allclose(loaded.score(X), original.score(X), atol=1e-5)
-    np.testing.assert_allclose(loaded.summary().upper, original.summary().upper, rtol=1e-4)
+    np.testing.assert_allclose(loaded.covariance(), original.covariance(), 1e-3, 1e-8)
 
 
 def test_an_objective_that_is_code_needs_its_errors_computed_first(tmp_path):
