@@ -58,12 +58,8 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
     findings += distance.findings
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
-<<<<<<< HEAD
     findings += [*poor_fit(record, distance, which), *record.solution(bound).serial_findings()]
-=======
-    findings += poor_fit(record, distance, which)
     findings += [] if record.objective._noisy else tail_findings(bound, samples)
->>>>>>> next
     first = {finding.name: finding for finding in reversed(findings)}
     findings = [finding for finding in findings if first[finding.name] is finding]
 

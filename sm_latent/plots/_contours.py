@@ -126,11 +126,7 @@ def _pairs(learned: Density, source: Any, true: Any, pair: list[int], seed: int)
     if not isinstance(source, Density):
         rows = bound.read(source, missing=True).rows()
     elif bound.layout.given and not (true is None or isinstance(true, Density)):
-<<<<<<< HEAD
-        table = bound.read_covariates(true).subset(_DRAWS // 4)
-=======
         table = bound.read_covariates(true).subset(CONDITIONAL_ROWS)
->>>>>>> next
         rows = learned._replicate(table, -(-_DRAWS // len(table)), seed).told().draws
     else:
         rows = draws_like(learned, source, _DRAWS, seed)
