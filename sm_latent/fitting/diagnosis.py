@@ -58,7 +58,7 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
     findings += distance.findings
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
-    findings += poor_fit(record, distance, which)
+    findings += [*poor_fit(record, distance, which), *record.solution(bound).serial_findings()]
     if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in findings)):
         findings += tail_findings(bound, samples)
     first = {finding.name: finding for finding in reversed(findings)}
