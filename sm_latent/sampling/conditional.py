@@ -6,6 +6,7 @@ at which that cheap route is in doubt go to the sampler of a whole model, one by
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from sm_latent.frontends import BoundModel
 from sm_latent.geometry.base import resolution
 from sm_latent.model import Params
 from sm_latent.sampling.exploration import FAR, RIDGE, TAIL_DECAY
+from sm_latent.sampling.imputation import MEAN_DRAWS
 from sm_latent.sampling.model_sampler import (
     HIDDEN,
     IMPROPER,
@@ -26,19 +28,23 @@ from sm_latent.sampling.model_sampler import (
     UNRELIABLE,
     ModelSampler,
 )
-from sm_latent.sampling.row_marginals import Integrals, batches, estimate, integrate, weighted_nodes
+from sm_latent.sampling.row_marginals import (
+    ERROR,
+    Integrals,
+    batches,
+    estimate,
+    integrate,
+    weighted_nodes,
+)
 from sm_latent.sampling.row_paths import PARTICLES, RowPaths, Weighted
 
-_LOOSEST = 0.03  # The error in nats that each of many normalisers is allowed,
-_DOUBTFUL = 0.15  # and that at which its weights are worth only about 40 draws.
 _MOST_ROUNDS = 256  # Of importance sampling for one normaliser. Annealing gets fewer.
-_POOL = 4  # Rounds behind a mean, and behind each round's worth of draws.
 _MOVES = 3  # They part the copies that resampling makes.
 _RADII = np.geomspace(30, 1e6, 8)  # At which the tails are probed, in widths of the mode.
 _RAYS = 16  # Along axes, and as many in other directions, each followed both ways.
 _RELEVANT = 20  # A shell this many nats below the peak is ignored, and one as far above is growth.
 _RETRIES = 12  # The most values that are handed to the whole sampler, at a second or more each.
-_JOBS = 64  # Rounds of draws that are held at once.
+_BLOCKS = 64  # Of draws, that are held at once.
 
 SOUND, IN_DOUBT, INFINITE = range(3)
 
@@ -68,21 +74,17 @@ class Conditional:
 
     @np.errstate(all="ignore")
     def normalisers(self, rows: Row, *, quadrature: bool) -> Normalisers:
-        """Each is so accurate that their mean is as good as a whole model's normaliser."""
+        """Each is so accurate that their mean is about as good as a whole model's normaliser."""
         c, first, groups = np.unique(rows.c, return_index=True, return_inverse=True, axis=0)
         values, errors, status = np.empty(len(c)), np.empty(len(c)), np.empty(len(c), int)
-        allowed = min(NORMALISER_ERROR * np.sqrt(len(c)), _LOOSEST)
+        allowed = min(NORMALISER_ERROR * np.sqrt(len(c)), ERROR)
         for chosen, paths, found, status[chosen] in self._fitted(c, rows.x[first], quadrature):
-            # The number of rounds is settled first: stopping at a small error would understate it.
-            wanted = np.fmin((found.errors / allowed) ** 2, _MOST_ROUNDS) * found.rounds
+            # The draws are made afresh: those that happened to show a small error are too low.
+            wanted = np.fmax((found.errors / allowed) ** 2, 1) * found.rounds
             rounds = np.fmin(2 ** np.ceil(np.log2(wanted)), _MOST_ROUNDS // found.temperatures)
-            more = (found.temperatures > 0) & (rounds > found.rounds) & (status[chosen] == SOUND)
-            plans = np.column_stack([found.temperatures, rounds])
-            for plan in np.unique(plans[more], axis=0):
-                own = np.flatnonzero(more & (plans == plan).all(1))
-                found.values[own], found.errors[own] = estimate(
-                    paths.weighted(own, *map(int, plan))
-                )
+            sampled = (found.temperatures > 0) & (status[chosen] == SOUND)
+            for own, plan in _by_plan(found.temperatures, rounds, np.flatnonzero(sampled)):
+                found.values[own], found.errors[own] = estimate(paths.weighted(own, *plan))
             values[chosen], errors[chosen] = found.values, found.errors
         for place, sampler in self._retries(c, status):
             values[place], errors[place] = sampler.log_normaliser(quadrature=quadrature)
@@ -94,55 +96,61 @@ class Conditional:
         bound, width = self.bound, self.bound.layout.width
         c, groups, counts = np.unique(c, return_inverse=True, return_counts=True, axis=0)
         counts, status = counts * draws, np.empty(len(c), int)
-        ends, drawn = counts.cumsum(), np.full((counts.sum(), width), np.nan)
-        centres = np.full((len(c), width), np.nan, complex)
-        for chosen, paths, found, status[chosen] in self._fitted(
-            c, np.full(centres.shape, np.nan), True
-        ):
-            rows = np.flatnonzero(status[chosen] != INFINITE)
-            blocks = -(-counts[chosen] // PARTICLES)
-            centres[chosen[rows]] = 0
-            jobs = np.repeat(rows, blocks[rows])
-            done = PARTICLES * (np.arange(len(jobs)) - np.searchsorted(jobs, jobs))
-            plans = np.column_stack([found.temperatures, found.rounds * (found.temperatures == 0)])
-            for temperatures, grid in np.unique(plans[rows], axis=0):
-                alike = np.flatnonzero((plans[jobs] == (temperatures, grid)).all(1))
-                for part in np.array_split(alike, -(-len(alike) // _JOBS)):
-                    own, places = jobs[part], chosen[jobs[part]]
-                    most = counts[places].max()
-                    if temperatures:
-                        pool = _POOL if means or most > PARTICLES // _POOL else 1
-                        weighted = paths.weighted(own, temperatures, pool)
-                    else:
-                        weighted = weighted_nodes(paths, own, grid)
-                    points = bound.columns.embed(self._rows(paths, own, weighted.position))[0]
-                    np.add.at(centres, places, _mean(points, weighted) / blocks[own, None])
-                    position = paths.moved(own, _resample(paths.rng, weighted), _MOVES * (most > 1))
-                    slots = (ends[places] - counts[places] + done[part])[:, None] + range(PARTICLES)
-                    needed = slots < ends[places, None]
-                    drawn[slots[needed]] = self._rows(paths, own, position)[needed]
+        starts, drawn = counts.cumsum() - counts, np.full((counts.sum(), width), np.nan)
+        centres, nowhere = np.zeros((len(c), width), complex), np.full((len(c), width), np.nan)
+        error = ERROR if means or counts.max(initial=0) > PARTICLES else 2 * ERROR
+        for chosen, paths, found, status[chosen] in self._fitted(c, nowhere, True, error):
+            for own, first, mean, rows in self._blocks(paths, found, counts[chosen]):
+                places, numbers = chosen[own], first[:, None] + np.arange(PARTICLES)
+                needed = numbers < counts[places, None]
+                drawn[(starts[places, None] + numbers)[needed]] = rows[needed]
+                np.add.at(centres, places, mean * (needed.sum(1) / counts[places])[:, None])
+        centres[status == INFINITE] = np.nan
         for place, sampler in self._retries(c, status):
-            rows = bound.units.decode(sampler.draw(max(counts[place], 16 * PARTICLES)))
-            drawn[ends[place] - counts[place] : ends[place]] = rows[: counts[place]]
+            rows = bound.units.decode(sampler.draw(max(counts[place], 4 * MEAN_DRAWS)))
+            drawn[starts[place] :][: counts[place]] = rows[: counts[place]]
             centres[place] = bound.columns.embed(rows)[0].mean(0)
         by_row = drawn.reshape(-1, draws, width)[np.argsort(np.argsort(groups, kind="stable"))]
         centres = bound.units.turn(bound.columns.project(centres))
         return Predicted(by_row.swapaxes(0, 1), centres[groups], status[groups])
 
+    def _blocks(
+        self, paths: RowPaths, found: Integrals, counts: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """Blocks of draws, by the method that gave each integral, until each row has its count.
+
+        For several at a time: the row, how many draws came before, the mean, and the draws.
+        """
+        proper = np.flatnonzero(np.isfinite(found.values))
+        for rows, (temperatures, rounds) in _by_plan(found.temperatures, found.rounds, proper):
+            blocks = np.argwhere(
+                PARTICLES * np.arange(counts.max() // PARTICLES + 1) < counts[rows, None]
+            )
+            for part in counted(np.array_split(blocks, -(-len(blocks) // _BLOCKS)), "block"):
+                own = rows[part[:, 0]]
+                if temperatures:
+                    pool = paths.weighted(own, temperatures, rounds).truncated()
+                else:
+                    pool = weighted_nodes(paths, own, rounds)
+                points = self.bound.columns.embed(self._rows(paths, own, pool.position))[0]
+                position = paths.moved(own, _resample(paths.rng, pool), _MOVES)
+                mean = _mean(points, pool)
+                yield own, PARTICLES * part[:, 1], mean, self._rows(paths, own, position)
+
     def _fitted(
-        self, c: np.ndarray, near: np.ndarray, quadrature: bool
+        self, c: np.ndarray, near: np.ndarray, quadrature: bool, error: float = ERROR
     ) -> Iterator[tuple[np.ndarray, RowPaths, Integrals, np.ndarray]]:
         """Batches of c: their places, paths, integrals and status. `near` holds an x for each."""
         rows, places = as_float(Row(np.full(near.shape, np.nan), c)), np.arange(len(c))
         for chosen, paths in batches(self.bound, self.params, rows, places, self.seed, near):
             everyone = np.arange(len(chosen))
-            infinite = _escapes(paths) | paths.each(lambda p, r=paths.rng: _heavy(r, p), everyone)
-            hidden = paths.each(self._hidden_share(paths), everyone)
+            infinite = _escapes(paths) | paths.each(partial(_heavy, paths.rng), everyone)
+            hidden = paths.each(partial(self._hidden_share, paths), everyone)
             infinite |= hidden > 0.5
-            found = integrate(paths, ~infinite, quadrature)
+            found = integrate(paths, ~infinite, quadrature, error)
             infinite |= _escapes(paths) | ~np.isfinite(found.values)
             found.values[infinite] = found.errors[infinite] = np.nan
-            doubtful = paths.unfinished | (hidden > HIDDEN) | (found.errors > _DOUBTFUL)
+            doubtful = paths.unfinished | (hidden > HIDDEN) | (found.errors > 3 * ERROR)
             yield chosen, paths, found, np.select([infinite, doubtful], [INFINITE, IN_DOUBT], SOUND)
 
     def _retries(self, c: np.ndarray, status: np.ndarray) -> Iterator[tuple[int, ModelSampler]]:
@@ -158,21 +166,26 @@ class Conditional:
         u = paths.u(rows, position)[..., paths.latents :]
         return self.bound.units.decode(self.bound.columns.from_free(u, xp=np)[0])
 
-    def _hidden_share(self, paths: RowPaths) -> Any:
-        """The function of a path that gives the most mass within rounding of any boundary."""
+    def _hidden_share(self, paths: RowPaths, path: Any) -> np.ndarray:
+        """The most mass that lies within rounding of any boundary."""
         columns, bent = self.bound.columns, np.array(paths.joint.bent)
+        if not (bent.any() or columns.support.bounded.any()):
+            return np.zeros(len(path.base.line))
+        at = path.place(path.base.draw(paths.rng))
+        u = path.target.u(at.position.astype(float))
+        hidden = bent & (u / path.target.bend[:, None] < np.log(resolution(0)))
+        x = columns.from_free(u[..., paths.latents :], xp=np)[0]
+        hidden[..., paths.latents :] = columns.unresolved(columns.natural(x))
+        return (softmax(at.target - at.base, 1)[..., None] * hidden).sum(1).max(1)
 
-        def share(path: Any) -> np.ndarray:
-            if not (bent.any() or columns.support.bounded.any()):
-                return np.zeros(len(path.base.line))
-            at = path.place(path.base.draw(paths.rng))
-            u = path.target.u(at.position.astype(float))
-            hidden = bent & (u / path.target.bend[:, None] < np.log(resolution(0)))
-            x = columns.from_free(u[..., paths.latents :], xp=np)[0]
-            hidden[..., paths.latents :] = columns.unresolved(columns.natural(x))
-            return (softmax(at.target - at.base, 1)[..., None] * hidden).sum(1).max(1)
 
-        return share
+def _by_plan(
+    temperatures: np.ndarray, rounds: np.ndarray, rows: np.ndarray
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """The `rows` that share their numbers of temperatures and of rounds, with those numbers."""
+    plans = np.column_stack([temperatures, rounds])[rows].astype(int)
+    for plan in np.unique(plans, axis=0):
+        yield rows[(plans == plan).all(1)], plan.tolist()
 
 
 def complaints(status: np.ndarray) -> list[tuple[np.ndarray, Finding]]:

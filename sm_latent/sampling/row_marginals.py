@@ -23,7 +23,7 @@ from sm_latent.sampling.row_paths import PARTICLES, RowPaths, Weighted
 
 # The temperatures and rounds of each attempt. Between attempts the mixture is refitted.
 _ATTEMPTS = (1, 1), (1, 1), (1, 2), (1, 4), (4, 2), (16, 2), (16, 2), (64, 1), (256, 1)
-_ERROR = 0.05  # A row is done at this error in nats. Its bias, half the square, is negligible.
+ERROR = 0.05  # A row is done at this error in nats, when its weights are worth about 400 draws.
 _CAUTION = 0.2  # The first two must do this much better, as a poor mixture understates errors.
 # For one and two dimensions: the nodes along an axis at each attempt, and their reach in widths.
 _GRIDS = {1: ((PARTICLES, 8 * PARTICLES), 1e4), 2: ((48, 128), 50)}
@@ -96,7 +96,9 @@ def _exact(joint: Joint, params: Params, x: Array, c: Array) -> Array:
     return jax.vmap(lambda x, c: joint.given(c)(params, x, x[:0], x[:0]))(x, c)
 
 
-def integrate(paths: RowPaths, wanted: np.ndarray, quadrature: bool) -> Integrals:
+def integrate(
+    paths: RowPaths, wanted: np.ndarray, quadrature: bool, error: float = ERROR
+) -> Integrals:
     """The wanted rows, each by the cheapest method that is accurate enough for it."""
     count, waiting = len(wanted), wanted.copy()
     result = Integrals(*np.full((2, count), np.nan), *np.zeros((2, count), int))
@@ -113,7 +115,7 @@ def integrate(paths: RowPaths, wanted: np.ndarray, quadrature: bool) -> Integral
         found = paths.weighted(rows, temperatures, rounds)
         for whole, part in zip(result, (*estimate(found), temperatures, rounds), strict=True):
             whole[rows] = part
-        again = result.errors[rows] > _ERROR * (_CAUTION if attempt < 2 else 1)
+        again = result.errors[rows] > error * (_CAUTION if attempt < 2 else 1)
         waiting[rows] = again
         if again.any():
             paths.refit(rows[again], Weighted(*(part[again] for part in found)))

@@ -15,7 +15,7 @@ from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Params
-from sm_latent.sampling.annealing import anneal, systematic
+from sm_latent.sampling.annealing import anneal, log_mean, systematic
 from sm_latent.sampling.hamiltonian import Particles, Path
 from sm_latent.sampling.modes import MOST_MODES, find_modes, square_root
 from sm_latent.sampling.reference import freedom, student_constant, student_kernel
@@ -120,6 +120,12 @@ class Weighted(NamedTuple):
     gradient: np.ndarray
     log_weights: np.ndarray
     control: np.ndarray
+
+    def truncated(self) -> "Weighted":
+        """With no weight above √n times their mean (Ionides 2008), so that no few decide all."""
+        log_weights = np.nan_to_num(self.log_weights)
+        ceiling = log_mean(log_weights) + np.log(log_weights.shape[1]) / 2
+        return self._replace(log_weights=np.minimum(log_weights, ceiling[:, None]))
 
 
 class RowPaths:
@@ -233,7 +239,7 @@ class RowPaths:
 
     def refit(self, rows: np.ndarray, found: Weighted) -> None:
         """One EM step of the mixtures, shrunk towards the present ones by its own noise."""
-        # Truncated weights (Ionides 2008) keep a few particles from deciding it.
+        # The heaviest particles count alike, so that even a poor mixture moves by many of them.
         log_weights, count = np.nan_to_num(found.log_weights), found.log_weights.shape[1]
         ceiling = np.sort(log_weights, 1)[:, -int(count**0.5), None]
         weights = softmax(np.minimum(log_weights, ceiling), 1)[:, None]
