@@ -22,9 +22,11 @@ from sm_latent.sampling.quadrature import TOLERANCE, Grid
 from sm_latent.sampling.row_paths import PARTICLES, RowPaths, Weighted
 
 # The temperatures and rounds of each attempt. Between attempts the mixture is refitted.
-_ATTEMPTS = (1, 1), (1, 1), (1, 2), (1, 4), (4, 2), (16, 2), (16, 2), (64, 1), (256, 1)
+_ATTEMPTS = (1, 1), (1, 1), (1, 2), (1, 4), (1, 4), (4, 2), (16, 2), (64, 1), (256, 1)
 ERROR = 0.05  # A row is done at this error in nats, when its weights are worth about 400 draws.
-_CAUTION = 0.2  # The first two must do this much better, as a poor mixture understates errors.
+# A poor mixture understates errors. So the first few attempts must do this much better, and after
+# them a lone component is split.
+_EARLY, _CAUTION = 3, 0.2
 # For one and two dimensions: the nodes along an axis at each attempt, and their reach in widths.
 _GRIDS = {1: ((PARTICLES, 8 * PARTICLES), 1e4), 2: ((48, 128), 50)}
 _ROWS, _NUMBERS = 256, 1 << 24  # The most rows in a batch, and the most numbers held for them.
@@ -109,13 +111,15 @@ def integrate(
                 work = partial(_on_grid, grid, None)
                 result.values[rows], result.errors[rows] = paths.each(work, rows)
                 result.rounds[rows], waiting[rows] = grid, ~(result.errors[rows] < TOLERANCE)
-    for attempt, (temperatures, rounds) in enumerate(_ATTEMPTS):
+    for attempt, (temperatures, rounds) in enumerate(counted(_ATTEMPTS, "attempt", at_most=True)):
         if not len(rows := np.flatnonzero(waiting)):
             break
+        if attempt == _EARLY:
+            paths.split(rows)
         found = paths.weighted(rows, temperatures, rounds)
         for whole, part in zip(result, (*estimate(found), temperatures, rounds), strict=True):
             whole[rows] = part
-        again = result.errors[rows] > error * (_CAUTION if attempt < 2 else 1)
+        again = result.errors[rows] > error * (_CAUTION if attempt < _EARLY else 1)
         waiting[rows] = again
         if again.any():
             paths.refit(rows[again], Weighted(*(part[again] for part in found)))
@@ -130,7 +134,8 @@ def estimate(found: Weighted) -> tuple[np.ndarray, np.ndarray]:
     values = log_mean(found.log_weights)
     weights = np.exp(found.log_weights - values[:, None])
     centred = found.control - found.control.mean(1, keepdims=True)
-    slope = np.nan_to_num((weights * centred).sum(1) / (centred**2).sum(1))
+    # On angles alone the control is constant but for rounding, and must explain nothing.
+    slope = np.nan_to_num((weights * centred).mean(1) / (centred**2).mean(1).clip(min=1e-3))
     adjusted = weights - slope[:, None] * (found.control - 1)
     mean = adjusted.mean(1).clip(min=1 / weights.shape[1])
     return values + np.log(mean), adjusted.std(1) / mean / np.sqrt(weights.shape[1])

@@ -237,6 +237,23 @@ class RowPaths:
 
         return move
 
+    def split(self, rows: np.ndarray) -> None:
+        """Spread a lone component into several, on the line from the mode through the present fit.
+
+        A funnel's mode lies in its neck, which a component that fits the bulk leaves uncovered.
+        """
+        count, rows = _COMPONENTS[1], rows[(self.weights[rows] > 0).sum(1) == 1]
+        if self.weights.shape[1] == 1:
+            self.centres, self.roots = (np.repeat(a, count, 1) for a in (self.centres, self.roots))
+            self.weights = self.weights * np.eye(count)[0]
+        centre, root = self.centres[rows, 0], self.roots[rows, 0]
+        shift = self.modes.centres[rows, 0] - centre
+        axes, ratios, _ = np.linalg.svd(np.linalg.solve(root, self.modes.roots[rows, 0]))
+        for place, step in enumerate((0, 1, 0.5, -0.5)):
+            self.centres[rows, place] = centre + step * shift
+            self.roots[rows, place] = root @ square_root(axes * ratios[:, None] ** step)
+        self.weights[rows, :count] = 1 / count
+
     def refit(self, rows: np.ndarray, found: Weighted) -> None:
         """One EM step of the mixtures, shrunk towards the present ones by its own noise."""
         # The heaviest particles count alike, so that even a poor mixture moves by many of them.

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 from sm_latent import DataError, Density, FitWarning, Model
+from sm_latent.sampling.conditional import Conditional
 from tests.sampling import examples
 
 ROWS = examples.simulate_regression(40, seed=1)
@@ -138,6 +139,28 @@ def test_separate_modes_get_the_weights_that_their_covariates_give():
     np.testing.assert_allclose(mean[:, 0], 12 * share, atol=0.01)
     errors = np.sqrt(share * (1 - share) / 1000)
     np.testing.assert_array_less(np.abs((draws[..., 0] > 6).mean(0) - share), 5 * errors)
+
+
+def funnel(x, c):
+    log_scale = sample("z", dist.Normal(param("a", 1.0) * c[0], 0.7))
+    sample("x", dist.Normal(0, jnp.exp(log_scale)).expand([3]).to_event(1), obs=x)
+
+
+def angles(x, c):
+    sample("x", dist.VonMises(c[0] * np.arange(3), 10 * param("a", 1.0)).to_event(1), obs=x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [funnel, angles])
+def test_sampled_normalisers_have_no_bias_and_honest_errors(model):
+    """Both models are normalised as they stand."""
+    table = np.random.default_rng(0).normal(size=(96, 4))
+    density = Density(model, {"a": 1.0}, like=table, given=[0])
+    rows = density._rows(density._bound.read(table))
+    found = Conditional(density._bound, density._params, 0).normalisers(rows, quadrature=True)
+    assert np.median(found.errors) < 0.05
+    assert abs(found.values.mean()) < 4 * np.linalg.norm(found.errors) / 96
+    assert 0.6 < (found.values / found.errors).std() < 1.5
 
 
 def test_bounded_circular_and_transformed_columns():
