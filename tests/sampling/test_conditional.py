@@ -147,7 +147,7 @@ def funnel(x, c):
 
 
 def angles(x, c):
-    sample("x", dist.VonMises(c[0] * np.arange(3), 10 * param("a", 1.0)).to_event(1), obs=x)
+    sample("x", dist.VonMises(c[0] * np.arange(3), 3 * param("a", 1.0)).to_event(1), obs=x)
 
 
 @pytest.mark.slow
