@@ -198,13 +198,38 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
     """Trace `function` at the shapes of `args`."""
     traced, outputs = _trace(function, *args)
     leaves = jax.tree.leaves(args)
-    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    evaluate = functools.partial(jax.core.eval_jaxpr, _with_whole_powers(traced.jaxpr))
     opened = jax.make_jaxpr(evaluate)(traced.consts, *leaves).jaxpr
     keep = [False] * len(traced.consts) + [True] * len(leaves)
     jaxpr, used = dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=keep)
     constants = tuple(value for value, needed in zip(traced.consts, used, strict=False) if needed)
     digest = hashlib.sha256(repr(_fingerprint(jaxpr)).encode()).digest()
     return Program(constants, _Code(jaxpr, digest, jax.tree.structure(outputs)))
+
+
+def _with_whole_powers(value: Any) -> Any:
+    """A jaxpr, or a setting that holds some, with `y ** 2` for `y ** 2.0`, and so on.
+
+    The third derivative of the latter is 0 · y⁻¹, which is NaN at y = 0.
+    """
+
+    def rewritten(eqn: Any) -> Any:
+        if eqn.primitive.name == "pow" and isinstance(eqn.invars[1], core.Literal):
+            base, power = eqn.invars[0], np.asarray(eqn.invars[1].val)
+            if not power.shape and power in range(_DERIVATIVES):
+                whole = {"y": int(power)}
+                return eqn.replace(primitive=jax.lax.integer_pow_p, invars=[base], params=whole)
+        if eqn.primitive.name in ("checkpoint", "cond", "jit", "remat2", "scan"):
+            return eqn.replace(params={k: _with_whole_powers(v) for k, v in eqn.params.items()})
+        return eqn
+
+    if type(value) is tuple:
+        return tuple(map(_with_whole_powers, value))
+    if not hasattr(value, "eqns") or not Graph.of(value).uses("pow"):
+        return value
+    if isinstance(value, core.Jaxpr):
+        return value.replace(eqns=list(map(rewritten, value.eqns)))
+    return core.ClosedJaxpr(_with_whole_powers(value.jaxpr), value.consts)
 
 
 def evaluate(function: Callable[..., Any], *args: Any) -> Any:

@@ -115,3 +115,18 @@ def test_a_rule_for_reverse_mode_alone_is_refused(inner):
 def test_too_many_projections_are_refused():
     with pytest.raises(sml.ModelError, match=r"`projections`.*at most 10,000"):
         sml.Sliced(10**9)
+
+
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda y: y**2.0,
+        jax.jit(lambda y: y**2.0),
+        lambda y: jax.lax.scan(lambda _, y: (None, y**2.0), None, y[None])[1][0],
+        lambda y: jax.lax.cond(y < 9, lambda: y**2.0, lambda: y**1.5),
+    ],
+)
+def test_a_whole_power_has_every_derivative_at_zero(square):
+    program = stage(lambda y: y * square(y), np.float32(0))
+    assert program.run_small(np.float32(-2)) == -8
+    assert evaluate(jax.grad(jax.grad(jax.grad(program))), np.float32(0)) == 6

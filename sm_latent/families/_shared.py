@@ -1,7 +1,5 @@
 """What the families have in common: standardised columns, and parameters in two forms."""
 
-from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,15 +50,6 @@ class Standardised:
 def array_module(params: Params) -> Any:
     """NumPy, which keeps double precision, unless JAX is differentiating the parameters."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params)) else np
-
-
-def afresh(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method`, called each time on a copy of its object.
-
-    JAX remembers the precision in which it first met an array, and the library traces the same
-    model in single and in double precision.
-    """
-    return lambda *args: deepcopy(method)(*args)
 
 
 def require_positive(params: Params, *names: str) -> None:

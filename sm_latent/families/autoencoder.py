@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Standardised, afresh, require_family, require_positive
+from sm_latent.families._shared import Standardised, require_family, require_positive
 from sm_latent.fitting import Fit
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.geometry import softplus
@@ -125,7 +125,7 @@ class DenoisingAutoencoder(Model):
         data = Standardised.of(rows, common=self.sigma is not None)
         form = self._form(data.origin, data.unit)
         description = describe_log_joint(
-            lambda params, x, _: afresh(form.weights)(params).log_density(x, softplus),
+            lambda params, x, _: form.weights(params).log_density(x, softplus),
             self._start(data, np.random.default_rng(0)),
             (layout.width,),
             constraints=dict.fromkeys(("alpha", "sigma") * self.generalized, constraints.positive),
@@ -134,7 +134,7 @@ class DenoisingAutoencoder(Model):
             description,
             origin=data.origin,
             export=form.export,
-            restore=afresh(form.restore),
+            restore=form.restore,
             restart=lambda rng: self._start(data, rng),
         )
 

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 from sm_latent.data import Layout
 from sm_latent.errors import require_count
-from sm_latent.families._shared import Standardised, afresh, require_positive
+from sm_latent.families._shared import Standardised, require_positive
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -46,7 +46,7 @@ class GaussianBernoulliRBM(Model):
         data = Standardised.of(rows)
         form = _Form(data.origin, data.unit)
         description = describe_log_joint(
-            afresh(form.log_joint),
+            form.log_joint,
             self._start(data, np.random.default_rng(0)),
             (layout.width,),
             latents={"h": Latent((self.hidden,), constraints.boolean)},
@@ -56,7 +56,7 @@ class GaussianBernoulliRBM(Model):
             description,
             origin=data.origin,
             export=form.export,
-            restore=afresh(form.restore),
+            restore=form.restore,
             restart=lambda rng: self._start(data, rng),
             log_normaliser=form.log_normaliser if self.hidden <= _MOST_UNITS_SUMMED else None,
         )

@@ -10,7 +10,7 @@ from scipy.special import gammaln
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Standardised, afresh, require_positive
+from sm_latent.families._shared import Standardised, require_positive
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -54,7 +54,7 @@ class ProductOfExperts(Model):
             data.unit * np.linalg.inv(data.whitening),
         )
         description = describe_log_joint(
-            afresh(form.log_joint),
+            form.log_joint,
             self._start(layout.width, np.random.default_rng(0)),
             (layout.width,),
             latents={"z": Latent((self.experts,))},
@@ -64,7 +64,7 @@ class ProductOfExperts(Model):
             description,
             origin=data.origin,
             export=form.export,
-            restore=afresh(form.restore),
+            restore=form.restore,
             export_latents=lambda _, logs: {"z": jnp.exp(logs["z"])},
             restart=lambda rng: self._start(layout.width, rng),
             log_normaliser=form.log_normaliser if self.experts == layout.width else None,

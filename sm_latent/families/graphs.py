@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import DataError
-from sm_latent.families._shared import Standardised, afresh, array_module, require_family
+from sm_latent.families._shared import Standardised, array_module, require_family
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
 from sm_latent.objectives import Implicit
@@ -58,12 +58,8 @@ class TruncatedGaussianGraph(Model):
             "diagonal": np.ones(width),
             "linear": np.zeros(width),
         }
-        description = describe_log_joint(
-            afresh(form.log_joint), start, (width,), support=self.support
-        )
-        return replace(
-            description, origin=data.origin, export=form.export, restore=afresh(form.restore)
-        )
+        description = describe_log_joint(form.log_joint, start, (width,), support=self.support)
+        return replace(description, origin=data.origin, export=form.export, restore=form.restore)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._cone import HALF_NORMAL_MEAN, find_cone
-from sm_latent.families._shared import Standardised, afresh, array_module, require_positive
+from sm_latent.families._shared import Standardised, array_module, require_positive
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -70,7 +70,7 @@ class RectifiedGaussian(Model):
             return params | {"W": params["W"] @ mixing}
 
         description = describe_log_joint(
-            afresh(form.log_joint),
+            form.log_joint,
             start(np.random.default_rng(0), data.rows),
             (layout.width,),
             latents={"z": Latent((self.latents,), constraints.positive)},
@@ -83,7 +83,7 @@ class RectifiedGaussian(Model):
             floors={} if shared else {"sigma": floor},
             origin=data.origin,
             export=form.export,
-            restore=afresh(form.restore),
+            restore=form.restore,
             export_latents=lambda params, z: {"z": z["z"] / _covariance(params)[1]},
             restart=restart,
             log_normaliser=form.log_normaliser if self.latents <= 3 else None,
