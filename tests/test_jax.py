@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import sm_latent as sml
 from sm_latent._jax import compiled, evaluate, stage
 from sm_latent._numbers import as_float
+from tests.example_models import fit, gaussian
 
 
 def test_compiled_code_runs_within_a_users_own():
@@ -130,3 +132,18 @@ def test_a_whole_power_has_every_derivative_at_zero(square):
     program = stage(lambda y: y * square(y), np.float32(0))
     assert program.run_small(np.float32(-2)) == -8
     assert evaluate(jax.grad(jax.grad(jax.grad(program))), np.float32(0)) == 6
+
+
+def test_a_users_settings_of_jax_change_nothing():
+    x = np.random.default_rng(0).normal(size=(300, 2))
+
+    def results():
+        result = fit(gaussian, x)
+        stepper = sml.Stepper(gaussian, x, objective=sml.Sliced(), optimizer=optax.sgd(0.1))
+        state, _ = jax.jit(stepper.step)(stepper.init())
+        return result.standard_errors, result.sample(3), stepper.params(state)
+
+    with jax.default_prng_impl("rbg"), jax.numpy_rank_promotion("raise"):
+        unusual = results()
+        assert jax.config.jax_numpy_rank_promotion == "raise"
+    jax.tree.map(np.testing.assert_allclose, unusual, results())

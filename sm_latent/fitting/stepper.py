@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sm_latent._jax import own_settings
 from sm_latent._numbers import as_float, numbered_keys, random_key
 from sm_latent.data import Row, read_table
 from sm_latent.errors import require_count
@@ -70,6 +71,7 @@ class Stepper:
         self._descent = Descent(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)
         self._rows, self._size = bound.rows(table), min(batch_size, len(table))
 
+    @own_settings()
     def init(self, seed: int = 0, init: Mapping[str, Any] | None = None) -> FitState:
         """The first state, from the model's starting values or those in `init`."""
         with jax.ensure_compile_time_eval():
@@ -78,6 +80,7 @@ class Stepper:
         state = FitState(self._descent.init(theta), chains, random_key(seed, 1))
         return jax.tree.map(jnp.asarray, state)
 
+    @own_settings()
     def step(self, state: FitState) -> tuple[FitState, Info]:
         """The next state, and the batch's `objective`, `acceptance` and `divergences`."""
         state, info = step(

@@ -4,8 +4,10 @@ import warnings
 from dataclasses import replace
 
 import arviz
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from numpyro.distributions import constraints
@@ -205,3 +207,39 @@ def test_chains_that_stick_and_diverge():
     diagnosis = sml.Fit(result._bound, replace(result._record, findings=[])).diagnose()
     assert {"stuck chains", "divergences"} <= names(diagnosis)
     assert diagnosis.chains.index[0] in dict(diagnosis.findings)["stuck chains"]
+
+
+def test_a_search_that_no_step_can_help_has_stalled():
+    """The rule for the derivative has the wrong sign, so every step goes uphill."""
+    mean = jax.custom_jvp(lambda a: a)
+    mean.defjvp(lambda a, t: (a[0], -t[0]))
+    model = one_column(lambda a, x: -((x - mean(jnp.sinh(a))) ** 2) / 2, 0.0)
+    with pytest.warns(sml.FitWarning, match="no step lowers the objective"):
+        result = fit(model, NORMAL[:, 0] + 3, init={"a": 0.0})
+    assert not result.converged
+    assert result.params["a"] == pytest.approx(0, abs=1e-3)
+
+
+def test_a_large_fit_that_overfits_ends_at_its_best_held_out_objective():
+    """Each of 600 narrow bumps can grow into a spike at one of 60 rows."""
+    centres = np.linspace(-3, 3, 600)
+
+    def log_joint(p, x, z):
+        return -(x**2) / (2 * p["v"]) + 0.01 * p["w"] @ jnp.exp(-((10 * (x - centres)) ** 2) / 2)
+
+    model = sml.Model.from_log_joint(
+        log_joint, {"v": 0.1, "w": np.zeros(600)}, constraints={"v": constraints.positive}
+    )
+    steps = []
+    with pytest.warns(sml.FitWarning, match="overfits"):
+        result = fit(
+            model,
+            NORMAL[:60, 0],
+            held_out=NORMAL[:, 1],
+            optimizer=optax.adam(0.05),
+            callback=lambda _, params: steps.append(params["v"]),
+        )
+    held_out = result.history.held_out
+    assert not result.converged
+    assert held_out.iloc[-1] > held_out.min()
+    assert result.params["v"] == pytest.approx(steps[held_out.argmin()], rel=0.05)
