@@ -3,7 +3,9 @@
 Both are linear in their parameters, so an unpenalised fit to complete rows is one linear solve.
 """
 
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field, replace
+from itertools import combinations
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,24 +13,94 @@ import numpy as np
 import pandas as pd
 from jax import Array
 from numpyro.distributions import constraints
+from scipy.stats import false_discovery_control
 
 from sm_latent.data import Layout
-from sm_latent.errors import DataError
+from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.families._shared import Standardised, array_module, require_family
+from sm_latent.fitting import Fit
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
+from sm_latent.model.parameters import unflatten
 from sm_latent.objectives import Implicit
 from sm_latent.sampling import Density
 
 
+class _Graph(Model, ABC):
+    """A model whose "edges" hold some parameters for each pair of columns."""
+
+    _objective = Implicit(scale="data")
+
+    @abstractmethod
+    def _pairs(self, params: Params) -> np.ndarray:
+        """The parameters of the edges, with a row for each pair in `triu_indices`' order."""
+
+    @abstractmethod
+    def _strengths(self, params: Params) -> np.ndarray:
+        """One number for each pair, which is zero if it has no edge."""
+
+    @abstractmethod
+    def _labels(self, columns: list[Any]) -> dict[str, Any]: ...
+
+    def adjacency(self, density: Density) -> pd.DataFrame:
+        """The strength of the edge between each pair of columns, as a symmetric matrix.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+        """
+        columns = self._columns(density)
+        upper = _upper_triangle(self._strengths(density.params), len(columns))
+        return pd.DataFrame(upper + upper.T, index=columns, columns=columns)
+
+    def edge_tests(self, fit: Fit) -> pd.DataFrame:
+        """Wald's test, for each pair of columns, that they are independent given the rest.
+
+        Keeping the edges whose `q_value` is at most some level holds the expected share of false
+        ones among them to that level (Benjamini and Hochberg 1995). The tests allow for the fit's
+        `clusters` or `lags`. After an L1 penalty, they and `strength` use the debiased estimates.
+
+        Args:
+            fit: A `Fit` of this family.
+        """
+        columns = self._columns(fit)
+        if not isinstance(fit, Fit):
+            raise ModelError("Edges are tested on a Fit. A Density has no standard errors.")
+        found = fit._estimates()
+        values = found.values if found.debiased is None else found.debiased
+        places = self._pairs(unflatten(np.arange(len(values)), fit.params))
+        pairs = pd.MultiIndex.from_tuples(combinations(columns, 2), names=["first", "second"])
+        table = pd.DataFrame([asdict(found.wald(entries)) for entries in places], pairs)
+        table.insert(0, "strength", self._strengths(unflatten(values, fit.params)))
+        q_values = false_discovery_control(table.p_value.fillna(1))
+        table.insert(4, "q_value", np.where(table.p_value.isna(), np.nan, q_values))
+        if untested := table.p_value.isna().sum():
+            why = table.note[table.p_value.isna()].iloc[0]
+            warn(f"{untested} of {len(table)} edges have no test: {why}.")
+        return table
+
+    def labels(self, density: Density) -> dict[str, Any]:
+        """The `labels` with which a summary names entries after columns, as `edges[raf, mek]`.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+        """
+        return self._labels(self._columns(density))
+
+    def _columns(self, density: Density) -> list[Any]:
+        require_family(self, density)
+        layout = density._bound.layout
+        return list(layout.labels or range(layout.width))
+
+
 @dataclass(frozen=True)
-class TruncatedGaussianGraph(Model):
+class TruncatedGaussianGraph(_Graph):
     """A Gaussian cut down to a box, by default the positive orthant (Yu, Drton and Shojaie 2019).
 
         log p̃(x) = linear·x - ½ xᵀKx,    K = diag(diagonal) + edges
 
     `edges` is symmetric with a zero diagonal, and `L1(strength, "edges")` makes it sparse. That
-    penalty is in the columns' units, so divide them by their deviations if those differ.
+    penalty is in the columns' units, so divide them by their deviations if those differ. An edge's
+    strength is -Kᵢⱼ / √(KᵢᵢKⱼⱼ), the partial correlation before truncation.
 
     Args:
         support: One constraint, a list with one for each column, or a dict from columns to
@@ -38,17 +110,16 @@ class TruncatedGaussianGraph(Model):
     """
 
     support: Any = field(default_factory=lambda: constraints.positive)
-    _objective = Implicit(scale="data")
 
-    def adjacency(self, density: Density) -> pd.DataFrame:
-        """-Kᵢⱼ / √(KᵢᵢKⱼⱼ) for each pair of columns: the partial correlation before truncation.
+    def _pairs(self, params: Params) -> np.ndarray:
+        return params["edges"][np.triu_indices(len(params["edges"]), 1)][:, None]
 
-        Args:
-            density: A `Fit` or `Density` of this family.
-        """
-        require_family(self, density)
-        roots = np.sqrt(np.abs(density.params["diagonal"]))
-        return _labelled(0.0 - density.params["edges"] / np.outer(roots, roots), density)
+    def _strengths(self, params: Params) -> np.ndarray:
+        roots = np.sqrt(np.abs(params["diagonal"]))
+        return 0.0 - self._pairs({"edges": params["edges"] / np.outer(roots, roots)})[:, 0]
+
+    def _labels(self, columns: list[Any]) -> dict[str, Any]:
+        return dict.fromkeys(("edges", "diagonal", "linear"), columns)
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
         width, data = layout.width, Standardised.of(rows)
@@ -88,31 +159,30 @@ class _GaussianForm:
 
 
 @dataclass(frozen=True)
-class TorusGraph(Model):
+class TorusGraph(_Graph):
     """Pairwise coupling between angles in radians (Klein, Orellana, Brincat, Miller and Kass 2020).
 
         log p̃(x) = Σᵢ nodesᵢ·(cos xᵢ, sin xᵢ)
                  + Σ_{i<j} edgesᵢⱼ·(cos(xᵢ - xⱼ), sin(xᵢ - xⱼ), cos(xᵢ + xⱼ), sin(xᵢ + xⱼ))
 
     `nodes` is columns × 2. `edges` is pairs × 4, with the pairs in the order of
-    `numpy.triu_indices(columns, 1)`, and `L1(strength, "edges")` makes it sparse.
+    `numpy.triu_indices(columns, 1)`, and `L1(strength, "edges")` makes it sparse. An edge's
+    strength is the length of its four coefficients, which no rotation of a column changes.
 
     >>> TorusGraph()
     TorusGraph()
     """
 
-    _objective = Implicit(scale="data")
+    def _pairs(self, params: Params) -> np.ndarray:
+        return params["edges"]
 
-    def adjacency(self, density: Density) -> pd.DataFrame:
-        """The length of each pair's four coefficients, which no rotation of a column changes.
+    def _strengths(self, params: Params) -> np.ndarray:
+        return np.linalg.norm(params["edges"], axis=1)
 
-        Args:
-            density: A `Fit` or `Density` of this family.
-        """
-        require_family(self, density)
-        lengths = np.linalg.norm(density.params["edges"], axis=1)
-        upper = _upper_triangle(lengths, len(density.params["nodes"]))
-        return _labelled(upper + upper.T, density)
+    def _labels(self, columns: list[Any]) -> dict[str, Any]:
+        pairs = [f"{first}, {second}" for first, second in combinations(columns, 2)]
+        terms = ["cos(-)", "sin(-)", "cos(+)", "sin(+)"]
+        return {"nodes": (columns, ["cos", "sin"]), "edges": (pairs, terms)}
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
         width = layout.width
@@ -139,9 +209,3 @@ def _upper_triangle(values: Any, width: int) -> Any:
     places = np.full((width, width), len(values))
     places[np.triu_indices(width, 1)] = np.arange(len(values))
     return array_module({"values": values}).pad(values, (0, 1))[places]
-
-
-def _labelled(matrix: np.ndarray, density: Density) -> pd.DataFrame:
-    layout = density._bound.layout
-    labels = list(layout.labels or range(layout.width))
-    return pd.DataFrame(matrix, index=labels, columns=labels)

@@ -1,5 +1,6 @@
 """Parameters as users write them, and as one unconstrained vector."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
+from pandas.api.types import is_list_like
 
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._numbers import as_float
@@ -45,13 +47,38 @@ def unflatten(vector: Any, like: Any) -> Any:
     return jax.tree.unflatten(structure, parts)
 
 
-def entry_names(params: Params) -> list[str]:
-    """A name such as `W[0, 1]` for each entry."""
-    return [
-        jax.tree_util.keystr(path, simple=True, separator=".") + (str(list(index)) if index else "")
+def entry_names(params: Params, labels: Mapping[str, Any] | None = None) -> list[str]:
+    """A name such as `W[0, 1]` for each entry, or `W[age, size]` with `labels` for its axes."""
+    shapes = [
+        (jax.tree_util.keystr(path, simple=True, separator="."), leaf.shape)
         for path, leaf in jax.tree.leaves_with_path(params)
-        for index in np.ndindex(leaf.shape)
     ]
+    labels, names = {} if labels is None else labels, [name for name, _ in shapes]
+    if not isinstance(labels, Mapping) or not set(labels) <= set(names):
+        found = list(labels) if isinstance(labels, Mapping) else labels
+        raise ModelError(f"`labels` must be a dict with keys among {names}, not {found!r}.")
+    return [
+        name + (f"[{', '.join(index)}]" if index else "")
+        for name, shape in shapes
+        for index in itertools.product(*_axis_labels(name, shape, labels.get(name)))
+    ]
+
+
+def _axis_labels(name: str, shape: tuple[int, ...], given: Any) -> list[list[str]]:
+    """From a list of labels or None for each axis, or from one of these for all axes."""
+    several = is_list_like(given) and all(one is None or is_list_like(one) for one in given)
+    axes = list(given) if several else [given] * max(len(shape), given is not None)
+    if len(axes) == len(shape) and all(one is None or is_list_like(one) for one in axes):
+        found = [
+            list(map(str, range(size) if one is None else one))
+            for one, size in zip(axes, shape, strict=True)
+        ]
+        if all(len(one) == len(set(one)) == size for one, size in zip(found, shape, strict=True)):
+            return found
+    raise ModelError(
+        f"`labels` does not fit {name!r}, whose shape is {shape}. Give each axis None or a list "
+        "with a different label for each place, or give one list for all axes."
+    )
 
 
 def override(params: Params, given: Mapping[str, Any], argument: str) -> Params:

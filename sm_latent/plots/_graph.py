@@ -13,15 +13,18 @@ from sm_latent.plots._style import BLUE, ORANGE, axes, verbatim
 from sm_latent.sampling import Density
 
 
-def graph(fit: Any, *, threshold: float = 0.0, ax: Axes | None = None) -> Axes:
+def graph(
+    fit: Any, *, threshold: float = 0.0, fdr: float | None = None, ax: Axes | None = None
+) -> Axes:
     """Columns on a circle, with a line as wide as each edge whose size exceeds `threshold`.
 
     Args:
         fit: A `Fit` or `Density` of a graph family, or a symmetric matrix of weights.
         threshold: Edges no larger than this are left out.
+        fdr: A false discovery rate, such as 0.05. Only edges that pass `edge_tests` are drawn.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    adjacency = _adjacency(fit)
+    adjacency = _adjacency(fit) if fdr is None else _passing(fit, fdr)
     weights, count = adjacency.to_numpy(np.float64), len(adjacency)
     angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
     nodes = np.column_stack([np.cos(angles), np.sin(angles)])
@@ -43,6 +46,18 @@ def graph(fit: Any, *, threshold: float = 0.0, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(-1.5, 1.5), ylim=(-1.5, 1.3), aspect="equal")
     ax.set_axis_off()
     return ax
+
+
+def _passing(fit: Any, fdr: float) -> pd.DataFrame:
+    """The strengths of the edges that pass, above the diagonal."""
+    if not (isinstance(fdr, float | np.floating) and 0 < fdr < 1):
+        raise ModelError(f"`fdr` must lie between 0 and 1, such as 0.05, not {fdr!r}.")
+    if not (isinstance(fit, Density) and hasattr(fit._bound.model, "edge_tests")):
+        raise ModelError("`fdr` needs the Fit of a graph family, whose edges can be tested.")
+    tests, labels = fit._bound.model.edge_tests(fit), _adjacency(fit).columns
+    weights = np.zeros((len(labels),) * 2)
+    weights[np.triu_indices(len(labels), 1)] = tests.strength.where(tests.q_value <= fdr, 0)
+    return pd.DataFrame(weights, labels, labels)
 
 
 def _adjacency(fit: Any) -> pd.DataFrame:

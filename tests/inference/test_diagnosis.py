@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 
 import arviz
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -210,14 +209,12 @@ def test_chains_that_stick_and_diverge():
 
 
 def test_a_search_that_no_step_can_help_has_stalled():
-    """The rule for the derivative has the wrong sign, so every step goes uphill."""
-    mean = jax.custom_jvp(lambda a: a)
-    mean.defjvp(lambda a, t: (a[0], -t[0]))
-    model = one_column(lambda a, x: -((x - mean(jnp.sinh(a))) ** 2) / 2, 0.0)
+    """The mean is |a - 1|, and the data lie below zero, so the best value is at the kink."""
+    model = one_column(lambda a, x: -((x - jnp.abs(a - 1)) ** 2) / 2, 2.3)
     with pytest.warns(sml.FitWarning, match="no step lowers the objective"):
-        result = fit(model, NORMAL[:, 0] + 3, init={"a": 0.0})
+        result = fit(model, NORMAL[:, 0] - 3)
     assert not result.converged
-    assert result.params["a"] == pytest.approx(0, abs=1e-3)
+    assert result.params["a"] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_large_fit_that_overfits_ends_at_its_best_held_out_objective():

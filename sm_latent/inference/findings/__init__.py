@@ -6,6 +6,7 @@ Checks work in the model's units. Those that run before every fit must be cheap.
 from collections.abc import Iterator
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
@@ -29,8 +30,9 @@ def before_fitting(bound: BoundModel, objective: Objective) -> list[Finding]:
     findings += [*undeclared_covariates(bound), *ignored_priors(bound)]
     if _integrates_by_parts(objective):
         edges = [*hard_edges(bound, rows), *cut_data(bound, rows)]
-        # A tie makes edges too, and the edge of one column shows in its sums with others.
-        findings += [*tied_columns(bound)] or edges or slanted_edges(bound, rows)
+        with threadpool_limits(1, "blas"):  # On a busy machine, threads make `eigh` crawl.
+            # A tie makes edges too, and the edge of one column shows in its sums with others.
+            findings += [*tied_columns(bound)] or edges or slanted_edges(bound, rows)
     return [*findings, *informative_holes(bound, rows)]
 
 
