@@ -15,6 +15,7 @@ from jax import Array
 from numpyro.distributions import constraints
 from scipy.stats import false_discovery_control
 
+from sm_latent._progress import showing
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.families._shared import Standardised, array_module, require_family
@@ -65,7 +66,8 @@ class _Graph(Model, ABC):
         columns = self._columns(fit)
         if not isinstance(fit, Fit):
             raise ModelError("Edges are tested on a Fit. A Density has no standard errors.")
-        found = fit._estimates()
+        with showing("edge_tests", fit._progress):
+            found = fit._estimates()
         values = found.values if found.debiased is None else found.debiased
         places = self._pairs(unflatten(np.arange(len(values)), fit.params))
         pairs = pd.MultiIndex.from_tuples(combinations(columns, 2), names=["first", "second"])

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -67,14 +67,20 @@ class Fit(Density):
         return {name: errors[name] for name in self.params}
 
     @long_work
-    def covariance(self) -> pd.DataFrame:
-        """The covariance of the estimates, labelled like `summary`."""
-        order, names = _entries(self.params, "parameter")
+    def covariance(self, *, labels: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """The covariance of the estimates, labelled like `summary`.
+
+        Args:
+            labels: Names for the places along parameters' axes, as in `summary`.
+        """
+        order, names = _entries(self.params, "parameter", labels)
         covariance = self._estimates().covariance(order, noise=False)
         return pd.DataFrame(covariance, names, names, copy=False)
 
     @long_work
-    def summary(self, level: float = 0.95) -> pd.DataFrame:
+    def summary(
+        self, level: float = 0.95, *, labels: Mapping[str, Any] | None = None
+    ) -> pd.DataFrame:
         """One row for each entry of the parameters, with its errors and a confidence interval.
 
         `monte_carlo_error` is how far another seed would move the estimate. The interval from
@@ -83,11 +89,21 @@ class Fit(Density):
 
         Args:
             level: The chance that an interval covers the true value.
+            labels: Names for the places along parameters' axes, so that `W[0, 1]` reads
+                `W[age, size]`. For each parameter, a list or None for each axis, or one list
+                for all its axes.
         """
-        return self._table(None, level, "parameter")
+        entry_names(self.params, labels)  # Bad labels are refused before the long work.
+        return self._table(None, level, "parameter", labels)
 
     @long_work
-    def derive(self, fn: Callable[[Params], Any], level: float = 0.95) -> pd.DataFrame:
+    def derive(
+        self,
+        fn: Callable[[Params], Any],
+        level: float = 0.95,
+        *,
+        labels: Mapping[str, Any] | None = None,
+    ) -> pd.DataFrame:
         """A table like `summary` for quantities that follow from the parameters.
 
         The errors are the delta method's. A quantity that the data identify gets one even if the
@@ -96,8 +112,9 @@ class Fit(Density):
         Args:
             fn: A JAX function from a dict like `params` to a number, an array or a dict of them.
             level: The chance that an interval covers the true value.
+            labels: Names for the places along the quantities' axes, as in `summary`.
         """
-        return self._table(_required(fn), level, "quantity")
+        return self._table(_required(fn), level, "quantity", labels)
 
     @long_work
     def test(self, fn: Callable[[Params], Any]) -> WaldTest:
@@ -204,7 +221,9 @@ class Fit(Density):
                     distance = f"unknown. {error}"
         return fit_page(self._bound, self._record, self.params, distance, findings)
 
-    def _table(self, fn: Callable[[Params], Any] | None, level: float, noun: str) -> pd.DataFrame:
+    def _table(
+        self, fn: Callable[[Params], Any] | None, level: float, noun: str, labels: Any
+    ) -> pd.DataFrame:
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise ModelError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
         found = self._estimates(fn)
@@ -218,7 +237,7 @@ class Fit(Density):
             "monte_carlo_error": found.monte_carlo,
             "note": [note or ("" if self.converged else "not converged") for note in found.notes],
         }
-        order, names = _entries(found.quantities.like, noun)
+        order, names = _entries(found.quantities.like, noun, labels)
         table = pd.DataFrame(columns).iloc[order].set_axis(names)
         table.attrs = {"degrees_of_freedom": found.df, "lags": found.sandwich.lags}
         return table
@@ -261,9 +280,9 @@ def _required(fn: Any) -> Callable[[Params], Any]:
     return fn
 
 
-def _entries(like: Params, noun: str) -> tuple[np.ndarray, pd.Index]:
+def _entries(like: Params, noun: str, labels: Any) -> tuple[np.ndarray, pd.Index]:
     """The places in `flatten(like)` of the entries in the user's order, and their names."""
-    names = np.array(entry_names(like), object)
+    names = np.array(entry_names(like, labels), object)
     places = unflatten(np.arange(len(names)), like)
     order = flatten([places[name] for name in like])
     return order, pd.Index(names[order], name=noun)
