@@ -65,15 +65,16 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "torus, 24 angles, 840 rows": Case(TorusGraph(), lambda rng: torus(rng, 24, 840), 100),
+    "torus, 24 angles, 840 rows": Case(TorusGraph(), lambda rng: torus(rng, 24, 840), 40),
+    "the same, strongly coupled": Case(TorusGraph(), lambda rng: torus(rng, 24, 840, 2.0), 40),
     "torus, 8 angles, 500 rows, L1": Case(
-        TorusGraph(), lambda rng: torus(rng, 8, 500), 400, sml.L1(0.05, "edges")
+        TorusGraph(), lambda rng: torus(rng, 8, 500), 200, sml.L1(0.05, "edges")
     ),
     "Gaussian, 10 columns, 1,000 rows, L1": Case(
-        TruncatedGaussianGraph(), lambda rng: truncated(rng, 10, 1000), 400, sml.L1(0.02, "edges")
+        TruncatedGaussianGraph(), lambda rng: truncated(rng, 10, 1000), 200, sml.L1(0.02, "edges")
     ),
     "torus, 6 angles, 100 clusters of 10 rows": Case(
-        TorusGraph(), lambda rng: torus(rng, 6, 100, length=10), 400
+        TorusGraph(), lambda rng: torus(rng, 6, 100, length=10), 200
     ),
 }
 
