@@ -176,6 +176,11 @@ class Program:
         return Graph.of(self.code.jaxpr).uses("custom_vjp_call")
 
     @property
+    def has_while_loop(self) -> bool:
+        """Whether it has a loop of unknown length, which reverse differentiation cannot pass."""
+        return Graph.of(self.code.jaxpr).uses("while")
+
+    @property
     def shapes(self) -> Any:
         """The shape and type of each result."""
         return jax.tree.unflatten(self.code.outputs, map(_shape, self.code.jaxpr.outvars))

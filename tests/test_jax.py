@@ -114,6 +114,15 @@ def test_a_rule_for_reverse_mode_alone_is_refused(inner):
         gradient(lambda a, x: -a * function(x))
 
 
+def test_a_while_loop_is_refused_only_if_a_derivative_must_pass_through_it():
+    def doubled(v):
+        return jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, 2 * s[1]), (0, v))[1]
+
+    assert gradient(lambda a, x: -a * x**2 / doubled(1.0)) == pytest.approx(0.59 / 3 - 1)
+    with pytest.raises(sml.ModelError, match="Use `scan`"):
+        gradient(lambda a, x: -doubled(a) * x**2)
+
+
 def test_too_many_projections_are_refused():
     with pytest.raises(sml.ModelError, match=r"`projections`.*at most 10,000"):
         sml.Sliced(10**9)

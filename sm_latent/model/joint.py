@@ -76,11 +76,7 @@ def build_joint(
         return model.given(c)(params, x, u, bend, h)
 
     unsummed = stage(at_state, params, x, u, u, h, c)
-    if unsummed.has_reverse_only_rule:
-        raise ModelError(
-            "The model uses `jax.custom_vjp`, perhaps within a library such as `odeint`. Score "
-            "matching needs forward derivatives too: give the rule with `jax.custom_jvp` instead."
-        )
+    _require_derivatives(unsummed, params, x, u, u, h, c)
 
     def complete(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
         return discrete.log_sum(lambda h: unsummed(params, x, u, bend, h, c))
@@ -110,6 +106,23 @@ def build_joint(
         cost=program.cost,
         covariate_count=len(c),
     )
+
+
+def _require_derivatives(program: Program, *point: Any) -> None:
+    """Refuse code that cannot be differentiated both ways in the parameters, x and u."""
+    if program.has_reverse_only_rule:
+        raise ModelError(
+            "The model uses `jax.custom_vjp`, perhaps within a library such as `odeint`. Score "
+            "matching needs forward derivatives too: give the rule with `jax.custom_jvp` instead."
+        )
+    if program.has_while_loop:  # It does no harm if no derivative passes through it.
+        try:
+            stage(jax.grad(program, (0, 1, 2)), *point)
+        except ValueError as error:
+            raise ModelError(
+                "The model has a `while_loop`, or a `fori_loop` whose bounds are not fixed, which "
+                "JAX cannot differentiate. Use `scan` with a fixed number of steps."
+            ) from error
 
 
 def _separable(program: Program, trials: Trials) -> bool:

@@ -127,6 +127,14 @@ def residual(x):
     sample("error", dist.Normal(), obs=x[1] - param("b", 1.0) * x[0])
 
 
+def as_a_factor(x):
+    factor("wage", -jnp.log1p((x[1] - param("a", 0.0) - param("b", 0.0) * x[0]) ** 2))
+
+
+def ill_conditioned(x):
+    factor("x", -((x[0] + x[1]) ** 2) - param("a", 1e-6, constraint=POSITIVE) * x[0] ** 2)
+
+
 def both_modelled(x):
     sample("school", dist.Normal(), obs=x[0])
     regression(x)
@@ -153,6 +161,8 @@ def with_a_constant(x):
     [
         (regression, "covariate", "no density for column 'school'"),
         (residual, "covariate", "only 1 of the 2"),
+        (as_a_factor, "covariate", "along a line in column 'school', column 'wage'"),
+        (ill_conditioned, None, None),
         (with_a_prior, "prior", "['prior']"),
         (both_modelled, None, None),
         (with_a_factor, None, None),

@@ -16,7 +16,7 @@ from sm_latent._analysis import Dependence, along_line, dependence
 from sm_latent._jax import stage
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings.sites import any_point, site_terms
+from sm_latent.inference.findings.sites import any_point, any_states, site_terms
 from sm_latent.model import Params
 from sm_latent.objectives import Implicit, Objective
 
@@ -131,8 +131,7 @@ def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
     u, du = rng.normal(size=(2, count, normal.shape[1]))
     du *= (kind == 2) * size.max() ** rng.uniform(size=(count, 1)) * 2
 
-    plan = bound.discrete
-    h = rng.choice(plan.states, count) + plan.units * rng.integers(2, size=(count, len(plan.units)))
+    h = any_states(bound, rng, count)
     lines = _Lines(jax.tree.map(lambda leaf: leaf[chosen], few), c, h, x, u, dx, du)
     return lines, lines._replace(
         params=jax.tree.map(lambda leaf: leaf[chosen - 1], few),

@@ -4,18 +4,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sm_latent._analysis import dependence
+from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float
 from sm_latent.errors import Finding
-from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings._shared import some
+from sm_latent.frontends import BoundModel, Model
+from sm_latent.inference.findings._shared import WIDEST, some
 from sm_latent.model import Params
 from sm_latent.model.interactions import spans
 from sm_latent.model.latents import Flattened, is_half_line
+
+_ROUNDING = 1e-13  # The share of a singular value that float64 cannot tell from zero.
 
 
 def site_terms(model: Flattened) -> Callable[..., dict[str, Array]]:
@@ -34,6 +38,13 @@ def any_point(bound: BoundModel) -> tuple[Any, ...]:
     return as_float((bound.columns.centre, u, h, c, bound.description.params))
 
 
+def any_states(bound: BoundModel, rng: np.random.Generator, count: int) -> np.ndarray:
+    """Random values of the discrete latents."""
+    plan = bound.discrete
+    units = plan.units * rng.integers(2, size=(count, len(plan.units)))
+    return rng.choice(plan.states, count) + units
+
+
 def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
     """Sites that depend on the parameters alone."""
     terms, point = site_terms(bound.flattened), any_point(bound)
@@ -50,7 +61,7 @@ def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
 
 
 def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
-    """Columns that no site observes and no factor involves."""
+    """Columns that the model gives no density of their own."""
     description, point, width = bound.description, any_point(bound), bound.layout.width
     if width == 1 and not description.observed:
         return
@@ -73,6 +84,9 @@ def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
         fault = f"The model has no density for {names}: no site observes it, and no factor uses it."
     elif not free and len(values) < width:
         fault = f"The model observes only {len(values)} of the {width} numbers in a row."
+    elif free and (flat := _flat_columns(bound)):
+        names = some(list(map(bound.layout.describe, flat)))
+        fault = f"The log joint is constant along a line in {names}, so some column has no density."
     else:
         return
     yield Finding(
@@ -80,3 +94,32 @@ def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
         f"{fault} Score matching treats every column as modelled, which biases the estimates if "
         "that one enters other sites. Name a covariate in `given=`, and drop an unused column.",
     )
+
+
+def _flat_columns(bound: BoundModel) -> list[int]:
+    """Unbounded columns in which some direction is at right angles to the score everywhere.
+
+    So it is for the terms of a linear regression, however they are written.
+    """
+    support, rng = bound.columns.support, np.random.default_rng(0)
+    columns = np.flatnonzero(~support.bounded & ~support.circular)
+    if not 1 < len(columns) <= WIDEST or type(bound.model) is not Model:
+        return []
+    count, (centre, u, _, c, params) = 2 * len(columns) + 16, any_point(bound)
+    x = np.tile(centre.astype(float), (count, 1))
+    x[:, columns] = rng.normal(size=(count, len(columns)))
+    # A small move, at which nothing vanishes by coincidence and no matrix is nearly singular.
+    theta = bound.space.free(params)
+    params = bound.space.params(theta + rng.normal(0, 0.5 / len(columns), len(theta)))
+    points = x, rng.normal(size=(count, len(u))), any_states(bound, rng, count), c, params
+    terms = site_terms(bound.flattened)
+    score = jax.grad(lambda *point: sum(terms(*point).values()))
+    with jax.enable_x64(True):
+        scores = evaluate(jax.vmap(score, (0, 0, 0, None, None)), *as_float(points))[:, columns]
+    sizes = np.abs(scores).max(0)
+    if not (np.isfinite(sizes) & (sizes > 0)).all():
+        return []
+    scores = scores / sizes
+    scores = scores / np.abs(scores).max(1, keepdims=True).clip(1e-300)
+    _, roots, axes = np.linalg.svd(scores, full_matrices=False)
+    return columns[np.linalg.norm(axes[roots < _ROUNDING * roots[0]], axis=0) > 1e-3].tolist()
