@@ -73,6 +73,9 @@ CASES = {
     "Gaussian, 10 columns, 1,000 rows, L1": Case(
         TruncatedGaussianGraph(), lambda rng: truncated(rng, 10, 1000), 200, sml.L1(0.02, "edges")
     ),
+    "Gaussian, 30 columns, 300 rows": Case(
+        TruncatedGaussianGraph(), lambda rng: truncated(rng, 30, 300), 100
+    ),
     "torus, 6 angles, 100 clusters of 10 rows": Case(
         TorusGraph(), lambda rng: torus(rng, 6, 100, length=10), 200
     ),

@@ -6,7 +6,7 @@ Both are linear in their parameters, so an unpenalised fit to complete rows is o
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +31,8 @@ class _Graph(Model, ABC):
     """A model whose "edges" hold some parameters for each pair of columns."""
 
     _objective = Implicit(scale="data")
+    # The rows that the fit uses up for each column, as least squares does for each coefficient.
+    _rows_per_column: ClassVar[int]
 
     @abstractmethod
     def _pairs(self, params: Params) -> np.ndarray:
@@ -60,6 +62,9 @@ class _Graph(Model, ABC):
         ones among them to that level (Benjamini and Hochberg 1995). The tests allow for the fit's
         `clusters` or `lags`. After an L1 penalty, they and `strength` use the debiased estimates.
 
+        The sandwich is too small for a wide graph, so it is scaled by rows / (rows - columns), or
+        for a torus by rows / (rows - 2 · columns).
+
         Args:
             fit: A `Fit` of this family.
         """
@@ -68,6 +73,9 @@ class _Graph(Model, ABC):
             raise ModelError("Edges are tested on a Fit. A Density has no standard errors.")
         with showing("edge_tests", fit._progress):
             found = fit._estimates()
+        rows = fit._record.rows
+        left = max(rows - self._rows_per_column * len(columns), 1)
+        found = replace(found, sandwich=found.sandwich.scaled(rows / left, 1))
         values = found.values if found.debiased is None else found.debiased
         places = self._pairs(unflatten(np.arange(len(values)), fit.params))
         pairs = pd.MultiIndex.from_tuples(combinations(columns, 2), names=["first", "second"])
@@ -112,6 +120,7 @@ class TruncatedGaussianGraph(_Graph):
     """
 
     support: Any = field(default_factory=lambda: constraints.positive)
+    _rows_per_column = 1  # As in the exact test of a partial correlation.
 
     def _pairs(self, params: Params) -> np.ndarray:
         return params["edges"][np.triu_indices(len(params["edges"]), 1)][:, None]
@@ -174,6 +183,8 @@ class TorusGraph(_Graph):
     >>> TorusGraph()
     TorusGraph()
     """
+
+    _rows_per_column = 2  # Each angle bears half of the four parameters of each of its pairs.
 
     def _pairs(self, params: Params) -> np.ndarray:
         return params["edges"]

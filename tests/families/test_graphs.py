@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from numpyro.distributions import constraints
 from scipy import stats
 
 import sm_latent as sml
@@ -33,8 +34,8 @@ def assert_recovered(family, x, truth, tolerance, strength):
     named = fit.summary(labels=family.labels(fit)).filter(like="edges[b, d", axis=0)
     covariance = fit.covariance(labels=family.labels(fit)).loc[named.index, named.index]
     statistic = named.estimate @ np.linalg.solve(covariance, named.estimate)
-    assert tests.statistic["b", "d"] == pytest.approx(statistic, rel=1e-3)
-    assert tests.p_value["b", "d"] == pytest.approx(stats.chi2.sf(statistic, len(named)), rel=1e-3)
+    assert tests.statistic["b", "d"] == pytest.approx(statistic, rel=0.003)
+    np.testing.assert_allclose(tests.p_value, stats.chi2.sf(tests.statistic, len(named)))
     return adjacency
 
 
@@ -68,6 +69,14 @@ def coupled(phases):
     return sml.fit(TorusGraph(), phases, progress=False)
 
 
+def test_the_tests_of_a_wide_graph_have_their_level():
+    """Without the allowance for 20 columns in 60 rows, 10% of absent edges would be rejected."""
+    family, rng = TruncatedGaussianGraph(constraints.real), np.random.default_rng(0)
+    fits = [sml.fit(family, rng.normal(size=(60, 20)), progress=False) for _ in range(10)]
+    p_values = pd.concat([family.edge_tests(fit).p_value for fit in fits])
+    assert 0.03 < (p_values < 0.05).mean() < 0.07
+
+
 def test_q_values_are_benjamini_and_hochbergs(coupled):
     tests = TorusGraph().edge_tests(coupled).sort_values("p_value")
     bounds = tests.p_value * 6 / np.arange(1, 7)
@@ -79,7 +88,7 @@ def test_copies_of_a_row_in_one_cluster_add_no_evidence(phases, coupled):
     clusters = np.repeat(np.arange(len(phases)), 5)
     copied = sml.fit(TorusGraph(), phases[clusters], clusters=clusters, progress=False)
     statistics = [TorusGraph().edge_tests(one).statistic for one in (copied, coupled)]
-    np.testing.assert_allclose(*statistics, rtol=0.01)
+    np.testing.assert_allclose(*statistics, rtol=0.03)  # They differ in the rows left over.
 
 
 def test_edges_that_cannot_be_tested_say_why(phases):
