@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import sm_latent as sml
 from sm_latent._jax import compiled, evaluate, stage
 from sm_latent._numbers import as_float
+from tests.example_models import fit, gaussian
 
 
 def test_compiled_code_runs_within_a_users_own():
@@ -112,6 +114,45 @@ def test_a_rule_for_reverse_mode_alone_is_refused(inner):
         gradient(lambda a, x: -a * function(x))
 
 
+def test_a_while_loop_is_refused_only_if_a_derivative_must_pass_through_it():
+    def doubled(v):
+        return jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, 2 * s[1]), (0, v))[1]
+
+    assert gradient(lambda a, x: -a * x**2 / doubled(1.0)) == pytest.approx(0.59 / 3 - 1)
+    with pytest.raises(sml.ModelError, match="Use `scan`"):
+        gradient(lambda a, x: -doubled(a) * x**2)
+
+
 def test_too_many_projections_are_refused():
     with pytest.raises(sml.ModelError, match=r"`projections`.*at most 10,000"):
         sml.Sliced(10**9)
+
+
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda y: y**2.0,
+        jax.jit(lambda y: y**2.0),
+        lambda y: jax.lax.scan(lambda _, y: (None, y**2.0), None, y[None])[1][0],
+        lambda y: jax.lax.cond(y < 9, lambda: y**2.0, lambda: y**1.5),
+    ],
+)
+def test_a_whole_power_has_every_derivative_at_zero(square):
+    program = stage(lambda y: y * square(y), np.float32(0))
+    assert program.run_small(np.float32(-2)) == -8
+    assert evaluate(jax.grad(jax.grad(jax.grad(program))), np.float32(0)) == 6
+
+
+def test_a_users_settings_of_jax_change_nothing():
+    x = np.random.default_rng(0).normal(size=(300, 2))
+
+    def results():
+        result = fit(gaussian, x)
+        stepper = sml.Stepper(gaussian, x, objective=sml.Sliced(), optimizer=optax.sgd(0.1))
+        state, _ = jax.jit(stepper.step)(stepper.init())
+        return result.standard_errors, result.sample(3), stepper.params(state)
+
+    with jax.default_prng_impl("rbg"), jax.numpy_rank_promotion("raise"):
+        unusual = results()
+        assert jax.config.jax_numpy_rank_promotion == "raise"
+    jax.tree.map(np.testing.assert_allclose, unusual, results())

@@ -6,6 +6,7 @@ from dataclasses import replace
 import arviz
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from numpyro.distributions import constraints
@@ -205,3 +206,37 @@ def test_chains_that_stick_and_diverge():
     diagnosis = sml.Fit(result._bound, replace(result._record, findings=[])).diagnose()
     assert {"stuck chains", "divergences"} <= names(diagnosis)
     assert diagnosis.chains.index[0] in dict(diagnosis.findings)["stuck chains"]
+
+
+def test_a_search_that_no_step_can_help_has_stalled():
+    """The mean is |a - 1|, and the data lie below zero, so the best value is at the kink."""
+    model = one_column(lambda a, x: -((x - jnp.abs(a - 1)) ** 2) / 2, 2.3)
+    with pytest.warns(sml.FitWarning, match="no step lowers the objective"):
+        result = fit(model, NORMAL[:, 0] - 3)
+    assert not result.converged
+    assert result.params["a"] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_large_fit_that_overfits_ends_at_its_best_held_out_objective():
+    """Each of 600 narrow bumps can grow into a spike at one of 60 rows."""
+    centres = np.linspace(-3, 3, 600)
+
+    def log_joint(p, x, z):
+        return -(x**2) / (2 * p["v"]) + 0.01 * p["w"] @ jnp.exp(-((10 * (x - centres)) ** 2) / 2)
+
+    model = sml.Model.from_log_joint(
+        log_joint, {"v": 0.1, "w": np.zeros(600)}, constraints={"v": constraints.positive}
+    )
+    steps = []
+    with pytest.warns(sml.FitWarning, match="overfits"):
+        result = fit(
+            model,
+            NORMAL[:60, 0],
+            held_out=NORMAL[:, 1],
+            optimizer=optax.adam(0.05),
+            callback=lambda _, params: steps.append(params["v"]),
+        )
+    held_out = result.history.held_out
+    assert not result.converged
+    assert held_out.iloc[-1] > held_out.min()
+    assert result.params["v"] == pytest.approx(steps[held_out.argmin()], rel=0.05)
