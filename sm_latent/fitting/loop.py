@@ -49,12 +49,11 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """All that stays the same in a fit. `unit_loss` is -J for independent Gaussian columns."""
+    """All that stays the same in a fit."""
 
     sweep: Sweep
     solver: Solver
     max_steps: int
-    unit_loss: float
     held_out: Sweep | None = None
     checked: bool = True  # Trial runs end at the solver's own claim.
 
@@ -95,8 +94,7 @@ class Run:
         return progress, False
 
     def sharpness(self, progress: Progress) -> float:
-        """-J, as a multiple of its value for independent Gaussian columns."""
-        return -progress.history[-1, 0] / self.unit_loss if len(progress.history) else 0.0
+        return self.solver.task.sharpness(progress.history[-1, 0]) if len(progress.history) else 0.0
 
     def _advance(self, progress: Progress) -> Progress:
         state, info = step(self.solver.step, self._measure, progress.state)
@@ -144,6 +142,8 @@ class Run:
                 theta = revive(self.sweep.bound.space, search.theta, dead, key)
                 search = self.solver.init(theta)._replace(steps=search.steps)
                 progress = progress._replace(revived=True)
+        elif verdict.outcome == Outcome.ROUNDING and np.isnan(verdict.distance):
+            search = search._replace(status=Status.STALLED)  # No further step could be judged.
         else:
             search = self.solver.resume(search, stats)
         return progress._replace(state=FitState(search, chains, random_key(*key)), verdict=verdict)

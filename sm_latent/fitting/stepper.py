@@ -21,7 +21,7 @@ from sm_latent.estimating import (
     choose_objective,
     store,
 )
-from sm_latent.estimating.batch import Batch, evaluate, mean_loss
+from sm_latent.estimating.batch import Batch, draw, mean_loss
 from sm_latent.estimating.sweep import Update
 from sm_latent.fitting.state import FitState, step
 from sm_latent.frontends import bind
@@ -102,14 +102,14 @@ class Stepper:
         places = jax.random.choice(choice, len(self._rows.x), (size,), replace=False)
         batch = Batch(Row(*(jnp.asarray(part)[places] for part in self._rows)), jnp.ones(size))
         slots = store.slots(problem, places)
-        terms, chains, health = evaluate(
+        drawn, chains, health = draw(
             problem,
             request.theta,
             batch,
             chains and store.take(chains, slots),
             jax.random.key_data(key),
         )
-        objective = partial(mean_loss, problem, terms.drawn)
-        stats = Stats(terms.losses.mean(), terms.gradients.sum(0) / size, objective=objective)
+        objective = partial(mean_loss, problem, drawn)
+        stats = Stats(*jax.value_and_grad(objective)(request.theta), objective=objective)
         info = Info(stats.loss, *(part.mean() for part in health or ()))
         return stats, [(slots, chains)] if chains else [], info

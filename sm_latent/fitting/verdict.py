@@ -43,8 +43,8 @@ _WHY = {
     "go on, or resume from the checkpoint.",
 }
 _STALLED_BY = {
-    Outcome.ROUNDING: "{precision} cannot resolve the minimum, which is {distance:.2g} standard "
-    'errors away. Use transform="standardize", or turn on float64 with '
+    Outcome.ROUNDING: "{precision} cannot resolve the minimum. Drop a column that the others "
+    'nearly determine, use transform="standardize", or turn on float64 with '
     'jax.config.update("jax_enable_x64", True).',
     Outcome.PLATEAU: "it is on a plateau, where {dead} no longer change the density at any row. "
     "Start nearer the data with `init=`, or use `restarts=`.",

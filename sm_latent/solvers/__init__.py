@@ -22,11 +22,12 @@ __all__ = [
 ]
 
 
-def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any) -> Solver:
+def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: float) -> Solver:
     bound, problem, space = sweep.bound, sweep.problem, sweep.bound.space
     batch = sweep.size * sweep.devices.processes
     magnitude = max((abs(bound.columns.centre) + bound.columns.spread).max(), 1)
-    task = Task(penalty, space.bounded, bound.floor, magnitude, problem.exact, sweep.count, batch)
+    sizes = sweep.count, batch, unit_loss
+    task = Task(penalty, space.bounded, bound.floor, magnitude, problem.exact, *sizes)
     if optimizer is not None:
         return FirstOrder(task, Descent(optimizer, space.free_shapes))
     row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))

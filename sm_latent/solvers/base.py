@@ -51,6 +51,11 @@ class Task:
     exact: bool
     rows: int
     batch: int  # Rows in one batch, over all processes.
+    unit_loss: float  # -J for independent Gaussian columns.
+
+    def sharpness(self, loss: float) -> float:
+        """-J, as a multiple of its value for independent Gaussian columns."""
+        return -loss / self.unit_loss
 
     def gradient(self, theta: np.ndarray, stats: Stats) -> np.ndarray:
         """The smallest subgradient, which is zero where a kink or a floor holds an entry."""

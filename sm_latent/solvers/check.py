@@ -8,7 +8,7 @@ import numpy as np
 
 from sm_latent.estimating import Request, Stats
 from sm_latent.solvers.base import Task
-from sm_latent.solvers.distance import Distance, faint, measure_distance, outward
+from sm_latent.solvers.distance import Distance, faint, measure_distance, outward, rounding_share
 
 TOLERANCE = 0.25  # Standard errors that Newton's step may be long.
 NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
@@ -60,6 +60,10 @@ def check(
         free = ~task.held(theta, gradient) & ~at_edge
         distance = measure_distance(stats, gradient, free, task.exact)
         outcome = _judge(distance, task.exact and stats.variance.ndim == 2, settled)
+        # A sharp density makes V ill-conditioned, as the cube of its sharpness. A direction that
+        # is lost in rounding then looks like one that is flat.
+        if not distance.complete and task.sharpness(stats.loss) ** 3 * rounding_share() > 1:
+            return Verdict(Outcome.ROUNDING, np.nan, at_edge, none), stats
         if outcome != Outcome.NOISE or request.visits >= MOST_VISITS:
             return Verdict(outcome, np.sqrt(max(distance.excess, 0)), at_edge, none), stats
         visits = max(visits_to_check(distance, request.visits), 1.5 * request.visits)
@@ -69,7 +73,7 @@ def check(
 def _judge(distance: Distance, strict: bool, settled: bool) -> Outcome:
     """If `strict`, the step's length is bounded. Otherwise that would ask for a noise that falls
     with the number of parameters, so its mean square is bounded, and each axis on its own."""
-    step, noise, _ = distance
+    step, noise = distance.step, distance.noise
     allowed = TOLERANCE**2 * (1 if strict else distance.size)
     error = np.sqrt((2 * noise**2 + 4 * noise * allowed / distance.size).sum())  # Of the excess.
     outlying = (np.abs(step) > 2 * TOLERANCE + 4 * np.sqrt(noise + TOLERANCE**2)).any()

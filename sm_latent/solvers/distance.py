@@ -27,6 +27,7 @@ class Distance(NamedTuple):
     step: np.ndarray
     noise: np.ndarray
     rounding: np.ndarray
+    complete: bool  # Whether no direction was flat, or lost in the rounding of V.
 
     @property
     def size(self) -> int:
@@ -51,11 +52,12 @@ def measure_distance(stats: Stats, gradient: np.ndarray, free: np.ndarray, exact
         step, mismatch = (
             one[free] / size[free] / np.sqrt(total) for one in (gradient, stats.mismatch)
         )
-        share, flat = noise / total, np.zeros(len(step), bool)
+        share, flat, seen = noise / total, np.zeros(len(step), bool), True
     else:
         axes, flat = _axes(stats, scale)
         step, mismatch = gradient @ axes, stats.mismatch @ axes
         share = along(stats.noise, axes)
+        seen = bool((rounding_share() * ((axes * size[:, None]) ** 2).sum(0) < 1 / 2).all())
     step, mismatch, share = (
         np.sqrt(stats.rows) * step,
         np.sqrt(stats.rows) * mismatch,
@@ -71,6 +73,7 @@ def measure_distance(stats: Stats, gradient: np.ndarray, free: np.ndarray, exact
         step[counted] / np.sqrt(signal),
         (not exact) * share[counted] / signal,
         mismatch[counted] / np.sqrt(signal),
+        seen and bool(counted.all()),
     )
 
 

@@ -54,7 +54,7 @@ def test_a_killed_process_resumes(tmp_path):
     command = [sys.executable, "-c", KILLED_AT_STEP_4, path]
     assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == -9
     assert not sml.load(path, linear).converged
-    assert assert_resumes(linear, path)[0] == 4
+    assert assert_resumes(linear, path)[0] == 5
     assert sml.load(path, linear).converged
     assert assert_resumes(linear, path) == []
 
@@ -90,7 +90,7 @@ def test_the_outcome_of_the_restarts_is_kept(tmp_path):
 
     options = {"restarts": 2, "objective": sml.Denoising(0.5)}
     unfinished(gaussian, checkpoint=tmp_path / "run.nc", callback=interrupt, **options)
-    assert assert_resumes(gaussian, tmp_path / "run.nc", **options)[0] == 2
+    assert assert_resumes(gaussian, tmp_path / "run.nc", **options)[0] == 3
 
 
 def test_more_steps_go_on_and_fewer_are_refused(tmp_path):
