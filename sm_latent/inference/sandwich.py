@@ -91,13 +91,15 @@ def sandwich(
         basis = np.hstack([basis, _held_by_penalty(directions.flat, finite(penalty))])
         held = basis.T @ penalty @ basis
     hessians: list[np.ndarray] = []
-    more = 1 if replicates.exact else 2
+    more = 1
     while True:
         for _ in counted(range(more), "Hessian"):
             hessians += [finite(one) + held for one in replicates.hessians(basis)]
         found, meat, bread = _solve(sweep, replicates, directions, basis, hessians, theta, free)
         bread = max(bread, ROUGH * bool(found.uncurved.size))
         more = len(hessians) // 2 * _is_worth_doubling(bread, len(hessians) / 2 / pairs)
+        if len(hessians) == 2 and bread > _TARGET / 25:  # Two can agree roughly by chance.
+            more = 1
         visits = replicates.visits * _is_worth_doubling(meat, replicates.visits / passes)
         if replicates.exact or not (more or visits):
             return found
