@@ -1,10 +1,11 @@
-"""How often the 95% intervals of `Fit.summary` cover the truth, over simulated data sets.
+"""How often 95% intervals cover the truth, and Wald's test rejects it, over simulated data sets.
 
-Run `python -m experiments.coverage`, or add a number of data sets for a shorter run.
+Run `python -m experiments.coverage`, or add a share of the data sets, such as 0.1, for a short run.
 """
 
 import argparse
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,22 +15,29 @@ import pandas as pd
 from matplotlib.figure import Figure
 from numpyro.distributions import constraints
 from scipy import stats
+from scipy.signal import lfilter
 
 import sm_latent as sml
 from experiments._output import new_figure, save
 from tests import closed_forms
 
-DATA_SETS, ROWS = 200, 1000
-TARGET = 0.91, 0.98
+ROWS = 1000
+COVERAGE, SIZE = (0.92, 0.97), (0.03, 0.08)  # The targets.
 
 
 class Case(NamedTuple):
-    """`truth` is the minimiser of the population objective, under the labels of `summary`."""
+    """`truth` is the minimiser of the population objective, as `quantities` gives it.
+
+    `options` go to `fit`. The test is of all the quantities at once.
+    """
 
     title: str
     model: sml.Model
-    simulate: Callable[[np.random.Generator], np.ndarray]
-    truth: dict[str, float]
+    simulate: Callable[[np.random.Generator], Any]
+    truth: dict[str, Any]
+    data_sets: int = 400
+    options: tuple[tuple[str, Any], ...] = ()
+    quantities: Callable[[dict], dict] | None = None  # By default, the parameters.
 
 
 def latent() -> Case:
@@ -47,10 +55,11 @@ def latent() -> Case:
     )
     truth = {"W": [[1.0], [-0.6]], "sigma": 0.5}
     return Case(
-        "Latent, by MCMC\nrectified Gaussian",
+        "Half-normal latent",
         model,
         lambda rng: closed_forms.rectified_simulate(truth, ROWS, rng),
-        {"w[0]": 1.0, "w[1]": -0.6, "sigma": 0.5},
+        {"w": [1.0, -0.6], "sigma": 0.5},
+        100,
     )
 
 
@@ -65,10 +74,11 @@ def observed() -> Case:
         constraints={"scale": constraints.positive, "r": constraints.interval(-1, 1)},
     )
     return Case(
-        "Fully observed\ncorrelated Gaussian",
+        "Correlated Gaussian",
         model,
         lambda rng: rng.multivariate_normal([1, -1], [[1, 1.2], [1.2, 4]], ROWS),
-        {"mean[0]": 1.0, "mean[1]": -1.0, "scale[0]": 1.0, "scale[1]": 2.0, "r": 0.6},
+        {"mean": [1.0, -1.0], "scale": [1.0, 2.0], "r": 0.6},
+        200,
     )
 
 
@@ -79,7 +89,7 @@ def bounded() -> Case:
         support=constraints.positive,
     )
     return Case(
-        "Bounded\ngamma",
+        "Gamma, bounded",
         model,
         lambda rng: rng.gamma(3.0, 1 / 2.0, ROWS),
         {"shape": 3.0, "rate": 2.0},
@@ -94,71 +104,177 @@ def misspecified() -> Case:
         constraints={"scale": constraints.positive},
     )
     return Case(
-        "Misspecified\nGaussian on Gumbel data",
+        "Gaussian on Gumbel data",
         model,
         lambda rng: rng.gumbel(size=ROWS),
         {"mean": stats.gumbel_r.mean(), "scale": stats.gumbel_r.std()},
     )
 
 
-def calibrate(case: Case, data_sets: int) -> dict[str, Any]:
-    """A fit that gives no interval counts as a miss."""
-    started, tables, converged = time.perf_counter(), [], 0
-    for seed in range(data_sets):
+def heavy_tails() -> Case:
+    """Student's t with 6 degrees of freedom. Each row's precision has a gamma posterior."""
+
+    def log_joint(params: dict, x: Any, latents: dict) -> Any:
+        square = ((x - params["mean"]) / params["scale"]) ** 2
+        return 2.5 * jnp.log(latents["precision"]) - latents["precision"] * (6 + square) / 2
+
+    model = sml.Model.from_log_joint(
+        log_joint,
+        {"mean": 0.0, "scale": 1.0},
+        latents={"precision": sml.Latent((), constraints.positive)},
+        constraints={"scale": constraints.positive},
+    )
+    return Case(
+        "Gamma latent",
+        model,
+        lambda rng: 1 + 2 * rng.standard_t(6, ROWS // 2),
+        {"mean": 1.0, "scale": 2.0},
+        120,
+    )
+
+
+def clustered() -> Case:
+    """One Gaussian factor. Half of its variance is shared by the 12 rows of each of 40 clusters."""
+
+    def log_joint(params: dict, x: Any, latents: dict) -> Any:
+        rest = (x - params["mean"] - params["w"] * latents["z"]) / params["sigma"]
+        return -0.5 * (latents["z"] ** 2 + rest @ rest)
+
+    def simulate(rng: np.random.Generator) -> np.ndarray:
+        z = (rng.normal(size=40)[labels] + rng.normal(size=len(labels))) / np.sqrt(2)
+        return np.outer(z, [1.0, -0.6]) + 0.5 * rng.normal(size=(len(z), 2))
+
+    model = sml.Model.from_log_joint(
+        log_joint,
+        {"mean": np.zeros(2), "w": np.array([0.5, 0.1]), "sigma": 1.0},
+        latents={"z": sml.Latent(())},
+        constraints={"sigma": constraints.positive},
+    )
+    labels, truth = np.arange(480) % 40, {"mean": [0.0, 0.0], "w": [1.0, -0.6], "sigma": 0.5}
+    options = (("clusters", labels),)
+    return Case("40 clusters, with a latent", model, simulate, truth, 150, options)
+
+
+def series() -> Case:
+    """A regression whose covariate and noise each have an autocorrelation of 0.7."""
+
+    def simulate(rng: np.random.Generator) -> np.ndarray:
+        c, noise = lfilter([np.sqrt(0.51)], [1, -0.7], rng.normal(size=(2, ROWS + 50)))[:, 50:]
+        return np.column_stack([1 + 2 * c + noise, c])
+
+    model = sml.Model.from_log_joint(
+        lambda p, x, _, c: -0.5 * ((x - p["intercept"] - p["slope"] * c[0]) / p["scale"]) ** 2,
+        {"intercept": 0.0, "slope": 0.0, "scale": 1.0},
+        constraints={"scale": constraints.positive},
+    )
+    truth, options = (
+        {"intercept": 1.0, "slope": 2.0, "scale": 1.0},
+        (("given", [1]), ("lags", "auto")),
+    )
+    return Case("Autocorrelated series", model, simulate, truth, options=options)
+
+
+def derived() -> Case:
+    """Two factors of three columns. A rotation leaves W unidentified, but not these quantities."""
+
+    def quantities(params: dict) -> dict:
+        common = params["W"] @ params["W"].T
+        return {"WWᵀ[0]": common[0], "share": common[1, 1] / (common[1, 1] + params["sigma"] ** 2)}
+
+    def log_density(params: dict, x: Any, _: dict) -> Any:
+        covariance = params["W"] @ params["W"].T + params["sigma"] ** 2 * np.eye(3)
+        return -0.5 * x @ jnp.linalg.solve(covariance, x)
+
+    model = sml.Model.from_log_joint(
+        log_density, {"W": np.eye(3, 2), "sigma": 1.0}, constraints={"sigma": constraints.positive}
+    )
+    W = np.array([[1.0, 0.2], [0.5, 0.9], [-0.4, 0.7]])
+    return Case(
+        "Derived from rotating factors",
+        model,
+        lambda rng: rng.normal(size=(ROWS, 2)) @ W.T + 0.6 * rng.normal(size=(ROWS, 3)),
+        quantities({"W": W, "sigma": 0.6}),
+        200,
+        quantities=quantities,
+    )
+
+
+def calibrate(case: Case, share: float) -> dict[str, Any]:
+    """A fit that gives no interval counts as a miss, and one with no test as a rejection."""
+
+    def gaps(params: dict) -> dict:
+        found = case.quantities(params) if case.quantities else params
+        return {name: found[name] - np.array(value) for name, value in case.truth.items()}
+
+    started, count = time.process_time(), max(round(share * case.data_sets), 2)
+    tables, chances, converged, warned = [], [], 0, 0
+    for seed in range(count):
         rows = case.simulate(np.random.default_rng(seed))
-        fit = sml.fit(case.model, rows, seed=seed, progress=False)
-        tables.append(fit.summary().assign(truth=pd.Series(case.truth)))
-        converged += fit.converged
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", sml.FitWarning)
+            fit = sml.fit(case.model, rows, seed=seed, progress=False, **dict(case.options))
+            tables.append(fit.derive(gaps).assign(data_set=seed))
+            chances.append(fit.test(gaps).p_value)
+        converged, warned = converged + fit.converged, warned + bool(caught)
     table = pd.concat(tables)
-    table["covered"] = (table.lower <= table.truth) & (table.truth <= table.upper)
-    table["z"] = (table.estimate - table.truth) / table.standard_error
-    groups = table.groupby("parameter", sort=False)
+    table["covered"] = (table.lower <= 0) & (table.upper >= 0)
+    groups, size = table.groupby("quantity", sort=False), np.mean(~(np.array(chances) > 0.05))
     return {
+        "data_sets": count,
+        "rows": len(rows),
         "coverage": table.covered.mean(),
-        "coverage_by_parameter": groups.covered.mean().to_dict(),
+        "coverage_error": table.groupby("data_set").covered.mean().sem(),
+        "coverage_by_quantity": groups.covered.mean().to_dict(),
+        "size": size,
+        "size_error": np.sqrt(size * (1 - size) / count),
         "error_over_spread": (groups.standard_error.mean() / groups.estimate.std()).to_dict(),
         "monte_carlo_over_error": (table.monte_carlo_error / table.standard_error).mean(),
         "converged": converged,
-        "seconds": time.perf_counter() - started,
-        "z": table.z.to_numpy(),
+        "warned": warned,
+        "cpu_seconds": time.process_time() - started,
     }
 
 
-def draw(cases: dict[str, Case], results: dict[str, dict[str, Any]], data_sets: int) -> Figure:
-    figure = new_figure(11, 5.6)
-    panels = figure.subplots(2, len(cases), sharey="row")
-    for (name, case), (top, bottom) in zip(cases.items(), panels.T, strict=True):
-        shares = results[name]["coverage_by_parameter"]
-        values = np.array(list(shares.values()))
-        top.axhspan(*TARGET, color="0.92")
-        top.axhline(0.95, color="0.3", linewidth=1)
-        top.errorbar(list(shares), values, np.sqrt(values * (1 - values) / data_sets), fmt="o")
-        top.set(title=case.title, xlim=(-0.6, len(values) - 0.4), ylim=(min(0.86, *values), 1))
-        top.tick_params(axis="x", labelsize=8)
-        grid = np.linspace(-4, 4, 200)
-        bottom.hist(results[name]["z"], np.linspace(-4, 4, 25), density=True, alpha=0.6)
-        bottom.plot(grid, stats.norm.pdf(grid), color="0.2", label="N(0, 1)")
-        bottom.set_xlabel("(estimate − truth) / standard error")
-    panels[0, 0].set_ylabel("coverage ± one standard error")
-    panels[1, 0].set_ylabel("density")
-    panels[1, 0].legend(frameon=False)
-    figure.suptitle(
-        f"95% intervals over {data_sets} data sets of {ROWS:,} rows. The band is the target, "
-        f"{TARGET[0]:.0%} to {TARGET[1]:.0%}"
-    )
+def draw(cases: dict[str, Case], results: dict[str, dict[str, Any]]) -> Figure:
+    figure = new_figure(10, 4.2)
+    panels = figure.subplots(1, 2, sharey=True)
+    titles = [f"{case.title} ({results[name]['data_sets']})" for name, case in cases.items()]
+    measures = [
+        ("coverage", COVERAGE, 0.95, "coverage of 95% intervals"),
+        ("size", SIZE, 0.05, "size of Wald's test at 5%"),
+    ]
+    for axes, (key, target, nominal, label) in zip(panels, measures, strict=True):
+        values, errors = np.array([[one[key], one[f"{key}_error"]] for one in results.values()]).T
+        axes.axvspan(*target, color="0.92", label="target")
+        axes.axvline(nominal, color="0.3", linewidth=1)
+        axes.errorbar(values, titles, xerr=errors, fmt="o", label="± one standard error")
+        axes.set_xlabel(label)
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    each = [
+        (share, place + 0.25)
+        for place, one in enumerate(results.values())
+        for share in one["coverage_by_quantity"].values()
+    ]
+    panels[0].plot(*np.transpose(each), "|", color="C1", label="each quantity")
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
+    panels[0].set_ylabel("model (data sets)")
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_sets", nargs="?", type=int, default=DATA_SETS)
-    data_sets = parser.parse_args().data_sets
-    cases = {make.__name__: make() for make in (latent, observed, bounded, misspecified)}
-    results = {name: calibrate(case, data_sets) for name, case in cases.items()}
-    figure = draw(cases, results, data_sets)
-    for result in results.values():
-        del result["z"]
-    save("coverage", figure, {"data_sets": data_sets, "rows": ROWS, **results})
+    parser.add_argument("share", nargs="?", type=float, default=1.0)
+    share = parser.parse_args().share
+    makers = observed, bounded, misspecified, derived, series, latent, heavy_tails, clustered
+    cases = {make.__name__: make() for make in makers}
+    results = {}
+    for name, case in cases.items():
+        results[name] = found = calibrate(case, share)
+        print(
+            f"{case.title}: coverage {found['coverage']:.1%}, size {found['size']:.1%}", flush=True
+        )
+    save("coverage", draw(cases, results), results)
 
 
 if __name__ == "__main__":

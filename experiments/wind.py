@@ -81,7 +81,7 @@ def read() -> tuple[pd.DataFrame, dict[str, int]]:
             "speed": (weather.wind_speed / KNOT).round(),
             "direction": np.radians(weather.wind_dir),
             "hour": weather.hour,
-            "day": pd.to_datetime(weather[["year", "month", "day"]]).dt.dayofyear,
+            "day": pd.to_datetime(weather[["year", "month", "day"]]).dt.day_of_year,
         }
     )
     calm, unknown = table.speed < CALM, table.isna().any(axis=1)
