@@ -100,7 +100,8 @@ def choose_sigma(
     if "objective" in options:
         raise ModelError("`choose_sigma` sets the objective itself, to Denoising(sigma).")
     if sigmas is None:
-        sample = read_table(data, missing=True, given=options.get("given")).sample()
+        aside = {name: options.get(name) for name in ("given", "clusters")}
+        sample = read_table(data, missing=True, **aside).sample()
         units = Units.learn(transform_names(options.get("transform"), sample.layout), sample)
         sigmas = np.median(mean_and_spread(units.encode(sample.rows()))[1]) * 0.5 ** np.arange(
             5, 0, -1
@@ -111,7 +112,7 @@ def choose_sigma(
         for sigma in sigmas
     ]
     selection = Selection(
-        _rank("sigma", sigmas, [-one.log_prob(held_out) for one in fits], fits), fits
+        _rank("sigma", sigmas, [-one.log_prob(one._record.held_out) for one in fits], fits), fits
     )
     if len(fits) > 1 and selection.table["held_out"].idxmin() == max(sigmas):
         warn("The best σ is the largest that was tried. Pass `sigmas` that go further.")
@@ -124,7 +125,7 @@ def _held_out_losses(one: Fit) -> np.ndarray:
     sweep = Sweep.of(one._bound, record.held_out, record.objective, record.engine, record.seed)
     request = Request(record.theta, sweep.count, 1 if sweep.problem.exact else _PASSES)
     batches = sweep.halves(request, sweep.new_chains(), random_key(record.seed))
-    return np.concatenate([batch.losses.mean(0) for batch in batches])
+    return np.concatenate([batch.losses.mean(0) for batch in batches])[np.argsort(sweep.order)]
 
 
 def _rank(
@@ -135,9 +136,11 @@ def _rank(
         raise ModelError(f"There is no {name} to try.")
     rows = np.array(losses)
     differences = rows - rows[np.nanargmin(rows.mean(1))]
+    held_out = fits[0]._record.held_out
+    assert held_out is not None
     columns = {
         "held_out": rows.mean(1),
-        "difference_se": differences.std(1) / np.sqrt(rows.shape[1]),
+        "difference_se": np.sqrt(held_out.dependence.variance(differences.T)) / rows.shape[1],
         "converged": [one.converged for one in fits],
     }
     return pd.DataFrame(columns, pd.Index(values, name=name))

@@ -194,6 +194,7 @@ def test_version_1_opens():
     table = loaded.summary()
     assert (np.abs(table.estimate - [1.0, -0.6, 0.5]) < 3 * table.standard_error).all()
     with xarray.open_dataset(FILES / "version_1.nc", engine="h5netcdf") as file:
+        np.testing.assert_allclose(loaded.covariance(), file["uncertainty_covariance"])
         np.testing.assert_array_equal(loaded.params["W"], file["params_W"])
     with pytest.raises(sml.ModelError, match="support of its latent 'z'"):
         sml.load(FILES / "version_1.nc", lambda x: skewed(x, constraints.real))
@@ -206,3 +207,30 @@ def test_version_1_of_a_family_opens():
     np.testing.assert_allclose(loaded.score(X), expected, rtol=1e-3, atol=1e-3)
     with pytest.raises(sml.ModelError, match=r"shape.*GaussianBernoulliRBM\(hidden=1"):
         sml.load(path, family(2))
+
+
+def dosed(y, dose, ward):
+    """The model of `saved/version_2.nc`, which was fitted in clusters of "patient"."""
+    level = jnp.asarray(numpyro.param("level", np.zeros(3)))[ward]
+    scale = numpyro.param("scale", 1.0, constraint=constraints.positive)
+    numpyro.sample("y", dist.Normal(level + numpyro.param("slope", 0.0) * dose, scale), obs=y)
+
+
+def test_version_2_opens(tmp_path):
+    loaded = sml.load(FILES / "version_2.nc", dosed)
+    sample, table = loaded._bound.sample, loaded.summary()
+    assert sample.layout.given.columns[1].levels == ("east", "süd", "west")
+    assert str(loaded._record.held_out.dependence) == "in clusters of 'patient'"
+    assert table.attrs["degrees_of_freedom"] == 29
+
+    (dose, ward), y = sample.covariates().T, sample.rows()[:, 0]
+    design = np.column_stack([np.eye(3)[ward.astype(int)], dose])
+    steps = np.linalg.pinv(design) * (y - design @ np.linalg.lstsq(design, y)[0])
+    sums = pd.DataFrame(steps.T).groupby(sample.dependence.keys).sum()
+    np.testing.assert_allclose(table.standard_error.drop("scale"), sums.std() * 30**0.5, 2e-3)
+    assert loaded._sandwich is not None and loaded.test(lambda p: p["slope"]).p_value < 1e-6
+
+    new = pd.DataFrame({"ward": ["west", "süd"], "y": 0.0, "dose": 0.0})
+    expected = loaded.params["level"][[2, 1]] / loaded.params["scale"] ** 2
+    np.testing.assert_allclose(loaded.score(new).ravel(), expected, rtol=1e-4)
+    pd.testing.assert_frame_equal(reopened(loaded, dosed, tmp_path).summary(), table)

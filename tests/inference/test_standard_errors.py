@@ -32,11 +32,14 @@ def centred_on(centre, start, **options):
     )
 
 
-def linear_sandwich(result):
-    """The standard errors of (W, sigma), from the closed form of each row's loss."""
+def linear_sandwich(result, x=X, closed_form=exact.linear_marginal, groups=ROWS):
+    """The standard errors of (W, sigma), from the closed form of each row's loss.
+
+    The rows fall in turn into so many `groups`.
+    """
 
     def losses(v):
-        marginal = exact.linear_marginal({"W": v[:2, None], "sigma": v[2]}, X)
+        marginal = closed_form({"W": v[:2, None], "sigma": v[2]}, x)
         return (marginal.score**2 / 2 + marginal.curvature).sum(1)
 
     def slopes(function, v):
@@ -44,7 +47,8 @@ def linear_sandwich(result):
 
     at = np.append(result.params["W"], result.params["sigma"])
     hessian = slopes(lambda v: slopes(losses, v).mean(1), at)
-    return np.linalg.solve(hessian, slopes(losses, at)).std(1, ddof=1) / np.sqrt(ROWS)
+    steps = np.linalg.solve(hessian, slopes(losses, at)).reshape(3, -1, groups).mean(1)
+    return steps.std(1, ddof=1) / np.sqrt(groups)
 
 
 def test_a_wrong_model_gets_the_errors_of_its_moments():
@@ -87,6 +91,49 @@ def test_noisy_chains_do_not_inflate_the_errors():
     table = sml.Fit(result._bound, noisy).summary()
     np.testing.assert_allclose(table.standard_error, expected, rtol=0.1)
     assert (table.monte_carlo_error > 0.7 * table.standard_error).any()
+
+
+def test_a_quiet_factor_in_clusters_gets_exact_errors_in_single_precision():
+    """The frame follows a Gaussian posterior exactly, so not even the Hessian is noisy."""
+    rng, labels = np.random.default_rng(1), np.arange(ROWS) % 25
+    z = rng.normal(size=25)[labels] + rng.normal(size=ROWS)
+    x = np.outer(z, [1, -0.6]) + 0.1 * rng.normal(size=(ROWS, 2))
+    result = fit(linear, x, clusters=labels)
+    errors = result.summary().standard_error
+    np.testing.assert_allclose(errors, linear_sandwich(result, x, groups=25), rtol=0.01)
+    assert errors.iloc[0] > 1.5 * linear_sandwich(result, x)[0]
+
+
+@pytest.mark.slow
+def test_a_posterior_that_is_not_gaussian():
+    def half_normal(x):
+        W = numpyro.param("W", np.array([0.5, -0.1]))
+        sigma = numpyro.param("sigma", 1.0, constraint=constraints.positive)
+        z = numpyro.sample("z", dist.HalfNormal())
+        numpyro.sample("x", dist.Normal(W * z, sigma).to_event(1), obs=x)
+
+    def closed_form(params, x):
+        """With a second latent that has no loadings."""
+        return exact.rectified_marginal(params | {"W": np.pad(params["W"], [(0, 0), (0, 1)])}, x)
+
+    x = exact.rectified_simulate(LINEAR, ROWS, 0)
+    result = fit(half_normal, x)
+    errors = result.summary().standard_error
+    # Three times the Monte Carlo error that is aimed for from each of V and H.
+    expected = linear_sandwich(result, x, closed_form)
+    np.testing.assert_allclose(errors, expected, rtol=0.08)
+
+
+def test_collinear_covariates_keep_their_digits():
+    year = np.linspace(1990, 2010, ROWS)
+    model = sml.Model.from_log_joint(
+        lambda p, x, z, c: -((x - p["a"] - p["b"] * c[0]) ** 2) / 2, {"a": 0.0, "b": 0.0}
+    )
+    design = np.column_stack([np.ones(ROWS), year])
+    residuals = SKEWED[:, 0] - design @ np.linalg.lstsq(design, SKEWED[:, 0])[0]
+    expected = (np.linalg.pinv(design) * residuals).std(1, ddof=1) * np.sqrt(ROWS)
+    table = fit(model, np.column_stack([SKEWED[:, 0], year]), given=[1]).summary()
+    np.testing.assert_allclose(table.standard_error, expected, rtol=2e-3)
 
 
 def test_a_smooth_penalty_enters_the_hessian():
