@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 import sm_latent as sml
 from experiments._output import save
 
-DATA_SETS, ROWS = 300, 600
+DATA_SETS, ROWS, SHIFT = 200, 600, 0.5
 MODEL = sml.Model.from_log_joint(lambda p, x, z: -((x - p["mean"]) ** 2) / 2, {"mean": 0.0})
 
 
@@ -28,28 +28,30 @@ def series(rng):
     return lfilter([0.6], [1, -0.8], rng.normal(size=2 * ROWS))[ROWS:], {"lags": "auto"}
 
 
-def outcomes(simulate, data_sets, *, declared=True):
-    """One line for each data set. `low` and `high` are equally far from the truth."""
-    true, low, high = (sml.Density(MODEL, {"mean": mean}, like=[0.0]) for mean in (0, -0.5, 0.5))
+def measure(simulate, *, declared):
+    """How the checks of the true model, and its comparison with a shifted one, come out."""
+    fits = {mean: sml.Density(MODEL, {"mean": mean}, like=[0.0]) for mean in (0.0, SHIFT)}
     lines = []
-    for seed in range(data_sets):
+    for seed in range(DATA_SETS):
         rows, options = simulate(np.random.default_rng(seed))
         options = options if declared else {}
-        table = sml.compare({"true": true, "low": low, "high": high}, rows, **options)
-        pair = sml.compare({"low": low, "high": high}, rows, **options).iloc[1]
-        line = {"rejected": sml.goodness_of_fit(true, rows, seed, **options).p_value <= 0.05}
-        for name in ("log_likelihood", "objective", "total_variation"):
-            line[f"{name} differs"] = abs(pair[f"{name}_diff"]) > 1.96 * pair[f"{name}_diff_se"]
-        lines.append(line | dict(table.loc["true", ["total_variation", "total_variation_floor"]]))
-    return pd.DataFrame(lines)
+        table = sml.compare(fits, rows, **options)
+        gap = table.log_likelihood[0.0] - table.log_likelihood[SHIFT] - SHIFT**2 / 2
+        lines.append({
+            "rejected": sml.goodness_of_fit(fits[0.0], rows, seed, **options).p_value <= 0.05,
+            "covered": abs(gap) < 1.96 * table.log_likelihood_diff_se.max(),
+            "distance": table.total_variation[0.0],
+            "floor": table.total_variation_floor[0.0],
+        })  # fmt: skip
+    return pd.DataFrame(lines).mean().round(3).to_dict()
 
 
 def main():
     start, summary = time.perf_counter(), {"data_sets": DATA_SETS, "rows": ROWS}
     for simulate in (clustered, series):
         summary[simulate.__name__] = {
-            label: outcomes(simulate, DATA_SETS, declared=declared).mean().round(3).to_dict()
-            for label, declared in (("declared", True), ("taken as independent", False))
+            "declared": measure(simulate, declared=True),
+            "taken_as_independent": measure(simulate, declared=False),
         }
     save("dependent_checks", None, summary | {"seconds": round(time.perf_counter() - start)})
 

@@ -55,6 +55,19 @@ class Search(NamedTuple):
     unfinished: np.ndarray
 
 
+class _Climbed(Joint):
+    """A joint whose frames go to its very modes, and keep correlations wherever they can."""
+
+    @classmethod
+    def of(cls, joint: Joint) -> "_Climbed":
+        return cls(**vars(joint) | {"smooth": False})
+
+    @property
+    def full_frame(self) -> bool:
+        affordable = self.size * (self.cost + self.size) <= 8 * _NUMBERS
+        return super().full_frame or (affordable and not self.separable)
+
+
 def find_modes(
     rng: np.random.Generator,
     joint: Joint,
@@ -74,6 +87,9 @@ def find_modes(
     modes, dropped = _distinct(
         Modes(*(a[:, None] for a in _gaussians(first, log_peak, line))), line
     )
+    if not (joint.separable or _Climbed.of(joint).full_frame):
+        # Without correlations no climb gets near enough to tell one mode from another.
+        return Search(modes, bend, dropped)
     if hints.size:  # A narrow mode on the flank of a wide one shows only from close by.
         around = first.mean[:, None] + 2 * widths[:, None] * rng.standard_normal(hints.shape)
         hints = np.hstack([np.where(np.isnan(hints), first.mean[:, None], hints), around])
@@ -160,7 +176,9 @@ def _distinct(found: Modes, line: np.ndarray) -> tuple[Modes, np.ndarray]:
 def _climb_all(
     joint: Joint, params: Params, rows: Row, starts: Any, scale: float, bend: Any, adapt: bool
 ) -> tuple[Frame, np.ndarray, np.ndarray]:
-    each = (joint.cost + joint.size**2) * (2 * joint.size + 8 if joint.full_frame else 16)
+    each = (joint.cost + joint.size**2) * (
+        2 * joint.size + 8 if _Climbed.of(joint).full_frame else 16
+    )
     size = min(256, 1 << max(_NUMBERS // each, 1).bit_length() - 1)
     climb = partial(_climb, joint, params, np.bool_(adapt), as_float(scale))
     return _batched(climb, size, *rows, starts, bend)
@@ -188,6 +206,7 @@ def _climb(
     joint: Joint, params: Params, adapt: Array, scale: Array, *batch: Array
 ) -> tuple[Frame, Array, Array]:
     """Each start's frame, the log joint at its centre, and its bend, which may `adapt`."""
+    joint = _Climbed.of(joint)
 
     def one(x: Array, c: Array, start: Array, bend: Array) -> Any:
         log_joint = partial(joint.given(c), params, x)

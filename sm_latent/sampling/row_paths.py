@@ -21,7 +21,8 @@ from sm_latent.sampling.modes import MOST_MODES, find_modes, square_root
 from sm_latent.sampling.reference import freedom, student_constant, student_kernel
 
 PARTICLES = 256
-_GROUP = 16  # Rows in one compiled call. Few, so that little is spent on padding.
+_GROUP = 16  # Rows in one compiled call. Few, so that little is spent on padding,
+_GROUP_NUMBERS = 1 << 17  # and fewer still where their matrices would hold more than this.
 _COMPONENTS = 1, 4, MOST_MODES + 1  # With only these sizes, mixtures share compiled programs.
 _DEFENSIVE = 0.05  # The weight of a component that covers all modes, and what lies between.
 _STEPS, _ACCEPTANCE = 4, 0.8  # Of each Hamiltonian move.
@@ -187,9 +188,9 @@ class RowPaths:
 
     def each(self, work: Callable[..., Any], rows: np.ndarray, *arrays: np.ndarray) -> Any:
         """`work(path, *arrays)` for `rows`, which may repeat, in groups padded to one size."""
-        results = []
-        for start in counted(range(0, len(rows), _GROUP), "group"):
-            own = np.resize(np.arange(start, min(start + _GROUP, len(rows))), _GROUP)
+        results, size = [], int(np.clip(_GROUP_NUMBERS // self.joint.size**2, 1, _GROUP))
+        for start in counted(range(0, len(rows), size), "group"):
+            own = np.resize(np.arange(start, min(start + size, len(rows))), size)
             results.append(work(self.path(rows[own]), *(array[own] for array in arrays)))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
 

@@ -84,6 +84,23 @@ def test_likelihood_on_supports():
     np.testing.assert_array_less(np.abs(values - exact), 5 * errors + 1e-3)
 
 
+@pytest.mark.slow
+def test_many_correlated_latents_have_one_mode():
+    rng = np.random.default_rng(0)
+    W, x = rng.normal(size=(6, 120)), rng.normal(size=(4, 6))
+
+    def log_joint(p, x, z):
+        return -0.5 * (z["z"] @ z["z"] + ((x - p["W"] @ z["z"]) ** 2).sum())
+
+    model = Model.from_log_joint(log_joint, {"W": W}, latents={"z": Latent(120)})
+    density = Density(model, {"W": W}, like=x)
+    rows = density._rows(density._bound.read(x))
+    found = row_marginals.log_marginals(density._bound, density._params, rows, 0, quadrature=True)
+    exact = stats.multivariate_normal(cov=W @ W.T + np.eye(6)).logpdf(x) + 63 * np.log(2 * np.pi)
+    np.testing.assert_allclose(found.values, exact, atol=0.01)
+    assert not found.unfinished.any()
+
+
 def test_annealing_through_many_temperatures_agrees(monkeypatch):
     monkeypatch.setattr(row_marginals, "_ATTEMPTS", [(16, 1)])
     params = closed_forms.CASES["a"]
