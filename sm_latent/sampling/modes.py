@@ -3,6 +3,7 @@
 For a row with no x, that posterior is the model itself at the row's covariates.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class _Climbed(Joint):
 
     @classmethod
     def of(cls, joint: Joint) -> "_Climbed":
-        return cls(**vars(joint) | {"smooth": False})
+        return replace(cls(**vars(joint)), smooth=False)
 
     @property
     def full_frame(self) -> bool:

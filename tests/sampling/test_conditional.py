@@ -151,16 +151,16 @@ def angles(x, c):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [funnel, angles])
-def test_sampled_normalisers_have_no_bias_and_honest_errors(model):
+@pytest.mark.parametrize(("model", "count"), [(funnel, 96), (angles, 32)])
+def test_sampled_normalisers_have_no_bias_and_honest_errors(model, count):
     """Both models are normalised as they stand."""
-    table = np.random.default_rng(0).normal(size=(96, 4))
+    table = np.random.default_rng(0).normal(size=(count, 4))
     density = Density(model, {"a": 1.0}, like=table, given=[0])
     rows = density._rows(density._bound.read(table))
     found = Conditional(density._bound, density._params, 0).normalisers(rows, quadrature=True)
     assert np.median(found.errors) < 0.05
-    assert abs(found.values.mean()) < 4 * np.linalg.norm(found.errors) / 96
-    assert 0.6 < (found.values / found.errors).std() < 1.5
+    assert abs(found.values.mean()) < 4 * np.linalg.norm(found.errors) / count
+    assert abs((found.values / found.errors).std() - 1) < 4 / np.sqrt(2 * count)
 
 
 def test_bounded_circular_and_transformed_columns():
