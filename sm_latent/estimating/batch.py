@@ -182,6 +182,7 @@ def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> tuple
 
 
 @compiled
+@inlined
 def _hessian_products(problem: Problem, theta: Array, drawn: Drawn, vectors: Array) -> Array:
     gradient = jax.grad(partial(mean_loss, problem, drawn, order=2))
     return jax.vmap(lambda v: jax.jvp(gradient, (theta,), (v,))[1])(vectors)

@@ -98,7 +98,7 @@ def sandwich(
         found, meat, bread = _solve(sweep, replicates, directions, basis, hessians, theta, free)
         bread = max(bread, ROUGH * bool(found.uncurved.size))
         more = len(hessians) // 2 * _is_worth_doubling(bread, len(hessians) / 2 / pairs)
-        if len(hessians) == 2 and bread > _TARGET / 25:  # Two can agree roughly by chance.
+        if len(hessians) == 2 and bread > _TARGET / 5:  # Two can agree roughly by chance.
             more = 1
         visits = replicates.visits * _is_worth_doubling(meat, replicates.visits / passes)
         if replicates.exact or not (more or visits):

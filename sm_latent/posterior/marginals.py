@@ -114,7 +114,8 @@ class SampledMarginal:
         self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
         self.epsilon, self.centre, self.motion = draws.epsilon, draws.frame.mean, motion
         frame = draws.frame
-        for _ in range(order if motion else 0):  # Each Newton step follows one more derivative.
+        # Each Newton step follows a Gaussian to one more derivative. A bent posterior is not one.
+        for _ in range(bool(motion) * (1 if any(joint.bent) else order)):
             frame, self.drift = follow(self._derivatives, x, frame, draws.trusted)
         self.u = frame.position(self.epsilon)
         if motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.
