@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := demo pollution equivalence checkerboard digits missing imputation experts \
+EXPERIMENTS := demo dependent_checks pollution equivalence checkerboard digits missing imputation experts \
 	coverage edges random_problems stein_calibration engines scaling
 
 .PHONY: test test-slow test-all demo lint figures benchmark

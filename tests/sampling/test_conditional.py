@@ -43,6 +43,7 @@ def test_predictions_keep_the_order_of_repeated_rows_and_need_no_modelled_column
 def test_a_sample_takes_its_covariates_from_the_training_rows():
     law = examples.regression_law(examples.simulate_regression(500))
     assert_uniform(law.cdf(examples.regression().sample(2000)[:, None]).mean(1))
+    assert examples.regression().sample(0).shape == (0,)
 
 
 def test_bad_covariates_and_requests_are_named():
@@ -139,6 +140,26 @@ def test_separate_modes_get_the_weights_that_their_covariates_give():
     np.testing.assert_allclose(mean[:, 0], 12 * share, atol=0.01)
     errors = np.sqrt(share * (1 - share) / 1000)
     np.testing.assert_array_less(np.abs((draws[..., 0] > 6).mean(0) - share), 5 * errors)
+
+
+@pytest.mark.slow
+def test_too_many_modes_go_to_the_whole_sampler_or_get_a_warning():
+    def model(x, c):
+        on = sample("h", dist.Bernoulli(logits=c[0] * np.ones(5)).to_event(1))
+        sample("x", dist.Normal(param("gap", 1.0) * on, 0.12).to_event(1), obs=x)
+
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=(200, 5)) + rng.normal(0, 0.12, (200, 5))
+    c = np.resize([0.0, 0.4], (200, 1))
+    density = Density(model, {"gap": 1.0}, like=np.c_[c, x], given=[0])
+    parts = special.expit(-c) * stats.norm.pdf(x, 0, 0.12)
+    parts += special.expit(c) * stats.norm.pdf(x, 1, 0.12)
+    values, errors = density.log_prob(np.c_[c, x], return_error=True)
+    np.testing.assert_array_less(np.abs(values - np.log(parts).sum(1)), 5 * errors)
+    shares = (density.predict(c[:2], draws=2000).draws > 0.5).mean((0, 2))
+    np.testing.assert_allclose(shares, special.expit(c[:2, 0]), atol=5 * 0.5 / 100)
+    with pytest.warns(FitWarning, match="unreliable"):
+        density.log_prob(np.c_[np.linspace(0, 0.1, 16), x[:16]])
 
 
 def funnel(x, c):
