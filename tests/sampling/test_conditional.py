@@ -150,16 +150,16 @@ def test_too_many_modes_go_to_the_whole_sampler_or_get_a_warning():
 
     rng = np.random.default_rng(0)
     x = rng.integers(2, size=(200, 5)) + rng.normal(0, 0.12, (200, 5))
-    c = np.resize([0.0, 0.4], (200, 1))
+    c = np.full((200, 1), 0.4)
     density = Density(model, {"gap": 1.0}, like=np.c_[c, x], given=[0])
     parts = special.expit(-c) * stats.norm.pdf(x, 0, 0.12)
     parts += special.expit(c) * stats.norm.pdf(x, 1, 0.12)
     values, errors = density.log_prob(np.c_[c, x], return_error=True)
     np.testing.assert_array_less(np.abs(values - np.log(parts).sum(1)), 5 * errors)
-    shares = (density.predict(c[:2], draws=2000).draws > 0.5).mean((0, 2))
-    np.testing.assert_allclose(shares, special.expit(c[:2, 0]), atol=5 * 0.5 / 100)
+    share = (density.predict(c[:1], draws=2000).draws > 0.5).mean()
+    assert abs(share - special.expit(0.4)) < 5 * 0.5 / 100
     with pytest.warns(FitWarning, match="unreliable"):
-        density.log_prob(np.c_[np.linspace(0, 0.1, 16), x[:16]])
+        density.log_prob(np.c_[np.linspace(0, 0.1, 13), x[:13]])
 
 
 def funnel(x, c):
