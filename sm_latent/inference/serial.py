@@ -20,6 +20,8 @@ def serial_findings(gradients: np.ndarray) -> list[Finding]:
     """
     rows, terms = len(gradients), gradients[:, :: -(-gradients.shape[1] // WATCHED) or 1]
     terms = terms[:, np.isfinite(terms).all(0) & (terms != terms[0]).any(0)].astype(float)
+    if not terms.size:  # Every entry is at its edge, or the same in all rows.
+        return []
     terms = (terms - terms.mean(0)) / terms.std(0)
     tried = [lags for lags in _LAGS if 5 * (lags + 1) <= rows]
     least, ratios = -ndtri(_FALSE_ALARMS / max(len(tried) * terms.shape[1], 1)), []
