@@ -127,10 +127,9 @@ def _solve(
     curved = roots > 3 * noise + 100 * np.finfo(float_type()).eps
     uncurved, turns, roots = basis @ turns[:, ~curved], turns[:, curved], roots[curved]
     slopes = basis @ turns
-    inverse = slopes / roots
 
     # Each row's Newton step, first in the whitened directions and then in θ.
-    steps = np.stack([part @ inverse for part in finite(replicates.gradients)]) / rows
+    steps = np.stack([part @ slopes for part in finite(replicates.gradients)]) / (rows * roots)
     mean = steps.mean(0) @ slopes.T
     dependence = sweep.table.dependence.settled(mean)
     sums = [block_sums(dependence, one) for one in steps]
@@ -143,11 +142,12 @@ def _solve(
     variance = np.maximum(np.diag(covariance), 1e-150)
 
     # To first order, a change δH moves a variance by -2 H⁻¹ δH C.
-    left, right = inverse @ turns.T, inner @ turns.T
-    del inverse, inner, turns
-    shifts = [(left @ one * right).sum(1) for one in hessians]
-    bread = np.std(shifts, axis=0, ddof=1) / np.sqrt(count) / variance
-    del left, right
+    shifts = np.empty((count, len(slopes)))
+    for part in (slice(start, start + _BLOCK) for start in range(0, len(slopes), _BLOCK)):
+        left, right = slopes[part] / roots @ turns.T, inner[part] @ turns.T
+        shifts[:, part] = [(left @ one * right).sum(1) for one in hessians]
+    bread = shifts.std(0, ddof=1) / np.sqrt(count) / variance
+    del inner, turns
     overlap = 1 + int(dependence.lags or 0)  # So many windows share each row's noise.
     meat = np.sqrt(overlap * cross_square(*(one @ slopes.T for one in sums))[1])
     meat /= 2 * variance
