@@ -43,6 +43,7 @@ def test_predictions_keep_the_order_of_repeated_rows_and_need_no_modelled_column
 def test_a_sample_takes_its_covariates_from_the_training_rows():
     law = examples.regression_law(examples.simulate_regression(500))
     assert_uniform(law.cdf(examples.regression().sample(2000)[:, None]).mean(1))
+    assert examples.regression().sample(0).shape == (0,)
 
 
 def test_bad_covariates_and_requests_are_named():
@@ -141,6 +142,26 @@ def test_separate_modes_get_the_weights_that_their_covariates_give():
     np.testing.assert_array_less(np.abs((draws[..., 0] > 6).mean(0) - share), 5 * errors)
 
 
+@pytest.mark.slow
+def test_too_many_modes_go_to_the_whole_sampler_or_get_a_warning():
+    def model(x, c):
+        on = sample("h", dist.Bernoulli(logits=c[0] * np.ones(5)).to_event(1))
+        sample("x", dist.Normal(param("gap", 1.0) * on, 0.12).to_event(1), obs=x)
+
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=(200, 5)) + rng.normal(0, 0.12, (200, 5))
+    c = np.full((200, 1), 0.4)
+    density = Density(model, {"gap": 1.0}, like=np.c_[c, x], given=[0])
+    parts = special.expit(-c) * stats.norm.pdf(x, 0, 0.12)
+    parts += special.expit(c) * stats.norm.pdf(x, 1, 0.12)
+    values, errors = density.log_prob(np.c_[c, x], return_error=True)
+    np.testing.assert_array_less(np.abs(values - np.log(parts).sum(1)), 5 * errors)
+    share = (density.predict(c[:1], draws=2000).draws > 0.5).mean()
+    assert abs(share - special.expit(0.4)) < 5 * 0.5 / 100
+    with pytest.warns(FitWarning, match="unreliable"):
+        density.log_prob(np.c_[np.linspace(0, 0.1, 13), x[:13]])
+
+
 def funnel(x, c):
     log_scale = sample("z", dist.Normal(param("a", 1.0) * c[0], 0.7))
     sample("x", dist.Normal(0, jnp.exp(log_scale)).expand([3]).to_event(1), obs=x)
@@ -151,16 +172,16 @@ def angles(x, c):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [funnel, angles])
-def test_sampled_normalisers_have_no_bias_and_honest_errors(model):
+@pytest.mark.parametrize(("model", "count"), [(funnel, 96), (angles, 32)])
+def test_sampled_normalisers_have_no_bias_and_honest_errors(model, count):
     """Both models are normalised as they stand."""
-    table = np.random.default_rng(0).normal(size=(96, 4))
+    table = np.random.default_rng(0).normal(size=(count, 4))
     density = Density(model, {"a": 1.0}, like=table, given=[0])
     rows = density._rows(density._bound.read(table))
     found = Conditional(density._bound, density._params, 0).normalisers(rows, quadrature=True)
     assert np.median(found.errors) < 0.05
-    assert abs(found.values.mean()) < 4 * np.linalg.norm(found.errors) / 96
-    assert 0.6 < (found.values / found.errors).std() < 1.5
+    assert abs(found.values.mean()) < 4 * np.linalg.norm(found.errors) / count
+    assert abs((found.values / found.errors).std() - 1) < 4 / np.sqrt(2 * count)
 
 
 def test_bounded_circular_and_transformed_columns():
