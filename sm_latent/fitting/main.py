@@ -113,14 +113,14 @@ def fit(
             beside = Sweep.of(bound, unseen, objective, engine, seed)
 
     start = bound.space.free(bound.restore(init, "init"))
-    solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer)
+    weights = context_of(bound, table).weights(getattr(objective, "scale", None))
+    unit_loss = (weights / bound.columns.spread**2).sum() / 2
+    solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer, unit_loss)
     doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
     for finding in doubts:
         warn(finding.message)
 
-    weights = context_of(bound, table).weights(getattr(objective, "scale", None))
-    unit_loss = (weights / bound.columns.spread**2).sum() / 2
-    run = Run(sweep, solver, max_steps or solver.max_steps, unit_loss, beside)
+    run = Run(sweep, solver, max_steps or solver.max_steps, beside)
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
     # A family starts itself from the data, and `init` is the user's own choice.
     if isinstance(solver, TrustRegion) and init is None and type(bound.model) is Model:

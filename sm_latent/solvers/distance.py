@@ -42,7 +42,10 @@ class Distance(NamedTuple):
 def measure_distance(stats: Stats, gradient: np.ndarray, free: np.ndarray, exact: bool) -> Distance:
     """For the total `gradient`, with the entries that are not `free` held where they are."""
     size = np.sqrt(diagonal(stats.variance).clip(0) + gradient**2)
-    free = free & (size > 0)
+    least = 0.0  # A gradient that rounding of the score explains, where the model is exactly right.
+    if stats.variance.ndim == 2:
+        least = np.finfo(float_type()).eps * np.sqrt(stats.score_square * np.diag(stats.curvature))
+    free = free & (size > least)
     scale = np.eye(len(free))[:, free] / size[free] if stats.variance.ndim == 2 else None
     if scale is None or stats.rows < _ROWS_PER_ENTRY * free.sum():
         variance, noise = (

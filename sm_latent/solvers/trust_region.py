@@ -154,7 +154,7 @@ class TrustRegion(Solver):
             wanted = max(seen.visits * noise / (size * _AIM[1] ** 2), 2)
             blurred = distance.excess < 2 * _MORE * noise + size * (_AIM[1] / 2) ** 2
             arrived = blurred and seen.visits >= min(0.8 * wanted, MOST_VISITS)
-            visits = seen.visits
+            visits = even(seen.visits)  # It takes two to measure the noise.
             if blurred:
                 visits = even(wanted if wanted < 2 * _MORE * visits else _MORE * visits)
             if distance.excess < 2 * noise and noise > size / 4 and visits > seen.visits:
@@ -200,11 +200,14 @@ class TrustRegion(Solver):
             np.minimum(high, theta + reach),
             memory.scales[free],
         )
-        scaled = [
-            one[np.ix_(free, free)] / scales / scales[:, None] for one in (matrix, _metric(memory))
-        ]
-        # One step may change the score by twice its own size.
+        # One step may change the score by twice its own size. Entries that barely affect it, as a
+        # network's first weights do, share their reach, or each would be thrown to its end.
         radius = min(memory.radius, 2 * np.sqrt(seen.score_square) or np.inf)
+        shared = np.diag(~self.task.bounded * (np.nan_to_num(radius, posinf=0) / reach) ** 2)
+        scaled = [
+            one[np.ix_(free, free)] / scales / scales[:, None]
+            for one in (matrix, _metric(memory) + shared)
+        ]
         for _ in range(_ROUNDINGS):
             limits = [(end - theta)[free] * scales for end in (low, high)]
             step = constrained_step(scaled[0], scaled[1], gradient[free] / scales, limits, radius)

@@ -35,7 +35,7 @@ def test_denoising_objective_is_the_reconstruction_error():
         residuals = decode(params, encode(params, X + noise)) - X
         return (residuals**2).sum(axis=-1).mean() / (2 * TEMPERATURE**4)
 
-    value, gradient = sml.value_and_grad(FAMILY, PARAMS, X)
+    value, gradient = sml.value_and_grad(FAMILY, PARAMS, np.tile(X, (20, 1)))
     assert value == pytest.approx(scaled_error(PARAMS), rel=0.02)
     for name, expected in exact.central_differences(scaled_error, PARAMS).items():
         assert relative_error(gradient[name], expected) < 0.05, name

@@ -19,7 +19,8 @@ def scores(name, x, factors, shifts, family=None):
     # Adam is not itself free of units, so with it the family alone must provide that.
     optimizer = optax.adam(0.02) if name in ("autoencoder", "experts") else None
     family = family or example.family
-    fit = sml.fit(family, x * factors + shifts, optimizer=optimizer, progress=False)
+    # Among several restarts, rounding can decide which local optimum one of them reaches.
+    fit = sml.fit(family, x * factors + shifts, optimizer=optimizer, restarts=1, progress=False)
     return fit.score(x[:50] * factors + shifts) * factors * x.std(axis=0)
 
 

@@ -13,7 +13,7 @@ from numpyro.distributions import constraints
 
 import sm_latent as sml
 from tests import textbook
-from tests.example_models import fit, gaussian
+from tests.example_models import fit, gaussian, slow
 from tests.textbook import FAMILIES, distance_to_minimum
 
 SEEDS = range(3)
@@ -64,15 +64,29 @@ def test_nearly_collinear_columns_reach_their_closed_form(seed):
     )
 
 
-@pytest.mark.slow
-def test_what_float32_cannot_resolve_is_named_and_float64_resolves_it():
-    x, model = 3000 + nearly_collinear(0, 0.002), FAMILIES["correlated normal"].model
+@pytest.mark.parametrize("double", [False, slow(True)])
+@pytest.mark.parametrize("rest", [0.003, 0.001])
+def test_a_direction_that_rounding_hides_is_not_taken_for_a_flat_one(rest, double):
+    x = nearly_collinear(0, rest)
+    with jax.enable_x64(double):
+        result, _ = told(FAMILIES["correlated normal"].model, x, max_steps=150)
+    right = np.allclose(result.params["L"], np.linalg.cholesky(np.cov(x.T, ddof=0)), atol=0.01)
+    assert right or not result.converged
+
+
+def test_a_mean_that_float32_cannot_hold_is_named():
+    x = np.random.default_rng(0).normal(1e4, 0.01, textbook.ROWS)
+    x += 1e4 + 2**-11 - x.mean()  # Midway between two neighbours in float32.
     with pytest.warns(sml.FitWarning, match="float32"):
-        assert not fit(model, x).converged
-    with jax.enable_x64(True):
-        result = fit(model, x)
+        result = fit(FAMILIES["normal"].model, x)
+    assert result.params["s"] == pytest.approx(x.std(), rel=0.01)
+
+
+def test_a_target_that_the_model_matches_exactly_is_convergence():
+    x = np.random.default_rng(0).normal(size=(500, 2))
+    result = fit(gaussian, x, objective=sml.Explicit(lambda x: -x), init={"mean": [1.0, 2.0]})
     assert result.converged
-    assert distance_to_minimum(FAMILIES["correlated normal"], result.params, x) < 0.25
+    np.testing.assert_allclose([*result.params.values()], [[0, 0], [1, 1]], atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -154,7 +168,7 @@ def test_a_large_model_stops_where_the_held_out_objective_was_best():
 
 
 @pytest.mark.parametrize(
-    "number", [*range(7), *(pytest.param(n, marks=pytest.mark.slow) for n in range(7, 33))]
+    "number", [*range(7), *(slow(n) for n in range(7, 33))]
 )
 def test_a_random_problem_is_never_wrong_and_converged(number):
     trial = textbook.attempt(number)
