@@ -1,12 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-<<<<<<< HEAD
-EXPERIMENTS := demo pollution equivalence checkerboard digits missing imputation experts \
-	coverage wind edges random_problems stein_calibration engines scaling
-=======
-EXPERIMENTS := demo dependent_checks pollution equivalence checkerboard digits missing imputation experts \
-	coverage edges random_problems stein_calibration engines scaling
->>>>>>> next
+EXPERIMENTS := demo dependent_checks pollution equivalence checkerboard digits missing imputation \
+	experts coverage wind edges random_problems stein_calibration engines scaling
 
 .PHONY: test test-slow test-all demo lint figures benchmark
 
