@@ -166,7 +166,7 @@ def draw_samples(density: Density, table: Table, seed: int, others: Any = ()) ->
         raise DataError("The held-out data hold no values.")
     table = replace(table, dependence=settled(table.dependence, rows))
 
-    repeats = int(np.clip(_FLOOR_ROWS // len(rows), 4, 20))
+    repeats = int(np.clip(_FLOOR_ROWS // len(rows), 4, 40))
     copies = max(-(-_LEAST_DRAWS // len(rows)), _LEAST_COPIES if context else 1)
     reference = _REFERENCE_DRAWS if context else 0
     draws, _, findings = density._replicate(table, repeats + copies + reference, seed)

@@ -131,6 +131,8 @@ def visit(
     discarded = falling + jnp.maximum(jnp.ceil(lag.clip(0)).astype(int), warm_up)
     thinning = jnp.ceil(-np.log(_THINNED) / decay).astype(int)
     total = discarded + thinning * engine.draws
+    # With few chains the mean acceptance is noisy, so the step size follows it slowly.
+    responsive = min(1, log_density.size / 200)
 
     def transition(index: Array, walk: _Walk) -> _Walk:
         falls = new[:, None] & jnp.broadcast_to(index < falling, walk.pace.shape)
@@ -149,8 +151,7 @@ def visit(
         surplus = acceptance.mean(1, keepdims=True) - engine.target_acceptance / 2
         pace = jnp.where(falls, own, walk.pace * jnp.exp(surplus * (index < discarded)))
         pace = jnp.where(falls & (index == falling - 1), 1, pace.clip(1e-6, 1))
-        # With few chains the mean acceptance is noisy, so the step size follows it slowly.
-        rate = min(1, acceptance.size / 200) * ((index >= falling) & (index < discarded))
+        rate = responsive * ((index >= falling) & (index < discarded))
         step_size = walk.step_size * jnp.exp(rate * (acceptance.mean() - engine.target_acceptance))
 
         slot = jnp.maximum(index - discarded, 0) // thinning
@@ -171,8 +172,10 @@ def visit(
     walk = jax.lax.fori_loop(0, total, transition, walk)
 
     drawn, *health = walk.kept
+    surplus = health[0].mean() - engine.target_acceptance
     after = Tuning(
-        step_size=walk.step_size,
+        # Between visits it follows the draws' acceptance too, or it would wait for a warm-up.
+        step_size=(walk.step_size * jnp.exp(responsive * surplus)).clip(1e-4, 2),
         autocorrelation=(tuning.autocorrelation + walk.correlation.max() / (total - falling)) / 2,
         bend=bend,
         typical=jax.tree.map(lambda *a: _pick(fits, *a).mean(0), frame, tuning.typical),

@@ -45,6 +45,7 @@ def measure_distance(stats: Stats, gradient: np.ndarray, free: np.ndarray, exact
     least = 0.0  # A gradient that rounding of the score explains, where the model is exactly right.
     if stats.variance.ndim == 2:
         least = np.finfo(float_type()).eps * np.sqrt(stats.score_square * np.diag(stats.curvature))
+        free = free & (np.diag(stats.curvature + stats.penalty_curvature) > 0)
     free = free & (size > least)
     scale = np.eye(len(free))[:, free] / size[free] if stats.variance.ndim == 2 else None
     if scale is None or stats.rows < _ROWS_PER_ENTRY * free.sum():

@@ -13,7 +13,7 @@ from sm_latent._numbers import as_float, float_type
 from sm_latent.estimating import Curvature, Request, Stats
 from sm_latent.solvers.base import Search, Solver, Status
 from sm_latent.solvers.check import MOST_VISITS, TOLERANCE, even, visits_to_check
-from sm_latent.solvers.distance import error_scale, faint, measure_distance, outward
+from sm_latent.solvers.distance import along, error_scale, faint, measure_distance, outward
 from sm_latent.solvers.quadratic import constrained_step, with_secants
 
 _POOR, _GOOD = 0.25, 0.75  # The usual limits on ρ (Nocedal and Wright 2006, algorithm 4.1),
@@ -116,7 +116,8 @@ class TrustRegion(Solver):
             else 2 * _SHRINK
         )
         memory = _anchored(memory, new)
-        secants = memory.secants[: quadratic * _SECANTS]
+        outdated = not self.task.exact and _mislead(memory.secants, old, new, step)
+        secants = memory.secants[: (quadratic and not outdated) * _SECANTS]
         if quadratic and memory.predicted > 3 * np.hypot(noise, new_noise):
             secants = np.concatenate([secants, [[step, new.gradient - old.gradient]]])[-_SECANTS:]
         error = error_scale(new) * len(step) / new.rows
@@ -240,6 +241,23 @@ def _noise(stats: Stats, step: np.ndarray) -> float:
     """The Monte Carlo error of the gradient along `step`. One visit only gives a bound on it."""
     variance = stats.noise if stats.visits > 1 else stats.variance
     return np.sqrt(max(step @ variance @ step, 0) / stats.rows)
+
+
+def _mislead(secants: np.ndarray, old: Stats, new: Stats, step: np.ndarray) -> bool:
+    """Whether the Gauss-Newton matrix alone foretold the new gradient better, beyond the noise.
+
+    Under noise, short steps give no secants to replace those that were taken far away.
+    """
+    if not len(secants):
+        return False
+    matrix = old.curvature + old.penalty_curvature
+    misses = new.gradient - old.gradient - [with_secants(matrix, secants) @ step, matrix @ step]
+    noise = sum(one.noise if one.visits > 1 else one.variance for one in (old, new))
+    noise = noise + _AIM[1] ** 2 * new.variance  # A smaller miss is harmless.
+    unit = 1 / np.sqrt(np.diag(noise).clip(1e-300))
+    weights = np.linalg.pinv(noise * unit * unit[:, None], hermitian=True)
+    corrected, plain = new.rows * along(weights, (misses * unit).T)
+    return bool(corrected > plain + 2**2)
 
 
 def _anchored(memory: _Memory, stats: Stats) -> _Memory:

@@ -65,8 +65,7 @@ def test_the_first_gradient_after_a_leap_in_the_parameters_is_right(seed):
         chains = commit(chains, update)
 
     def objective(at):
-        with jax.enable_x64(True):
-            params = as_closed_form(space.params(at["theta"]))
+        params = as_closed_form(space.params(at["theta"]))
         return exact.rectified_marginal(params, CASE_A).objective
 
     answer = exact.central_differences(objective, {"theta": theta}, 1e-3)["theta"]
