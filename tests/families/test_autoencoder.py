@@ -67,9 +67,10 @@ def test_a_fit_denoises_at_the_level_of_its_own_objective():
     rng, family, sigma = np.random.default_rng(0), EXAMPLES["autoencoder"].family, 0.5
     clean = rng.choice([-1.0, 1.0], (len(X), 1)) + 0.15 * rng.normal(size=X.shape)
     noisy = rng.normal(clean, sigma)
-    fit = sml.fit(
-        family, clean, objective=sml.Denoising(sigma), optimizer=optax.adam(0.02), progress=False
-    )
+    options = {"objective": sml.Denoising(sigma), "optimizer": optax.adam(0.02), "progress": False}
+    # Its units sharpen for tens of thousands of steps, and the objective falls all the while.
+    with pytest.warns(sml.FitWarning, match="max_steps"):
+        fit = sml.fit(family, clean, max_steps=3000, **options)
     linear = noisy @ np.linalg.lstsq(noisy, clean)[0]
     errors = [((x - clean) ** 2).mean() for x in (family.reconstruct(fit, noisy), linear)]
     assert errors[0] < 0.5 * errors[1]
