@@ -83,7 +83,9 @@ class Sweep:
         engine: Engine,
         seed: int,
         devices: Devices | None = None,
+        least_rows: int = 1,
     ) -> "Sweep":
+        """Its batches suit the table, or one of `least_rows` rows if that is longer."""
         problem, devices = Problem.of(bound, table, objective, engine), devices or Devices()
         joint, count = problem.joint, int(devices.total(len(table)))
         numbers = len(bound.space.owners) // 16 + joint.cost
@@ -101,7 +103,7 @@ class Sweep:
                 joint.cost * bound.layout.width * (not joint.size or not joint.uniform_curvature)
             )
         most = max(min(_BATCH_NUMBERS // numbers, _BATCH_ROWS[problem.exact] * devices.local), 1)
-        share = -(-count // devices.processes)
+        share = -(-max(count, least_rows) // devices.processes)
         size = -(-share // -(-share // most))
         step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
         size = devices.round_up(-(-size // step) * step, GROUPS)
@@ -116,6 +118,22 @@ class Sweep:
     def new_chains(self) -> Chains | None:
         return store.new_store(self.problem, len(self.table))
 
+    def new_state(self) -> Any:
+        """What a search carries from one measurement to the next."""
+        return self.new_chains()
+
+    def commit(self, state: Any, update: Any) -> Any:
+        return commit(state, update)
+
+    def afresh(self, state: Any) -> Any:
+        """`state`, without any draws that a later measurement would use again."""
+        return state
+
+    @property
+    def exact(self) -> bool:
+        """Whether the same request always gets the same answer."""
+        return self.problem.exact
+
     def places(self, rows: int) -> np.ndarray:
         """This process's places among the first `rows` rows."""
         return np.arange(-(-len(self.table) * min(rows, self.count) // self.count))
@@ -127,11 +145,17 @@ class Sweep:
         self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
     ) -> tuple[Stats, Update, Info]:
         """The requested means. `chains` is left as it is: `commit` applies the update."""
+        stats, update, info = self.summarise(request, self.halves(request, chains, key, warm_up))
+        if request.curvature == Curvature.HESSIAN:
+            stats = stats._replace(curvature=self.hessian(request, chains, key))
+        return stats, update, info
+
+    def summarise(self, request: Request, batches: Iterator[Halves]) -> tuple[Stats, Update, Info]:
         sums: Any = None
         paired: list[tuple[np.ndarray, np.ndarray]] = []
         update, health = [], []
         with np.errstate(all="ignore"):
-            for found in self.halves(request, chains, key, warm_up):
+            for found in batches:
                 own = _sums(found, dense=request.curvature == Curvature.GAUSS_NEWTON)
                 sums = own if sums is None else jax.tree.map(np.add, sums, own)
                 if len(paired) * self.size < _PAIRED_ROWS:
@@ -144,8 +168,6 @@ class Sweep:
                 self.devices.interleave(np.concatenate(one)) for one in zip(*paired, strict=True)
             )
             stats = stats._replace(losses=next(kept), gradients=next(kept))
-        elif request.curvature == Curvature.HESSIAN:
-            stats = stats._replace(curvature=self.hessian(request, chains, key))
         if request.batch >= 0:
             stats = stats._replace(objective=Partial(mean_loss, self.problem, found.drawn))
         return stats, update, Info(stats.loss, *np.mean(health, axis=0))
@@ -182,18 +204,24 @@ class Sweep:
     ) -> tuple[Batch, Chains | None]:
         """The rows at `places` and their chains, padded with repeats and put on the devices."""
         padded = np.resize(np.arange(len(places)), self.size)
-        rows = Row(*(part[padded] for part in self.bound.rows(self.table, self.order[places])))
-        signs = None
-        if by_row:  # A row keeps its signs, so that the Gauss-Newton matrix is smooth in θ.
-            size, width = rows.x.shape
-            signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], (size, 1, width)))
-            if self.problem.exact and width <= _EXACT_WIDTH:
-                signs = signs * np.eye(width, dtype=signs.dtype)
+        rows = Row(*(part[padded] for part in self.rows_at(places)))
+        signs = self.signs(places) if by_row else None
         batch = Batch(rows, as_float(np.arange(self.size) < len(places)), signs)
         if chains is not None:
             chains = store.take(chains, store.slots(self.problem, places[padded]))
             chains = chains._replace(rows=self.devices.place(chains.rows))
         return self.devices.place(batch), chains
+
+    def rows_at(self, places: np.ndarray) -> Row:
+        return self.bound.rows(self.table, self.order[places])
+
+    def signs(self, places: np.ndarray) -> np.ndarray:
+        """A batch's `signs`. A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
+        width = self.bound.layout.width
+        signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], (self.size, 1, width)))
+        if self.problem.exact and width <= _EXACT_WIDTH:
+            return signs * np.eye(width, dtype=signs.dtype)
+        return signs
 
     def _each_batch(self, work: Callable[[int, np.ndarray], _T], request: Request) -> Iterator[_T]:
         """`work` on each batch's number and places. One is too small to share between cores."""

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 from sm_latent.data.units import mean_and_spread
 from sm_latent.errors import ModelError
@@ -50,6 +51,11 @@ class Standardised:
 def array_module(params: Params) -> Any:
     """NumPy, which keeps double precision, unless JAX is differentiating the parameters."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params)) else np
+
+
+def special_module(params: Params) -> Any:
+    """The special functions that go with `array_module`."""
+    return scipy.special if array_module(params) is np else jax.scipy.special
 
 
 def require_positive(params: Params, *names: str) -> None:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
-from scipy.special import logsumexp
 
 from sm_latent.data import Layout
 from sm_latent.errors import require_count
-from sm_latent.families._shared import Standardised, require_positive
+from sm_latent.families._shared import Standardised, array_module, require_positive, special_module
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -100,9 +99,9 @@ class _Form:
         c = params["c"] + (centre / sigma) @ W
         return {"W": W, "b": (centre - self.origin) / self.unit, "c": c, "sigma": sigma / self.unit}
 
-    def log_normaliser(self, params: Params) -> float:
-        W, c = params["W"], params["c"]
+    def log_normaliser(self, params: Params) -> Array:
+        W, c, xp = params["W"], params["c"], array_module(params)
         h = np.array(list(itertools.product((-0.5, 0.5), repeat=len(c))))
         log_weights = h @ c + 0.5 * (h @ (W.T @ W) * h).sum(axis=1)
-        volume = np.log(np.sqrt(2 * np.pi) * params["sigma"] * self.unit).sum()
-        return float(logsumexp(log_weights) + volume)
+        volume = xp.log(np.sqrt(2 * np.pi) * params["sigma"] * self.unit).sum()
+        return special_module(params).logsumexp(log_weights) + volume

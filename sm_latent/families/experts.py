@@ -6,11 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
-from scipy.special import gammaln
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Standardised, require_positive
+from sm_latent.families._shared import Standardised, array_module, require_positive, special_module
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -102,10 +101,10 @@ class _Form:
         mean = (params["mean"] - self.origin) @ self.whiten
         return {"W": self.colour @ params["W"], "alpha": params["alpha"], "mean": mean}
 
-    def log_normaliser(self, params: Params) -> float:
+    def log_normaliser(self, params: Params) -> Array:
         """With as many experts as columns, the responses are independent Student-t variables."""
-        alpha = params["alpha"]
-        if alpha.min() <= 0.5:
+        alpha, xp = params["alpha"], array_module(params)
+        if xp is np and alpha.min() <= 0.5:
             raise ModelError(f"Parameter 'alpha' must exceed ½ for a finite normaliser: {alpha}.")
-        each = 0.5 * np.log(2 * np.pi) + gammaln(alpha - 0.5)
-        return float(each.sum() - np.linalg.slogdet(self.whiten @ params["W"])[1])
+        each = 0.5 * np.log(2 * np.pi) + special_module(params).gammaln(xp.maximum(alpha - 0.5, 0))
+        return each.sum() - xp.linalg.slogdet(self.whiten @ params["W"])[1]

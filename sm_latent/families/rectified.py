@@ -138,13 +138,14 @@ class _Form:
             restored["mean"] = apex + HALF_NORMAL_MEAN * W.sum(axis=1)
         return restored
 
-    def log_normaliser(self, params: Params) -> float:
+    def log_normaliser(self, params: Params) -> Array:
         """With up to three latents, the orthant's probability is linear in arcsines."""
         Sigma, size = _covariance(params)[0], len(params["Sigma"])
-        angles = np.arcsin(Sigma[np.triu_indices(size, 1)].clip(-1, 1))
+        xp = array_module(params)
+        angles = xp.arcsin(Sigma[np.triu_indices(size, 1)].clip(-1, 1))
         orthant = (1 + 2 / np.pi * angles.sum()) / 2**size
-        widths = np.append(params["sigma"] * self.unit, 1 / np.diag(params["Sigma"]))
-        return float(np.log(orthant) + np.log(np.sqrt(2 * np.pi) * widths).sum())
+        widths = xp.append(params["sigma"] * self.unit, 1 / xp.diag(params["Sigma"]))
+        return xp.log(orthant) + xp.log(np.sqrt(2 * np.pi) * widths).sum()
 
     def _noise_unit(self, params: Params) -> np.ndarray:
         return self.unit if np.ndim(params["sigma"]) else self.unit[0]

@@ -12,6 +12,7 @@ from sm_latent.inference.findings import data_failures, local_optima
 from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
 from sm_latent.inference.tails import EXPLAIN_TAILS, tail_findings
 from sm_latent.inference.total_variation import TotalVariation, draw_samples
+from sm_latent.objectives import Likelihood
 from sm_latent.sampling import Density
 
 _MODEL_DRAWS = 4000
@@ -68,7 +69,8 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     facts.append(("Total variation", describe_distance(distance, which)))
     if bound.sample.incomplete:
         share = np.isnan(bound.sample.rows()).mean()
-        assumption = "are marginalised, which assumes that they are missing completely at random"
+        wholly = "" if isinstance(record.objective, Likelihood) else "completely "
+        assumption = f"are marginalised, which assumes that they are missing {wholly}at random"
         facts.append(("Missing entries", f"{share:.1%} of cells {assumption}"))
     if record.objective._noisy:
         facts.append(("Estimates", SMOOTHED))

@@ -17,6 +17,7 @@ from sm_latent.inference.findings import kinks
 from sm_latent.model import Params, Space
 from sm_latent.model.parameters import flatten, in_double, unflatten
 from sm_latent.objectives import Objective
+from sm_latent.objectives.likelihood import row_by_row
 from sm_latent.posterior import Engine
 
 _WARM_UP = 60
@@ -51,7 +52,7 @@ def value_and_grad(
     bound.check(table)
     own = bound.restore(params)
     theta = bound.space.free(own)
-    objective = choose_objective(bound, objective)
+    objective = row_by_row(choose_objective(bound, objective), "value_and_grad")
     engine = choose_engine(bound, posterior, objective, table.incomplete)
     for finding in kinks(bound) if objective._needs_curvature else []:
         warn(finding.message)

@@ -32,6 +32,12 @@ class Progress(NamedTuple):
     held_out_chains: Chains | None
     best: np.ndarray  # The θ with the lowest held-out objective.
     revived: bool = False
+    ascent: Any = None  # Under `Likelihood`, the progress of the second stage,
+    normaliser: int = 0  # in which this says how the normaliser is found.
+
+    @property
+    def steps(self) -> int:
+        return len(self.history) + (self.ascent.steps if self.ascent else 0)
 
     @property
     def status(self) -> Status:
@@ -56,9 +62,10 @@ class Run:
     max_steps: int
     held_out: Sweep | None = None
     checked: bool = True  # Trial runs end at the solver's own claim.
+    title: str = ""
 
     def start(self, theta: np.ndarray, key: np.ndarray) -> Progress:
-        state = FitState(self.solver.init(theta), self.sweep.new_chains(), key)
+        state = FitState(self.solver.init(theta), self.sweep.new_state(), key)
         verdict = Verdict(Outcome.UNCHECKED, np.nan, *np.zeros((2, len(theta)), bool))
         history = np.zeros((0, len(HISTORY_COLUMNS)))
         return Progress(
@@ -76,7 +83,10 @@ class Run:
     ) -> tuple[Progress, bool]:
         """Go on until the search ends, or until Ctrl-C, and say whether it was that."""
         bar = tqdm(
-            desc=self.solver.name, initial=len(progress.history), unit=" steps", disable=not show
+            desc="Likelihood" if self.title else self.solver.name,
+            initial=len(progress.history),
+            unit=" steps",
+            disable=not show,
         )
         # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
         with threadpool_limits(1, "blas"), bar:
@@ -97,7 +107,7 @@ class Run:
         return self.solver.task.sharpness(progress.history[-1, 0]) if len(progress.history) else 0.0
 
     def _advance(self, progress: Progress) -> Progress:
-        state, info = step(self.solver.step, self._measure, progress.state)
+        state, info = step(self.solver.step, self._measure, progress.state, self.sweep.commit)
         progress = progress._replace(state=state)
         if not state.search.accepted and len(progress.history):
             info = info._replace(objective=progress.history[-1, 0])
@@ -121,6 +131,7 @@ class Run:
     def _check(self, progress: Progress) -> Progress:
         """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
         search, chains, key = progress.state
+        chains = self.sweep.afresh(chains)
 
         def measure(request: Request) -> Stats:
             nonlocal key

@@ -13,6 +13,7 @@ from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating import Sweep, choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.problem import context_of
+from sm_latent.fitting.ascent import Ascent, start_objective
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.restarts import best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
@@ -23,7 +24,7 @@ from sm_latent.fitting.verdict import FATAL, UNWARNED, after_fitting, refuse_non
 from sm_latent.frontends import Model, bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
-from sm_latent.objectives import Objective
+from sm_latent.objectives import Likelihood, Objective
 from sm_latent.posterior import Engine
 from sm_latent.solvers import Penalty, Status, TrustRegion, choose_solver
 
@@ -51,7 +52,7 @@ def fit(
     transform: Any = None,
     callback: Callable[[int, Params], None] | None = None,
 ) -> Fit:
-    """Fit an unnormalised model to the rows of `data` by score matching.
+    """Fit an unnormalised model to the rows of `data`, by score matching or by likelihood.
 
     Args:
         model: A NumPyro function of one row, or a `Model`.
@@ -62,7 +63,8 @@ def fit(
             tests then allow rows of one cluster to depend on each other.
         lags: For a time series in the table's order, the number of lags of Newey and West's
             errors, or "auto". Neither this nor `clusters` changes the estimate.
-        objective: By default `Implicit()`, or a family's own choice.
+        objective: By default `Implicit()`, or a family's own choice. `Likelihood()` goes on from
+            there to the maximum of the likelihood.
         posterior: The engine for z | x. By default `HMC()`, or `Enumerate()` if z is discrete.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
         init: Starting values for some or all parameters.
@@ -102,7 +104,9 @@ def fit(
         bound.check(table)
     objective = choose_objective(bound, objective)
     engine = choose_engine(bound, posterior, objective, table.incomplete)
-    sweep = Sweep.of(bound, table, objective, engine, seed, hardware)
+    climbs = isinstance(objective, Likelihood)
+    matching, valid = start_objective(bound) if climbs else (objective, True)
+    sweep = Sweep.of(bound, table, matching, engine, seed, hardware)
     unseen = beside = None
     if held_out is not None:
         alike = dependence_like(held_out, bound.sample)
@@ -110,10 +114,10 @@ def fit(
         bound.check(unseen)
         beside = sweep.on(unseen)
         if unseen.incomplete and not table.incomplete:  # Its holes need a program of their own.
-            beside = Sweep.of(bound, unseen, objective, engine, seed)
+            beside = Sweep.of(bound, unseen, matching, engine, seed)
 
     start = bound.space.free(bound.restore(init, "init"))
-    weights = context_of(bound, table).weights(getattr(objective, "scale", None))
+    weights = context_of(bound, table).weights(getattr(matching, "scale", None))
     unit_loss = (weights / bound.columns.spread**2).sum() / 2
     solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer, unit_loss)
     doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
@@ -121,30 +125,36 @@ def fit(
         warn(finding.message)
 
     run = Run(sweep, solver, max_steps or solver.max_steps, beside)
+    ascent = Ascent.after(run, seed, max_steps) if climbs else None
+    run = ascent.leading(valid) if ascent else run
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
     # A family starts itself from the data, and `init` is the user's own choice.
-    if isinstance(solver, TrustRegion) and init is None and type(bound.model) is Model:
+    if isinstance(solver, TrustRegion) and valid and init is None and type(bound.model) is Model:
         start = theta = carry_start(sweep, theta, unit_loss)
-    count = restarts or (bound.model._restarts if init is None else 1)
+    count = restarts or (bound.model._restarts if init is None and valid else 1)
     empty_rows = int(hardware.total(len(whole) - len(table)))
 
     def judge(now: Progress, interrupted: bool) -> Record:
         now = now.with_search(status=Status.INTERRUPTED) if interrupted else now
-        findings, theta = [*doubts, *after_fitting(run, start, now)], now.state.theta
+        if ascent:
+            last, end, findings = ascent.outcome(now, start)
+        else:
+            last, end, findings = run, now, [*after_fitting(run, start, now, run.sharpness(now))]
+        findings, theta = [*doubts, *findings], end.state.theta
         kinks = solver.task.penalty.kinks
         return Record(
             theta=theta,
             converged=not any(finding.name in FATAL for finding in findings),
             findings=findings,
-            history=now.table(),
-            objective=objective,
+            history=ascent.table(now) if ascent else now.table(),
+            objective=matching if ascent and last is ascent.matching else objective,
             engine=engine,
-            method=solver.name,
+            method=last.title or solver.name,
             seed=seed,
             rows=sweep.count,
             empty_rows=empty_rows,
-            averaged=0 if sweep.problem.exact else now.state.search.averaged,
-            at_edge=now.verdict.at_edge
+            averaged=0 if last.sweep.exact else end.state.search.averaged,
+            at_edge=end.verdict.at_edge
             | (theta <= bound.floor)
             | ((theta == kinks) & (kinks != 0)),
             penalty=solver.task.penalty,
@@ -155,21 +165,27 @@ def fit(
     def after_step(now: Progress) -> None:
         keeper.now_and_then(now, lambda: judge(now, True))
         if callback:
-            callback(len(now.history), bound.export(bound.space.params(now.state.theta)))
+            latest = now.ascent if now.steps > len(now.history) else now
+            callback(now.steps, bound.export(bound.space.params(latest.state.theta)))
 
     first = run.start(theta, random_key(seed, 0))
-    keeper = Checkpoint(checkpoint, run, first, objective, seed, count)
+    first = ascent.begin(first) if ascent else first
+    limit = max_steps or (np.inf if ascent else run.max_steps)
+    keeper = Checkpoint(checkpoint, run, first, objective, seed, count, limit)
     now, trials = keeper.resume() or (first, None)
     interrupted = False
     if trials is None and count > 1:
         best, trials = best_of(run, theta, count, seed, progress)
         interrupted = trials is None
         now = best if interrupted else run.start(best.state.theta, first.state.key)
+        now = now._replace(ascent=first.ascent)
     resumable = not interrupted
     if resumable:
         now, interrupted = run.finish(now, progress, after_step)
     if now.status == Status.NOT_FINITE:
         refuse_non_finite_start(bound, table, start)
+    if ascent and not interrupted:
+        now, interrupted = ascent.finish(now, first.state.theta, progress, after_step)
 
     record = judge(now, interrupted)
     keeper.write(now if resumable else None, record)

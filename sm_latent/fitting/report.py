@@ -13,6 +13,7 @@ from sm_latent.fitting.record import Record
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.total_variation import TotalVariation
 from sm_latent.model import Params
+from sm_latent.objectives import Likelihood
 
 SMOOTHED = "the smoothed density: that of the data with the objective's noise added"
 _WIDTH = 100
@@ -91,10 +92,17 @@ def fit_page(
         facts.append(("Given", _listed(names)))
     if used := sorted({name for name in bound.transform if name}):
         facts.append(("Transform", f"{', '.join(used)}; parameters describe the new columns"))
-    facts += [("Objective", losses), ("Posterior", _sampler_health(bound, record))]
+    climbed = isinstance(record.objective, Likelihood)
+    if climbed:
+        gain = _latest(record, "likelihood_gain")
+        facts.append(("Gain", f"{gain:.3g} nats a row of log-likelihood, since score matching"))
+    facts += [("Objective", losses)] * (not climbed) + [
+        ("Posterior", _sampler_health(bound, record))
+    ]
     if distance:
         facts.append(("Total variation", distance))
-    title = f"Score-matching fit: {'converged' if record.converged else 'not converged'}"
+    kind = "Maximum-likelihood" if climbed else "Score-matching"
+    title = f"{kind} fit: {'converged' if record.converged else 'not converged'}"
     return Page(title, facts, [*record.findings, *more], _parameters(params))
 
 
@@ -107,6 +115,9 @@ def convergence(record: Record) -> str:
     steps = len(record.history)
     outcome = "converged" if record.converged else "did not converge (see the findings)"
     starts = f", from the best of {len(record.restarts)} starts" if len(record.restarts) else ""
+    if isinstance(record.objective, Likelihood):
+        first = int((record.history["stage"] != "likelihood").sum())
+        steps, starts = steps - first, f", after {first:,} of score matching{starts}"
     return f"{record.method} {outcome} in {steps:,} step{'s' * (steps != 1)}{starts}"
 
 
@@ -127,7 +138,7 @@ def _latest(record: Record, column: str) -> float:
 def _sampler_health(bound: BoundModel, record: Record) -> str:
     if not (bound.flattened.continuous or bound.sample.incomplete):
         return "summed exactly" if bound.flattened.discrete else "none, as there are no latents"
-    recent = record.history.iloc[len(record.history) // 2 :].mean()
+    recent = record.history.iloc[len(record.history) // 2 :].mean(numeric_only=True)
     return (
         f"{type(record.engine).__name__}, {record.engine.chains} chains a row: acceptance "
         f"{recent.acceptance:.2f}, {recent.divergences:.2%} divergences, R-hat {recent.r_hat:.2f}"

@@ -16,7 +16,7 @@ class FitState(NamedTuple):
     """The solver's state, the chains (None if nothing is sampled) and a random key."""
 
     search: Search
-    chains: Chains | None
+    chains: Any
     key: Any
 
     @property
@@ -26,7 +26,10 @@ class FitState(NamedTuple):
 
 
 def step(
-    advance: Callable[[Search, Stats], Search], measure: Measure, state: FitState
+    advance: Callable[[Search, Stats], Search],
+    measure: Measure,
+    state: FitState,
+    commit: Callable[[Any, Any], Any] = commit,
 ) -> tuple[FitState, Info]:
     """Measure what the solver asks for, and let it `advance`.
 

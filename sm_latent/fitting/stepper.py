@@ -27,6 +27,7 @@ from sm_latent.fitting.state import FitState, step
 from sm_latent.frontends import bind
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
+from sm_latent.objectives.likelihood import row_by_row
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains
 from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent
@@ -65,7 +66,7 @@ class Stepper:
         table = read_table(data, missing=missing == "marginalize", given=given).for_fitting()
         self._bound = bound = bind(model, table.sample())
         bound.check(table)
-        objective = choose_objective(bound, objective)
+        objective = row_by_row(choose_objective(bound, objective), "Stepper")
         engine = choose_engine(bound, posterior, objective, table.incomplete)
         self._problem = Problem.of(bound, table, objective, engine)
         self._descent = Descent(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)

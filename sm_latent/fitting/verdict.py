@@ -15,6 +15,7 @@ from sm_latent.estimating import Sweep
 from sm_latent.estimating.batch import draw
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
+from sm_latent.likelihood import LikelihoodSweep
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
 from sm_latent.posterior.agreement import LEAST_DRAWS, R_HAT, TOLERATED, Agreement, disagree
@@ -28,6 +29,8 @@ FATAL = frozenset(
 UNWARNED = frozenset({"spare weights"})
 _COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
 _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the cause.
+_SMOOTH_IT = "Use Likelihood(), Denoising or Implicit(regularization=...)."
+_FLOOR_IT = "Keep the scale above the data's rounding, by its constraint or by a penalty."
 _WHY = {
     Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
     Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
@@ -51,20 +54,23 @@ _STALLED_BY = {
 }
 
 
-def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[Finding]:
+def after_fitting(
+    run: Run, start: np.ndarray, progress: Progress, sharpness: float
+) -> Iterator[Finding]:
     space, status, verdict = run.sweep.bound.space, progress.status, progress.verdict
     theta, names = progress.state.theta, np.array(entry_names(space.free_shapes), object)
     unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
     rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
-    if unfinished and not rounded and run.sharpness(progress) > _COLLAPSING:
+    if unfinished and not rounded and sharpness > _COLLAPSING:
         shrunk = space.owners[space.bounded & (np.abs(theta - start) > _SHRUNK)]
         named = f" ({_list(shrunk)})" if len(shrunk) else ""
         yield Finding(
             "collapsing scale",
             f"The fit did not converge: a scale is collapsing{named}, and the objective "
             "is running to -∞. Tied or rounded values, or a column that others determine, cause "
-            "this. Use Denoising or Implicit(regularization=...). These are the last good "
-            "parameters.",
+            "this. "
+            + (_FLOOR_IT if isinstance(run.sweep, LikelihoodSweep) else _SMOOTH_IT)
+            + " These are the last good parameters.",
         )
         return
     if status != Status.CONVERGED:
@@ -88,8 +94,8 @@ def after_fitting(run: Run, start: np.ndarray, progress: Progress) -> Iterator[F
         yield Finding(
             "separated modes",
             "The modes lie so far apart that the score says nothing of "
-            f"{_list(names[verdict.dead])}, which must not be read as estimates. Use Denoising "
-            "with several `levels`, the largest as wide as the gap.",
+            f"{_list(names[verdict.dead])}, which must not be read as estimates. Use Likelihood(), "
+            "or Denoising with several `levels`, the largest as wide as the gap.",
         )
     if status in (Status.CONVERGED, Status.RUNNING, Status.STALLED, Status.NOISY):
         yield from chain_findings(run.sweep, theta, progress.state.key)

@@ -27,6 +27,8 @@ class Replicates:
     A table with few rows is repeated, and each copy of a row has a direction of its own.
     """
 
+    shared_noise: np.ndarray | None = None  # Of one visit to one row, beyond what they show.
+
     def __init__(self, sweep: Sweep, theta: np.ndarray, free: np.ndarray, key: np.ndarray) -> None:
         self.rows, size, width = len(sweep.table), int(free.sum()), sweep.bound.layout.width
         self.exact, self.visits, self._free, self._key = sweep.problem.exact, 0, free, key

@@ -4,6 +4,7 @@ H is the Hessian of the objective, and V the covariance of the sum of the rows' 
 allows for their dependence.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -69,13 +70,18 @@ class NotFinite(ArithmeticError):
 
 
 def sandwich(
-    sweep: Sweep, theta: np.ndarray, free: np.ndarray, penalty: np.ndarray | None, key: np.ndarray
+    sweep: Sweep,
+    theta: np.ndarray,
+    free: np.ndarray,
+    penalty: np.ndarray | None,
+    key: np.ndarray,
+    replicate: Callable[..., Replicates] = Replicates,
 ) -> Sandwich:
     """For these rows, with the `noise` of one visit to one row. `penalty` is a penalty's Hessian.
 
     Visits and Hessians are doubled until their noise hardly moves a standard error.
     """
-    replicates = Replicates(sweep, theta, free, key)
+    replicates = replicate(sweep, theta, free, key)
     passes = min(_ROW_VISITS / (2 * replicates.rows), _MOST_REPEATS)
     pairs = min(_PRODUCTS_A_VISIT * _ROW_VISITS / (2 * replicates.rows * free.sum()), passes)
     replicates.add_visits(1 if replicates.exact else 2)
@@ -155,6 +161,9 @@ def _solve(
     if not replicates.exact:
         visit = (steps[0] - steps[1]) @ slopes.T * np.sqrt(rows * replicates.visits / 2)
         visit = visit.T @ visit
+        if replicates.shared_noise is not None:
+            inverse = slopes / roots @ slopes.T
+            visit += inverse @ replicates.shared_noise @ inverse
     found = Sandwich(
         theta,
         free,

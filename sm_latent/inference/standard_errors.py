@@ -14,13 +14,14 @@ from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating import Sweep
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.estimates import FIXED, Estimates, lengths
+from sm_latent.inference.likelihood import LikelihoodReplicates
 from sm_latent.inference.quantities import Quantities
 from sm_latent.inference.replicates import row_gradients
 from sm_latent.inference.sandwich import ROUGH, LinearSandwich, NotFinite, Sandwich, sandwich
 from sm_latent.inference.selected import Products, row_slopes, selected_sandwich
 from sm_latent.inference.serial import WATCHED, serial_findings
 from sm_latent.model.parameters import entry_names
-from sm_latent.objectives import Denoising, Objective, ParzenExplicit
+from sm_latent.objectives import Denoising, Likelihood, Objective, ParzenExplicit
 from sm_latent.posterior import Engine
 
 PARAMETER_LIMIT = 6000  # Past so many free parameters,
@@ -103,8 +104,10 @@ class Solution:
         if not table.dependence.independent:
             return []
         try:
+            if isinstance(self.objective, Likelihood):  # Its gradients need the normaliser's.
+                return list(self.sandwich().findings)
             sweep = self._sweep.on(table.take(np.arange(min(len(table), _SERIAL_ROWS))))
-        except ModelError:  # The objective was code, and the fit has been loaded without it.
+        except (ModelError, NotFinite):  # A loaded fit may lack the code of its objective.
             return []
         if size <= _FEW_PARAMETERS:
             return serial_findings(row_gradients(sweep, self.theta, self.free, self._key))
@@ -118,6 +121,9 @@ class Solution:
             self._thinned,
             Row(*(one[0] for one in self.bound.rows(self.bound.sample, slice(1)))),
         )
+        if isinstance(self.objective, Likelihood):
+            settings = {"free": free, "penalty": penalty, "key": self._key}
+            return partial(sandwich, sweep, replicate=LikelihoodReplicates, **settings)
         if len(free) > _FEW_PARAMETERS and sweep.problem.is_quadratic(as_float(self.theta), row):
             return LinearSandwich(sweep, free, penalty)
         return partial(sandwich, sweep, free=free, penalty=penalty, key=self._key)

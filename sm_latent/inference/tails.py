@@ -69,8 +69,8 @@ def tail_findings(bound: BoundModel, samples: Samples) -> Iterator[Finding]:
             f"{tail.side} of {bound.layout.describe(column)}"
             f"{f' (and is off in {others} more)' * bool(others)}: a region with {tail.rows:.2%} "
             f"of the rows holds {tail.draws:.2%} of its draws. Do not trust its extreme quantiles. "
-            "Score matching gives the tails little weight, so choose a model whose tails suit the "
-            'data, or try transform="log" or Denoising.',
+            "Score matching gives the tails little weight, so use Likelihood(). If that is not "
+            'enough, choose a model whose tails suit the data, or try transform="log".',
         )
 
 

@@ -78,5 +78,5 @@ class Description:
     floors: Params = field(default_factory=dict)
     # Like `terms`, but it gives the value of each observed site, in a model that has sites.
     observed: Callable[[Params, Array, LatentValue, Array], dict[str, Array]] | None = None
-    # log ∫ p̃(x, z) in NumPy, where a closed form is known.
-    log_normaliser: Callable[[Params], float] | None = None
+    # log ∫ p̃(x, z) where a closed form is known. It takes NumPy and JAX arrays alike.
+    log_normaliser: Callable[[Params], Any] | None = None

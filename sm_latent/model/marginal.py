@@ -23,3 +23,6 @@ class Marginal(Protocol):
 
     def squared_curvature(self) -> Array:
         """cᵢ²."""
+
+    def log_density(self) -> Array:
+        """log p̃(x). From draws its value is rough, and only its derivatives are unbiased."""

@@ -2,6 +2,7 @@
 
 from sm_latent.objectives.base import Context, Objective, Probe
 from sm_latent.objectives.denoising import Denoising, ParzenExplicit, ParzenImplicit
+from sm_latent.objectives.likelihood import Likelihood
 from sm_latent.objectives.matching import Explicit, Implicit, Sliced
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "Denoising",
     "Explicit",
     "Implicit",
+    "Likelihood",
     "Objective",
     "ParzenExplicit",
     "ParzenImplicit",

@@ -29,8 +29,8 @@ class ExactMarginal:
     """The marginal of a joint that has no continuous latents."""
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
-        self.x, self.log_density = x, lambda x: joint(params, x, x[:0], x[:0])
-        value, score = jax.value_and_grad(self.log_density)(x)
+        self.x, self._log_density = x, lambda x: joint(params, x, x[:0], x[:0])
+        value, score = jax.value_and_grad(self._log_density)(x)
         self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
 
     def score(self) -> Array:
@@ -40,10 +40,13 @@ class ExactMarginal:
         return (self._score - target) ** 2
 
     def curvature(self, directions: Array | None = None) -> Array:
-        return _curvatures(self.log_density, self.x, directions)
+        return _curvatures(self._log_density, self.x, directions)
 
     def squared_curvature(self) -> Array:
         return self.curvature() ** 2
+
+    def log_density(self) -> Array:
+        return self._log_density(self.x)
 
 
 class CrossChainMeans:
@@ -71,6 +74,12 @@ class CrossChainMeans:
 
     def covariance(self, f: Array, g: Array) -> Array:
         return self.mean(f * g) - self.product(f, g)
+
+    def log_weight(self) -> Array:
+        """log E[w], which is a - a²/2 + …."""
+        a = self.weights.mean(1) - 1
+        squared = (a.sum() ** 2 - (a**2).sum()) / max(self.chains * (self.chains - 1), 1)
+        return a.mean() if self.order == 1 else a.mean() - squared / 2
 
     def _by_chain(self, f: Array) -> Array:
         return (self.weights[..., None] * f).mean(1)
@@ -117,14 +126,15 @@ class SampledMarginal:
         # Each Newton step follows a Gaussian to one more derivative. A bent posterior is not one.
         for _ in range(bool(motion) * (1 if any(joint.bent) else order)):
             frame, self.drift = follow(self._derivatives, x, frame, draws.trusted)
-        self.u = frame.position(self.epsilon)
+        self.u = moved = frame.position(self.epsilon)
+        self.frames = draws.frame, frame
         if motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.
-            moved, self.u = self.u, stop_gradient(self.u)
+            self.u = stop_gradient(self.u)
             self.epsilon -= jax.vmap(frame.shrink)(moved - self.u)
         self.log_joint, (self.x_gradient, u_gradient) = jax.vmap(
             jax.vmap(partial(self._derivatives, x))
         )(self.u)
-        self.g = self.x_gradient
+        self.g, self.control = self.x_gradient, (u_gradient * (moved - self.u)).sum(2).mean()
         if motion:
             self.g += times(frame.pull_back(u_gradient), self.drift)
 
@@ -151,6 +161,16 @@ class SampledMarginal:
     def squared_curvature(self) -> Array:
         half = len(self.u) // 2
         return self._curvature(None, slice(half)) * self._curvature(None, slice(half, None))
+
+    def log_density(self) -> Array:
+        """Draws that move with θ stretch the volume that they stand for. If they stand still, the
+        terms that moving would add have a mean of zero, and serve as a control."""
+        before, after = self.frames
+        rough = stop_gradient(self.log_joint.mean()) + before.entropy
+        volume = jnp.log(self.bend / stop_gradient(self.bend)).sum() + before.log_stretch(after)
+        if self.motion == Motion.CONTROLS:
+            volume = volume + self.control if self.order == 1 else 0
+        return rough + self._means.log_weight() + volume
 
     def _curvature(self, directions: Array | None, chains: slice) -> Array:
         means = CrossChainMeans(self.log_joint[chains], self.order)

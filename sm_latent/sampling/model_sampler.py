@@ -82,11 +82,15 @@ class ModelSampler:
         """Rows in the model's units. Where runs are worth few draws, few are taken from each."""
         if self.report.escaped:
             return np.full((count, self.width), np.nan)
+        return self.draws_by_run(count).swapaxes(0, 1).reshape(-1, self.width)[:count]
+
+    def draws_by_run(self, count: int) -> np.ndarray:
+        """At least so many, with the axes (independent runs, rows, columns)."""
         each = int(POPULATION / np.clip(self.report.inflation, 1, _MAX_THINNING))
         runs = max(_RUNS, -(-count // each))
         each = -(-count // runs)
         parts = [self.chart.rows(self._recall(i)[0][:each]) for i in counted(range(runs), "run")]
-        return np.stack(parts, axis=1).reshape(-1, self.width)[:count]
+        return np.stack(parts)
 
     def log_normaliser(self, *, quadrature: bool) -> Estimate:
         if self.report.escaped:

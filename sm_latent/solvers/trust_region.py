@@ -88,21 +88,9 @@ class TrustRegion(Solver):
         if not new.finite:
             return memory._replace(radius=_SHRINK**2 * length)
         kinked = penalty.absolute(memory.anchor) - penalty.absolute(theta)
-        fall = old.loss - new.loss + kinked
-        # The gradients at both ends give the fall too, with a noise that shrinks with the step.
-        # They are believed unless the losses contradict them (Hager and Zhang 2005).
-        by_gradients = kinked - (old.gradient + new.gradient) @ step / 2
-        gaps = new.losses - old.losses - (old.gradients + new.gradients) @ step / 2
-        blur = (
-            gaps.std() / np.sqrt(new.rows)
-            + 4 * np.finfo(float_type()).eps * np.abs(old.losses).mean()
-        )
-        quadratic = abs(fall - by_gradients) <= 3 * blur
+        fall, quadratic = _fall(old, new, step, memory.predicted)
+        fall += kinked
         noise, new_noise = (0.0 if self.task.exact else _noise(one, step) for one in (old, new))
-        if blur > 3 * np.sqrt(old.loss_variance / old.rows) + memory.predicted:
-            fall -= 3 * blur  # The step led to where J cannot be measured, so the worst counts.
-        elif quadratic:
-            fall = by_gradients
         ratio = (fall + 2 * noise) / memory.predicted
 
         if not ratio > 0:
@@ -235,6 +223,24 @@ class TrustRegion(Solver):
 
     def _request(self, theta: np.ndarray, rows: int, visits: int) -> Request:
         return Request(theta, min(rows, self.task.rows), visits, Curvature.GAUSS_NEWTON)
+
+
+def _fall(old: Stats, new: Stats, step: np.ndarray, predicted: float) -> tuple[float, bool]:
+    """The fall of J along `step`, and whether J looks quadratic there.
+
+    The gradients at both ends give the fall too, with a noise that shrinks with the step. They are
+    believed unless the rows' losses, if there are any, contradict them (Hager and Zhang 2005).
+    """
+    fall, by_gradients = old.loss - new.loss, -(old.gradient + new.gradient) @ step / 2
+    if not len(new.losses):
+        return by_gradients, True
+    gaps = new.losses - old.losses - (old.gradients + new.gradients) @ step / 2
+    rounding = 4 * np.finfo(float_type()).eps * np.abs(old.losses).mean()
+    blur = gaps.std() / np.sqrt(new.rows) + rounding
+    quadratic = abs(fall - by_gradients) <= 3 * blur
+    if blur > 3 * np.sqrt(old.loss_variance / old.rows) + predicted:
+        return fall - 3 * blur, quadratic  # J cannot be measured there, so the worst counts.
+    return by_gradients if quadratic else fall, quadratic
 
 
 def _noise(stats: Stats, step: np.ndarray) -> float:

@@ -40,7 +40,7 @@ def assert_unbiased(model, params, x, answer, posterior=None):
     direct = replace(bound, space=Space.of(own, {}))
     sweep = Sweep.of(direct, table, sml.Implicit(), posterior or sml.HMC(), 0)
     chains, runs = sweep.new_chains(), []
-    for index in range(2000):
+    for index in range(4000):
         seen, update, _ = sweep.measure(Request(flatten(own), len(x)), chains, random_key(index))
         chains = commit(chains, update)
         runs.append(flat(seen.loss, unflatten(seen.gradient, own)))
@@ -183,7 +183,7 @@ def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
     )
     monkeypatch.setattr(CrossChainMeans, "product", lambda s, f, g: s.mean(f) * s.mean(g))
     # Another number of rows, so that the patched estimate is compiled apart from the real one.
-    x = np.tile(x, (2, 1))
+    x = np.tile(x, (6, 1))
     scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=False))
     assert scores.max() > 2 * Z_LIMIT
 

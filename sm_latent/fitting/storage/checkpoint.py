@@ -34,10 +34,11 @@ class Checkpoint:
         objective: Objective,
         seed: int,
         restarts: int,
+        max_steps: float,
     ) -> None:
         self._path, self._max_steps, self._structure = (
             path,
-            run.max_steps,
+            max_steps,
             jax.tree.structure(first),
         )
         self._bound, self._devices = run.sweep.bound, run.sweep.devices
@@ -88,11 +89,11 @@ class Checkpoint:
     def now_and_then(self, progress: Progress, judge: Callable[[], Record]) -> None:
         if self._path is None:
             return
-        now = perf_counter()
+        now, climbing = perf_counter(), progress.steps > len(progress.history)
         due = self._devices.gather(np.array(now >= self._next_write))[
             0
         ]  # The first decides for all.
-        if due and np.isfinite(progress.history[-1, 0]):
+        if due and np.isfinite((progress.ascent if climbing else progress).history[-1, 0]):
             self.write(progress, judge())
             self._next_write = now + max((perf_counter() - now) / _WRITE_SHARE, _LEAST_INTERVAL)
 
@@ -102,10 +103,10 @@ class Checkpoint:
             return
         snapshots = []
         if progress is not None:
-            snapshots = [{"steps": len(progress.history), "leaves": jax.tree.leaves(progress)}]
+            snapshots = [{"steps": progress.steps, "leaves": jax.tree.leaves(progress)}]
             if self._devices.processes > 1:
                 # A kill between two processes' writes leaves the earlier state common to both.
-                earlier = [one for one in self._written if one["steps"] < len(progress.history)]
+                earlier = [one for one in self._written if one["steps"] < progress.steps]
                 snapshots = [*earlier[-1:], *deepcopy(snapshots)]
         section = {"identity": self._identity, "model": self._signature, "snapshots": snapshots}
         params = self._bound.export(self._bound.space.params(record.theta))

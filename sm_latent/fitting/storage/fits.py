@@ -47,7 +47,10 @@ def write_fit(path: str | os.PathLike[str], saved: Saved, **sections: Any) -> No
         "engine": settings.describe_engine(record.engine),
         "record": {name: getattr(record, name) for name in _PLAIN_FIELDS},
         "findings": [list(finding) for finding in record.findings],
-        "history": {name: column.to_numpy() for name, column in record.history.items()},
+        "history": {
+            name: column.tolist() if name == "stage" else column.to_numpy()
+            for name, column in record.history.items()
+        },
         "free": {
             "theta": record.theta,
             "at_edge": record.at_edge,

@@ -12,6 +12,7 @@ from sm_latent.objectives import (
     Context,
     Denoising,
     Implicit,
+    Likelihood,
     Objective,
     ParzenExplicit,
     ParzenImplicit,
@@ -20,7 +21,8 @@ from sm_latent.objectives import (
 from sm_latent.posterior import HMC, NUTS, Engine, Enumerate
 
 _OBJECTIVES = {
-    kind.__name__: kind for kind in (Implicit, Sliced, Denoising, ParzenExplicit, ParzenImplicit)
+    kind.__name__: kind
+    for kind in (Implicit, Likelihood, Sliced, Denoising, ParzenExplicit, ParzenImplicit)
 }
 _ENGINES = {kind.__name__: kind for kind in (HMC, NUTS, Enumerate)}
 

@@ -18,9 +18,9 @@ from sm_latent.inference.findings.scales import lost_precision, unequal_units
 from sm_latent.inference.findings.sites import ignored_priors, undeclared_covariates
 from sm_latent.inference.findings.slants import slanted_edges
 from sm_latent.inference.findings.ties import tied_columns, tied_values
-from sm_latent.objectives import Objective
+from sm_latent.objectives import Likelihood, Objective
 
-__all__ = ["before_fitting", "data_failures", "kinks", "local_optima"]
+__all__ = ["before_fitting", "data_failures", "has_scores", "kinks", "local_optima"]
 
 
 def before_fitting(bound: BoundModel, objective: Objective) -> list[Finding]:
@@ -33,11 +33,20 @@ def before_fitting(bound: BoundModel, objective: Objective) -> list[Finding]:
         with threadpool_limits(1, "blas"):  # On a busy machine, threads make `eigh` crawl.
             # A tie makes edges too, and the edge of one column shows in its sums with others.
             findings += [*tied_columns(bound)] or edges or slanted_edges(bound, rows)
+    if isinstance(objective, Likelihood):
+        return findings
     return [*findings, *informative_holes(bound, rows)]
+
+
+def has_scores(bound: BoundModel) -> bool:
+    """Whether Hyvärinen's objective is right for this model."""
+    return not any(kinks(bound))
 
 
 def data_failures(bound: BoundModel, objective: Objective, draws: np.ndarray) -> Iterator[Finding]:
     """What else makes score matching go wrong, given `draws` of the fitted density, or NaN."""
+    if isinstance(objective, Likelihood):
+        return
     rows = bound.units.encode(bound.sample.rows())
     if _integrates_by_parts(objective):
         yield from low_edges(bound, rows, draws)

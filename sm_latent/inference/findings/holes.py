@@ -48,6 +48,6 @@ def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
             "missing entries",
             f"Entries are not missing completely at random: whether {bound.layout.describe(lost)} "
             f"is missing depends on {bound.layout.describe(other)}. Marginalising them then biases "
-            "score matching. Name that column in `given=` if it is complete, fit groups of rows "
-            "within which the holes are random, or refit on tables that a model has imputed.",
+            "score matching. Use Likelihood(), which needs them only to be missing at random, or "
+            "name that column in `given=` if it is complete.",
         )

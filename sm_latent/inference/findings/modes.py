@@ -53,7 +53,7 @@ def separated_modes(
                 "separated modes",
                 f"The data have well separated modes along {name}, with {valley.share:.0%} of the "
                 f"rows{weight} on one side. The score says almost nothing of their weights. Use "
-                "Denoising with several `levels`, the largest as wide as the gap.",
+                "Likelihood(), or Denoising with several `levels`, the largest as wide as the gap.",
             )
             return
 

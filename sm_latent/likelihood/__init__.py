@@ -1,0 +1,5 @@
+"""The gradient of the likelihood: the mean of g = ∂θ log p̃ over the rows, less the model's."""
+
+from sm_latent.likelihood.sweep import LikelihoodSweep
+
+__all__ = ["LikelihoodSweep"]

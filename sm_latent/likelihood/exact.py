@@ -1,0 +1,150 @@
+"""Normalisers that JAX can differentiate: a family's closed form, and a sum over nodes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._jax import Program, compiled, evaluate, stage
+from sm_latent._numbers import as_float
+from sm_latent.data import Row
+from sm_latent.frontends import BoundModel
+from sm_latent.likelihood.nodes import Nodes, place_nodes
+from sm_latent.likelihood.normaliser import IMPROPER, Normaliser, Pool, Slopes
+from sm_latent.model import Joint
+
+_BATCH_NUMBERS = 1 << 23
+_ERROR = 0.1  # The mean error of log Z that is allowed, in units of 1 / √rows,
+_WORST = 0.05  # and the largest at any covariates, in nats.
+_NEGLIGIBLE = 30  # A node this many nats below the heaviest is dropped, with its overflows.
+
+
+@dataclass(frozen=True)
+class ClosedForm(Normaliser):
+    bound: BoundModel
+
+    name = "a closed form"
+
+    def slopes(
+        self, theta: np.ndarray, rows: Row, visits: int, pool: Pool, key: np.ndarray
+    ) -> Slopes:
+        value, slopes = self._first.run(as_float(theta))
+        if not np.isfinite(value):
+            return Slopes.blocked(theta, IMPROPER)
+        return Slopes(slopes[None].astype(float), float(value))
+
+    def hessians(
+        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
+    ) -> list[np.ndarray]:
+        products = evaluate(partial(_products, self._log_z), *as_float((theta, basis.T)))
+        return [products @ basis] * 2
+
+    def _log_z(self, theta: Array) -> Any:
+        assert self.bound.description.log_normaliser
+        return self.bound.description.log_normaliser(self.bound.space.constrain(theta))
+
+    @cached_property
+    def _first(self) -> Program:
+        return stage(jax.value_and_grad(self._log_z), as_float(self.bound.floor))
+
+
+@dataclass(frozen=True)
+class Summed(Normaliser):
+    """For a model with no continuous latents, and so few columns that `place_nodes` covers them."""
+
+    bound: BoundModel
+
+    name = "quadrature or a sum"
+
+    def slopes(
+        self, theta: np.ndarray, rows: Row, visits: int, pool: Pool, key: np.ndarray
+    ) -> Slopes:
+        distinct, groups = _distinct(rows)
+        parts = []
+        for places, nodes, inputs in self._batches(distinct, theta):
+            slopes, log_values = (np.asarray(one, float) for one in _slopes(*inputs))
+            parts.append([one[: len(places)] for one in (slopes, *nodes.integrate(log_values))])
+        slopes, log_z, errors = (np.concatenate(one)[groups] for one in zip(*parts, strict=True))
+        if not (errors.mean() < _ERROR / np.sqrt(len(rows.x)) and errors.max() < _WORST):
+            return Slopes.blocked(theta, "quadrature does not resolve the density there")
+        return Slopes(slopes, log_z)
+
+    def hessians(
+        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
+    ) -> list[np.ndarray]:
+        distinct, groups = _distinct(rows)
+        shares, total = np.bincount(groups) / len(groups), np.zeros(basis.T.shape)
+        for places, nodes, inputs in self._batches(distinct, theta):
+            weights = np.pad(shares[places], (0, len(nodes.x) - len(places)))
+            total += _hessian_products(*inputs, *as_float((weights, basis.T)))
+        return [total @ basis] * 2
+
+    def _batches(self, rows: Row, theta: np.ndarray) -> Iterator[tuple[np.ndarray, Nodes, tuple]]:
+        """Places among `rows`, their nodes after padding, and the arguments of compiled code."""
+        bound, count = self.bound, len(rows.x)
+        joint, one = bound.joint(), place_nodes(bound, rows.x[:1])
+        assert one
+        size = int(np.clip(_BATCH_NUMBERS // (joint.cost * one.x.shape[1]), 1, count))
+        for places in np.array_split(np.arange(count), -(-count // size)):
+            padded = np.resize(places, size)
+            nodes = place_nodes(bound, rows.x[padded])
+            assert nodes
+            arrays = as_float((theta, Row(nodes.x, rows.c[padded]), nodes.log_volumes))
+            yield places, nodes, (joint, bound.space.constrain, *arrays)
+
+
+def _distinct(rows: Row) -> tuple[Row, np.ndarray]:
+    """A row for each distinct value of the covariates, and each row's place among them."""
+    if not rows.c.size:
+        return Row(rows.x[:1], rows.c[:1]), np.zeros(1, int)
+    _, first, groups = np.unique(rows.c, return_index=True, return_inverse=True, axis=0)
+    return Row(rows.x[first], rows.c[first]), groups
+
+
+def _log_sum(
+    joint: Joint, constrain: Program, theta: Array, nodes: Row, log_volumes: Array
+) -> tuple[Array, Array]:
+    """log Z at one value of the covariates, and each node's term of it."""
+
+    def terms(theta: Array, x: Array) -> Array:
+        at = jax.vmap(joint.given(nodes.c), (None, 0, None, None))
+        return at(constrain(theta), x, theta[:0], theta[:0]) + log_volumes
+
+    values = terms(jax.lax.stop_gradient(theta), nodes.x)
+    values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
+    kept = values > values.max() - _NEGLIGIBLE
+    safe = jnp.where(kept[:, None], nodes.x, nodes.x[values.argmax()])
+    return jax.nn.logsumexp(jnp.where(kept, terms(theta, safe), -jnp.inf)), values
+
+
+@compiled
+def _slopes(joint: Joint, constrain: Program, theta: Array, nodes: Row, log_volumes: Array) -> Any:
+    slopes = jax.grad(partial(_log_sum, joint, constrain), has_aux=True)
+    return jax.vmap(slopes, (None, 0, 0))(theta, nodes, log_volumes)
+
+
+@compiled
+def _hessian_products(
+    joint: Joint,
+    constrain: Program,
+    theta: Array,
+    nodes: Row,
+    log_volumes: Array,
+    weights: Array,
+    vectors: Array,
+) -> Array:
+    def mean(theta: Array) -> Array:
+        each = jax.vmap(partial(_log_sum, joint, constrain, theta))
+        return weights @ each(nodes, log_volumes)[0]
+
+    return _products(mean, theta, vectors)
+
+
+def _products(function: Callable[[Array], Array], theta: Array, vectors: Array) -> Array:
+    """The Hessian times each row of `vectors`, one at a time to save memory."""
+    return jax.lax.map(lambda v: jax.jvp(jax.grad(function), (theta,), (v,))[1], vectors)

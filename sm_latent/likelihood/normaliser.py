@@ -1,0 +1,57 @@
+"""What every way to the normaliser provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm_latent.data import Row
+
+
+class Pool(NamedTuple):
+    """Rows drawn from the model at `theta`, with the axes (runs, copies, covariate rows, …)."""
+
+    theta: np.ndarray
+    x: np.ndarray
+    log_density: np.ndarray
+
+    @classmethod
+    def empty(cls) -> "Pool":
+        return cls(*np.zeros((3, 0)))
+
+
+class Slopes(NamedTuple):
+    """∂θ log Z for each row or, without covariates, once for all. NaN comes with an `obstacle`."""
+
+    slopes: np.ndarray
+    log_z: Any = None  # Likewise, if it is known exactly.
+    noise: Any = 0.0  # The Monte Carlo covariance of the mean of `slopes`.
+    pool: Pool = Pool.empty()
+    obstacle: str = ""
+
+    @classmethod
+    def blocked(cls, theta: np.ndarray, obstacle: str) -> "Slopes":
+        return cls(np.full((1, len(theta)), np.nan), obstacle=obstacle)
+
+
+IMPROPER = "the density has no finite normaliser there"
+
+
+class Normaliser(ABC):
+    name: str  # As in "the normaliser comes from …".
+    exact = True
+
+    @abstractmethod
+    def slopes(
+        self, theta: np.ndarray, rows: Row, visits: int, pool: Pool, key: np.ndarray
+    ) -> Slopes:
+        """At the covariates of `rows`, with a variance that falls as 1 / `visits`.
+
+        `pool` is that of an earlier call, which may save new draws.
+        """
+
+    @abstractmethod
+    def hessians(
+        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
+    ) -> list[np.ndarray]:
+        """Two independent estimates of the mean ∂²θ log Z, between the columns of `basis`."""
