@@ -40,6 +40,7 @@ _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
 _ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
+_TUNING_VISITS = 3
 _PAIRED_ROWS = 2048
 _TRIAL = 8, 4  # A long measurement spends one visit in 8 on choosing its estimate, if that gives 4.
 _PRODUCTS = 8  # Vectors that one call multiplies by the Hessian.
@@ -117,6 +118,17 @@ class Sweep:
 
     def new_chains(self) -> Chains | None:
         return store.new_store(self.problem, len(self.table))
+
+    def tuned_chains(self, theta: np.ndarray, key: np.ndarray, rows: int) -> Chains | None:
+        """New chains for so many rows, with the tuning that a few visits to one batch arrive at."""
+        trial, chains = (store.new_store(self.problem, count) for count in (self.size, rows))
+        if trial is None or chains is None:
+            return None
+        batch, own = self.batch(self.places(self.count)[: self.size], trial)
+        for index in range(_TUNING_VISITS):
+            own = draw(self.problem, as_float(theta), batch, own, self._key(key, index, 2))[1]
+        assert own
+        return chains._replace(tuning=jax.device_get(own.tuning))
 
     def new_state(self) -> Any:
         """What a search carries from one measurement to the next."""

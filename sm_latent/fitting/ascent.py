@@ -16,10 +16,12 @@ from sm_latent.inference.findings import has_scores
 from sm_latent.likelihood import LikelihoodSweep
 from sm_latent.objectives import Denoising, Implicit, Objective
 from sm_latent.solvers import Status, TrustRegion
+from sm_latent.solvers.check import TOLERANCE
 
 PARAMETER_LIMIT = 2000  # Each step solves a dense system, and each particle has a dense gradient.
 _START_STEPS = 100  # The most that the trust region spends on a start.
 _MAX_STEPS = 300
+_AIM = TOLERANCE / 4  # Noise gathers in the few directions that the controls do not reach.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _RETREATS = 0, 1 / 8, 1 / 2, 1  # Shares of the way back to the first parameters.
 _CLAIMED = Status.ARRIVED, Status.SETTLED, Status.RUNNING
@@ -58,7 +60,7 @@ class Ascent:
             # Every step takes all rows. How sharp the density is shows in score matching's loss.
             task = replace(run.solver.task, exact=sweep.exact, batch=sweep.count, unit_loss=np.inf)
             title = f"Gauss-Newton, with the normaliser from {sweep.normaliser.name},"
-            runs.append(Run(sweep, TrustRegion(task), _MAX_STEPS, title=title))
+            runs.append(Run(sweep, TrustRegion(task, _AIM), _MAX_STEPS, title=title))
         return cls(run, runs, max_steps)
 
     def leading(self, valid: bool) -> Run:

@@ -8,8 +8,9 @@ from sm_latent._numbers import float_type
 from sm_latent.estimating import Curvature, Request, Sweep, commit
 from sm_latent.estimating.sweep import nudged
 from sm_latent.inference.findings import has_scores
-from sm_latent.inference.replicates import WARM_UP, Replicates, by_row, products
+from sm_latent.inference.replicates import WARM_UP, Replicates, by_row
 from sm_latent.likelihood import LikelihoodSweep
+from sm_latent.likelihood.hessian import rows_hessian
 from sm_latent.likelihood.normaliser import Pool
 
 _VISITS = 8  # For the normaliser's slopes, whose noise then adds about 1% to an error at most.
@@ -54,9 +55,12 @@ class LikelihoodReplicates(Replicates):
     def hessians(self, basis: np.ndarray) -> Iterator[np.ndarray]:
         whole = np.zeros((len(self._theta), basis.shape[1]))
         whole[self._free] = basis
+        sampled = weights = None
+        if not self._sweep.problem.exact:
+            sampled, weights = np.zeros(len(self._theta)), 1.0
+            sampled[self._free] = (self._slopes - self.gradients.mean(0)).mean(0)
         with np.errstate(all="ignore"):
-            shared = self._normaliser.hessians(self._theta, self._rows, whole, self._next())
-        for request, chains, part in zip(self._requests, self._chains, shared, strict=True):
-            operator = self._sweep.hessian(request, chains, self._next())
-            hessian = part + basis.T @ products(operator, self._free, basis)
+            parts = self._normaliser.hessians(self._theta, self._rows, whole, self._next(), sampled)
+        for request, part in zip(self._requests, parts, strict=True):
+            hessian = part + rows_hessian(self._sweep, request.theta, whole, self._next(), weights)
             yield ((hessian + hessian.T) / 2).astype(float_type())

@@ -1,5 +1,6 @@
 """Normalisers that JAX can differentiate: a family's closed form, and a sum over nodes."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from sm_latent._jax import Program, compiled, evaluate, stage
 from sm_latent._numbers import as_float
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
+from sm_latent.likelihood.hessian import by_secants
 from sm_latent.likelihood.nodes import Nodes, place_nodes
 from sm_latent.likelihood.normaliser import IMPROPER, Normaliser, Pool, Slopes
 from sm_latent.model import Joint
@@ -25,9 +27,25 @@ _NEGLIGIBLE = 30  # A node this many nats below the heaviest is dropped, with it
 
 
 @dataclass(frozen=True)
-class ClosedForm(Normaliser):
+class _Exact(Normaliser):
     bound: BoundModel
 
+    def hessians(
+        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray, sampled: Any
+    ) -> list[np.ndarray]:
+        def gradient(theta: np.ndarray) -> np.ndarray:
+            return self.slopes(theta, rows, 1, Pool.empty(), key).slopes.mean(0)
+
+        if sampled is not None:
+            return [by_secants(gradient, theta, basis)] * 2
+        return [self._products(theta, rows, basis.T) @ basis] * 2
+
+    @abstractmethod
+    def _products(self, theta: np.ndarray, rows: Row, vectors: np.ndarray) -> np.ndarray:
+        """The Hessian of the mean log Z, times each row of `vectors`."""
+
+
+class ClosedForm(_Exact):
     name = "a closed form"
 
     def slopes(
@@ -38,11 +56,8 @@ class ClosedForm(Normaliser):
             return Slopes.blocked(theta, IMPROPER)
         return Slopes(slopes[None].astype(float), float(value))
 
-    def hessians(
-        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
-    ) -> list[np.ndarray]:
-        products = evaluate(partial(_products, self._log_z), *as_float((theta, basis.T)))
-        return [products @ basis] * 2
+    def _products(self, theta: np.ndarray, rows: Row, vectors: np.ndarray) -> np.ndarray:
+        return evaluate(partial(_products, self._log_z), *as_float((theta, vectors)))
 
     def _log_z(self, theta: Array) -> Any:
         assert self.bound.description.log_normaliser
@@ -53,11 +68,8 @@ class ClosedForm(Normaliser):
         return stage(jax.value_and_grad(self._log_z), as_float(self.bound.floor))
 
 
-@dataclass(frozen=True)
-class Summed(Normaliser):
+class Summed(_Exact):
     """For a model with no continuous latents, and so few columns that `place_nodes` covers them."""
-
-    bound: BoundModel
 
     name = "quadrature or a sum"
 
@@ -74,15 +86,13 @@ class Summed(Normaliser):
             return Slopes.blocked(theta, "quadrature does not resolve the density there")
         return Slopes(slopes, log_z)
 
-    def hessians(
-        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
-    ) -> list[np.ndarray]:
+    def _products(self, theta: np.ndarray, rows: Row, vectors: np.ndarray) -> np.ndarray:
         distinct, groups = _distinct(rows)
-        shares, total = np.bincount(groups) / len(groups), np.zeros(basis.T.shape)
+        shares, total = np.bincount(groups) / len(groups), np.zeros(vectors.shape)
         for places, nodes, inputs in self._batches(distinct, theta):
             weights = np.pad(shares[places], (0, len(nodes.x) - len(places)))
-            total += _hessian_products(*inputs, *as_float((weights, basis.T)))
-        return [total @ basis] * 2
+            total += _hessian_products(*inputs, *as_float((weights, vectors)))
+        return total
 
     def _batches(self, rows: Row, theta: np.ndarray) -> Iterator[tuple[np.ndarray, Nodes, tuple]]:
         """Places among `rows`, their nodes after padding, and the arguments of compiled code."""

@@ -7,6 +7,8 @@ import numpy as np
 
 from sm_latent.data import Row
 
+IMPROPER = "the density has no finite normaliser there"
+
 
 class Pool(NamedTuple):
     """Rows drawn from the model at `theta`, with the axes (runs, copies, covariate rows, …)."""
@@ -34,9 +36,6 @@ class Slopes(NamedTuple):
         return cls(np.full((1, len(theta)), np.nan), obstacle=obstacle)
 
 
-IMPROPER = "the density has no finite normaliser there"
-
-
 class Normaliser(ABC):
     name: str  # As in "the normaliser comes from …".
     exact = True
@@ -52,6 +51,9 @@ class Normaliser(ABC):
 
     @abstractmethod
     def hessians(
-        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
+        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray, sampled: Any
     ) -> list[np.ndarray]:
-        """Two independent estimates of the mean ∂²θ log Z, between the columns of `basis`."""
+        """Two independent estimates of the mean ∂²θ log Z, between the columns of `basis`.
+
+        `sampled` is None if the rows' own gradients are exact, and otherwise their mean g.
+        """

@@ -7,16 +7,18 @@ the same rows serve with importance weights (Geyer and Thompson 1992).
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
 from sm_latent._numbers import as_float, random_key
 from sm_latent.data import Row
-from sm_latent.estimating import Curvature, Problem, Request, Sweep, store
+from sm_latent.estimating import Curvature, Problem, Request, Sweep
 from sm_latent.estimating.batch import differentiate
+from sm_latent.estimating.sweep import Halves
+from sm_latent.likelihood.hessian import WARM_UP, rows_hessian
 from sm_latent.likelihood.normaliser import IMPROPER, Normaliser, Pool, Slopes
-from sm_latent.posterior.chains import Chains
 from sm_latent.sampling.conditional import INFINITE, SOUND, Conditional
 from sm_latent.sampling.model_sampler import ModelSampler
 
@@ -25,7 +27,7 @@ _COPIES = 4  # The fewest for each row, if each has covariates of its own.
 _RUNS = 8  # The fewest whose scatter is believed.
 _KEPT_SHARE = 0.8  # Of the effective sample size. Below it, new particles are drawn.
 _PER_CONTROL = 20  # The fewest particles for each control, whose slopes they must also estimate.
-_HESSIAN_VISITS = 8
+_HESSIAN_VISITS = 4  # Secants cost a pass for each direction, and take the particles of one.
 _POOL_CELLS, _CHUNK_CELLS = 1 << 26, 1 << 23  # The most numbers in a pool, and in its gradients.
 _UNRELIABLE = "independent runs of its sampler disagree there"
 
@@ -39,6 +41,10 @@ class _Drawn(Sweep):
     """A sweep over `rows`, which are in the model's units and keep their order."""
 
     rows: Row
+
+    def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
+        """Each batch, on chains that are not kept."""
+        return self.halves(request, self.tuned_chains(request.theta, key, 0), key, WARM_UP)
 
     def places(self, rows: int) -> np.ndarray:
         return np.arange(rows)
@@ -80,25 +86,29 @@ class Particles(Normaliser):
         return self._average(theta, c, Pool(theta, x, np.zeros(0)), key)[0]
 
     def hessians(
-        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray
+        self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray, sampled: Any
     ) -> list[np.ndarray]:
         """Cov(g) + the mean of ∂²θ log p̃. Two visits to a particle keep noise out of the first."""
-        c, copies = self._plan(rows, _HESSIAN_VISITS // (1 if not rows.c.size else _COPIES))
+        c, copies = self._plan(rows, _HESSIAN_VISITS)
         try:
             x = self._draw(theta, c, copies, key)
         except _Undrawn:
             return [np.full((basis.shape[1],) * 2, np.nan)] * 2
-        x, found = x.reshape(1, -1, *x.shape[2:]).swapaxes(1, 2).reshape(len(c), -1, x.shape[3]), []
-        for number, half in enumerate(np.array_split(x, 2, axis=1)):
-            sweep, chains = self._over(half.swapaxes(0, 1), c), self._chains()
-            request, own = Request(theta, sweep.count, 2, Curvature.GAUSS_NEWTON), number + 1
-            visited = sweep.halves(request, chains, random_key(*key, own))
-            g = np.hstack([one.gradients @ basis for one in visited])
-            g = g.reshape(2, half.shape[1], len(c), -1)
+        found = []
+        for number, runs in enumerate(np.array_split(x, 2)):
+            half, own = runs.swapaxes(0, 1).reshape(-1, *x.shape[2:]), random_key(*key, number)
+            sweep = self._over(half, c)
+            request = Request(theta, sweep.count, 2, Curvature.GAUSS_NEWTON)
+            g = np.hstack([one.gradients for one in sweep.once(request, own)])
+            g = np.nan_to_num(-g @ basis).reshape(2, *half.shape[:2], -1)
             first, second = (g - g.mean(1, keepdims=True)).reshape(2, sweep.count, -1)
-            covariance = first.T @ second / (sweep.count - len(c))
-            operator = sweep.hessian(request, chains, random_key(*key, own, 1))
-            found.append(covariance - basis.T @ (operator @ basis))
+            weights = None
+            if sampled is not None:
+                few = max(len(half) // _HESSIAN_VISITS, 2)
+                sweep = self._over(half[:few], c)
+                weights = _calibrated(g[:, :few].mean(0), sampled @ basis)
+            covariance = first.T @ second / (len(first) - len(c))
+            found.append(covariance - rows_hessian(sweep, theta, basis, own, weights))
         return found
 
     def _plan(self, rows: Row, visits: int) -> tuple[np.ndarray, int]:
@@ -162,7 +172,7 @@ class Particles(Normaliser):
         for number, chunk in enumerate(np.array_split(x, chunks)):
             sweep, values, terms = self._over(chunk, c), [], []
             request = Request(theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
-            for found in sweep.halves(request, self._chains(), random_key(*key, number)):
+            for found in sweep.once(request, random_key(*key, number)):
                 parts = [-found.gradients[0]]
                 if controlled and self.control:
                     signs = self.sweep.signs(np.arange(1))
@@ -179,8 +189,14 @@ class Particles(Normaliser):
         rows = Row(x, np.tile(c, (len(x) // len(c), 1)))
         return _Drawn(**vars(self.sweep) | {"count": len(x)}, rows=rows)
 
-    def _chains(self) -> Chains | None:
-        return store.new_store(self.sweep.problem, 0)
+
+def _calibrated(g: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Weights near 1 under which the particles' g has the rows' `mean`, as at the maximum.
+
+    Most of the scatter of ∂²θ log p̃ is linear in g, and then cancels (Deville and Särndal 1992).
+    """
+    centred = (g - g.mean(0)).reshape(-1, g.shape[2])
+    return 1 + np.linalg.lstsq(centred.T, (mean - g.mean((0, 1))) * len(centred))[0]
 
 
 def _residual(covariance: np.ndarray, size: int) -> np.ndarray:

@@ -25,4 +25,4 @@ class Marginal(Protocol):
         """cᵢ²."""
 
     def log_density(self) -> Array:
-        """log p̃(x). From draws its value is rough, and only its derivatives are unbiased."""
+        """log p̃(x). From draws its value is rough, and only its gradient is unbiased."""

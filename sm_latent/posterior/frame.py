@@ -61,12 +61,11 @@ class Frame(NamedTuple):
         return jnp.log(np.sqrt(2 * np.pi * np.e) * jnp.abs(scales)).sum()
 
     def log_stretch(self, moved: "Frame") -> Array:
-        """The log of the ratio of volumes, to second order, for a frame that equals this one."""
+        """The log of the ratio of volumes, to first order, for a frame that equals this one."""
         if self.root.ndim == 1:
             return jnp.log(moved.root / self.root).sum()
         inverse = self.shrink(jnp.eye(len(self.root), dtype=self.root.dtype))
-        change = times((moved.root - self.root).T, inverse)
-        return jnp.trace(change) - (change * change.T).sum() / 2
+        return (inverse * (moved.root - self.root)).sum()
 
     def whiten(self, u: Array) -> Array:
         """ε for each row of u."""

@@ -75,12 +75,6 @@ class CrossChainMeans:
     def covariance(self, f: Array, g: Array) -> Array:
         return self.mean(f * g) - self.product(f, g)
 
-    def log_weight(self) -> Array:
-        """log E[w], which is a - a²/2 + …."""
-        a = self.weights.mean(1) - 1
-        squared = (a.sum() ** 2 - (a**2).sum()) / max(self.chains * (self.chains - 1), 1)
-        return a.mean() if self.order == 1 else a.mean() - squared / 2
-
     def _by_chain(self, f: Array) -> Array:
         return (self.weights[..., None] * f).mean(1)
 
@@ -166,11 +160,9 @@ class SampledMarginal:
         """Draws that move with θ stretch the volume that they stand for. If they stand still, the
         terms that moving would add have a mean of zero, and serve as a control."""
         before, after = self.frames
-        rough = stop_gradient(self.log_joint.mean()) + before.entropy
-        volume = jnp.log(self.bend / stop_gradient(self.bend)).sum() + before.log_stretch(after)
-        if self.motion == Motion.CONTROLS:
-            volume = volume + self.control if self.order == 1 else 0
-        return rough + self._means.log_weight() + volume
+        stretch = jnp.log(self.bend / stop_gradient(self.bend)).sum() + before.log_stretch(after)
+        control = self.control if self.motion == Motion.CONTROLS else 0
+        return self.log_joint.mean() + before.entropy + stretch + control
 
     def _curvature(self, directions: Array | None, chains: slice) -> Array:
         means = CrossChainMeans(self.log_joint[chains], self.order)

@@ -52,7 +52,7 @@ def check(
         if not stats.finite:
             return Verdict(Outcome.SHORT, np.inf, at_edge, none), stats
         gradient = task.gradient(theta, stats)
-        if (candidates := faint(stats, task.bounded)).any():
+        if (candidates := faint(stats, task.bounded, task.exact)).any():
             # A faint entry is at its edge if it fades further downhill, and else on a plateau.
             downhill = candidates * -np.sign(gradient)
             beyond = measure(request._replace(theta=theta + downhill))

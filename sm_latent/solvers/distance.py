@@ -110,12 +110,14 @@ def _axes(stats: Stats, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return scale @ np.hstack(parts), np.arange(len(own)) < flat.sum()
 
 
-def faint(stats: Stats, bounded: np.ndarray) -> np.ndarray:
+def faint(stats: Stats, bounded: np.ndarray, exact: bool) -> np.ndarray:
     """Constrained entries of which a change by 1 is a negligible part of a standard error.
 
-    Their maps approach an edge exponentially, so that is also the distance left to it.
+    Their maps approach an edge exponentially, so that is also the distance left to it. Noise makes
+    any entry look faint, so one whose gradients are mostly noise does not count.
     """
-    return bounded & (influence(stats) < _FAINT) & (diagonal(stats.variance) > 0)
+    noise = 0 if exact else diagonal(stats.noise)
+    return bounded & (influence(stats) < _FAINT) & (diagonal(stats.variance) > 2 * noise)
 
 
 def outward(before: Stats, after: Stats, step: np.ndarray) -> np.ndarray:

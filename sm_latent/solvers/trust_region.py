@@ -5,6 +5,7 @@ by ρ, its actual fall over the predicted one. Noise counts in the step's favour
 2023), and where it hides what is left to gain, the next measurement takes more rows or draws.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +25,8 @@ _SECANTS, _ROUNDINGS = 20, 8
 _FIRST_ROWS = 400  # And at least `_ROWS_PER_ENTRY` for each parameter.
 _ROWS_PER_ENTRY = 10
 _MORE = 4  # The factor by which rows or draws grow.
-_AIM = 1e-3, TOLERANCE / 2  # Standard errors from the minimum, if J is exact and if it is sampled.
-_WINDOW = 25  # Steps over which J must stay flat to count as settled.
+_EXACT_AIM = 1e-3  # Standard errors from the minimum.
+_WINDOW = 25, 8  # Steps over which J must stay flat to count as settled, if exact and if sampled.
 _MOST_PASSES = 6 * MOST_VISITS
 
 
@@ -42,7 +43,10 @@ class _Memory(NamedTuple):
     passes: int = 0  # Over all rows.
 
 
+@dataclass(frozen=True)
 class TrustRegion(Solver):
+    aim: float = TOLERANCE / 2  # The Monte Carlo error of the answer, in standard errors.
+
     name = "Gauss-Newton"
 
     def init(self, theta: np.ndarray) -> Search:
@@ -114,7 +118,7 @@ class TrustRegion(Solver):
             radius=factor * np.sqrt(step @ _metric(memory) @ step),
             secants=secants,
             outward=np.where(np.abs(step) > _REACH / 10, outward(old, new, step), memory.outward),
-            falls=np.append(memory.falls, fall / error if error else np.inf)[-_WINDOW:],
+            falls=np.append(memory.falls, fall / error if error else np.inf)[-self._window :],
         )
 
     def _retry(self, search: Search) -> Search:
@@ -131,21 +135,23 @@ class TrustRegion(Solver):
         gradient, free = self._free(memory)
         distance = measure_distance(seen, gradient, free, task.exact)
         size, noise = distance.size, distance.noise.sum()
-        settled = len(memory.falls) == _WINDOW and memory.falls.sum() < TOLERANCE
+        settled = len(memory.falls) == self._window and memory.falls.sum() < TOLERANCE
         if seen.rows < task.rows:  # More rows move the minimum by a standard error anyway.
             near = distance.excess < size or settled
             return self._more_rows(search) if near else self._propose(search, 1)
 
         if task.exact:
-            arrived, visits = distance.excess < _AIM[0] ** 2, 1
+            arrived, visits = distance.excess < _EXACT_AIM**2, 1
         else:
             # The step that is taken from here errs by this measurement's noise.
-            wanted = max(seen.visits * noise / (size * _AIM[1] ** 2), 2)
-            blurred = distance.excess < 2 * _MORE * noise + size * (_AIM[1] / 2) ** 2
+            wanted = max(seen.visits * noise / (size * self.aim**2), 2)
+            blurred = distance.excess < 2 * _MORE * noise + size * (self.aim / 2) ** 2
             arrived = blurred and seen.visits >= min(0.8 * wanted, MOST_VISITS)
             visits = even(seen.visits)  # It takes two to measure the noise.
             if blurred:
                 visits = even(wanted if wanted < 2 * _MORE * visits else _MORE * visits)
+            elif distance.excess > 4 * _MORE * noise:  # Fewer would still show the way.
+                visits = even(visits / 2)
             if distance.excess < 2 * noise and noise > size / 4 and visits > seen.visits:
                 # The step would be mostly noise, and long enough to do harm.
                 return search._replace(request=self._request(memory.anchor, seen.rows, visits))
@@ -172,7 +178,8 @@ class TrustRegion(Solver):
     def _free(self, memory: _Memory) -> tuple[np.ndarray, np.ndarray]:
         """The anchor's gradient, and the entries that no kink, floor or edge holds."""
         gradient = self.task.gradient(memory.anchor, memory.seen)
-        at_edge = faint(memory.seen, self.task.bounded) & (gradient * memory.outward < 0)
+        at_edge = faint(memory.seen, self.task.bounded, self.task.exact)
+        at_edge &= (gradient * memory.outward < 0)
         return gradient, ~(at_edge | self.task.held(memory.anchor, gradient))
 
     def _propose(self, search: Search, visits: int) -> Search:
@@ -213,13 +220,17 @@ class TrustRegion(Solver):
         step = trial - theta
         predicted = -(gradient + matrix @ step / 2) @ step
         search = search._replace(memory=memory._replace(predicted=predicted))
-        if predicted > 0 and memory.rejections < _WINDOW:
+        if predicted > 0 and memory.rejections < _WINDOW[0]:
             return search._replace(request=self._request(trial, seen.rows, visits))
         if seen.rows < self.task.rows:
             return self._more_rows(search)
         memory = memory._replace(rejections=memory.rejections + 1)  # No step is left to try.
         request = self._request(theta, seen.rows, even(visits))
         return search._replace(request=request, memory=memory, status=Status.SETTLED)
+
+    @property
+    def _window(self) -> int:
+        return _WINDOW[not self.task.exact]
 
     def _request(self, theta: np.ndarray, rows: int, visits: int) -> Request:
         return Request(theta, min(rows, self.task.rows), visits, Curvature.GAUSS_NEWTON)
@@ -259,7 +270,7 @@ def _mislead(secants: np.ndarray, old: Stats, new: Stats, step: np.ndarray) -> b
     matrix = old.curvature + old.penalty_curvature
     misses = new.gradient - old.gradient - [with_secants(matrix, secants) @ step, matrix @ step]
     noise = sum(one.noise if one.visits > 1 else one.variance for one in (old, new))
-    noise = noise + _AIM[1] ** 2 * new.variance  # A smaller miss is harmless.
+    noise = noise + (TOLERANCE / 2) ** 2 * new.variance  # A smaller miss is harmless.
     unit = 1 / np.sqrt(np.diag(noise).clip(1e-300))
     weights = np.linalg.pinv(noise * unit * unit[:, None], hermitian=True)
     corrected, plain = new.rows * along(weights, (misses * unit).T)

@@ -96,8 +96,15 @@ def answer(value, params, marginal):
     return flat(objective(params), exact.central_differences(objective, params, 1e-4))
 
 
-@pytest.mark.parametrize("engine", [sml.HMC, slow(sml.NUTS), sml.Enumerate])
-@pytest.mark.parametrize("name", OBJECTIVES)
+# Draws are differentiated alike whoever made them, so NUTS, which is slow, takes one objective of
+# each kind: at the rows, and at points that move between visits.
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *((name, engine) for name in OBJECTIVES for engine in (sml.HMC, sml.Enumerate)),
+        *(slow(name, sml.NUTS) for name in ("implicit, scaled", "denoising")),
+    ],
+)
 def test_each_objective_with_each_engine(name, engine):
     (objective, value), (model, params, marginal) = OBJECTIVES[name], ENGINES[engine]
     posterior = engine(chains=6 if name == "regularised" else 4)
