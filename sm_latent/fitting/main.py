@@ -19,7 +19,7 @@ from sm_latent.fitting.restarts import best_of, break_symmetry
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.fitting.storage import Checkpoint
-from sm_latent.fitting.units import carry_start
+from sm_latent.fitting.units import bulk, carry_start
 from sm_latent.fitting.verdict import FATAL, UNWARNED, after_fitting, refuse_non_finite_start
 from sm_latent.frontends import Model, bind
 from sm_latent.inference.findings import before_fitting
@@ -118,7 +118,7 @@ def fit(
 
     start = bound.space.free(bound.restore(init, "init"))
     weights = context_of(bound, table).weights(getattr(matching, "scale", None))
-    unit_loss = (weights / bound.columns.spread**2).sum() / 2
+    unit_loss = (weights / bulk(bound)[1] ** 2).sum() / 2
     solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer, unit_loss)
     doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
     for finding in doubts:

@@ -10,6 +10,7 @@ import numpy as np
 from sm_latent._numbers import as_float, random_key
 from sm_latent.estimating import Curvature, Request, Sweep
 from sm_latent.estimating.batch import evaluate
+from sm_latent.frontends import BoundModel
 
 _ORDINARY = 4.0  # Sizes and offsets within this factor of 1 need no carrying.
 _STEP = 0.05  # Of the central differences, in standard deviations.
@@ -17,13 +18,22 @@ _POINTS = 3  # Values of θ at which they are taken, to tell a factor from a ter
 _SUITS = 0.01, 1000.0  # The size of J, over that for independent Gaussians, at a fair start.
 
 
+def bulk(bound: BoundModel) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and deviation or, where a few rows set those, the same from quartiles."""
+    columns, rows = bound.columns, bound.typical_rows(np.arange(len(bound.sample)))
+    lower, median, upper = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+    heavy = (upper > lower) & (columns.spread > _ORDINARY * (upper - lower))
+    return np.where(heavy, median, columns.centre), np.where(heavy, upper - lower, columns.spread)
+
+
 def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray:
     """θ as it is if it already suits the table, or if the carried one does not."""
     columns, bounded = sweep.bound.columns, sweep.bound.space.bounded
     free = ~(columns.support.bounded | columns.support.circular)
-    shift, log_scale = free * columns.centre, free * np.log(columns.spread)
+    centre, spread = bulk(sweep.bound)
+    shift, log_scale = free * centre, free * np.log(spread)
     ordinary = (np.abs(log_scale) < np.log(_ORDINARY)) & (
-        np.abs(shift) < _ORDINARY * columns.spread
+        np.abs(shift) < _ORDINARY * spread
     )
     if ordinary.all() or sweep.problem.noisy:
         return theta

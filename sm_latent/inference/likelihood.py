@@ -12,8 +12,9 @@ from sm_latent.inference.replicates import WARM_UP, Replicates, by_row
 from sm_latent.likelihood import LikelihoodSweep
 from sm_latent.likelihood.hessian import rows_hessian
 from sm_latent.likelihood.normaliser import Pool
+from sm_latent.likelihood.particles import LEAST
 
-_VISITS = 8  # For the normaliser's slopes, whose noise then adds about 1% to an error at most.
+_VISITS = 32  # For each row's own normaliser, whose noise then adds about 1% to an error.
 
 
 class LikelihoodReplicates(Replicates):
@@ -21,10 +22,11 @@ class LikelihoodReplicates(Replicates):
 
     def __init__(self, sweep: Sweep, theta: np.ndarray, free: np.ndarray, key: np.ndarray) -> None:
         self._theta, self._free, self._key, self.visits = theta, free, key, 0
+        visits = max(_VISITS if sweep.bound.layout.given else 1, -(-4 * LEAST // sweep.count))
         settings = sweep.problem.engine, 0, has_scores(sweep.bound)
         for sweep in LikelihoodSweep.each(sweep.bound, sweep.table, *settings):  # noqa: B020
             with np.errstate(all="ignore"):
-                found = sweep.normaliser.slopes(theta, sweep.rows, _VISITS, Pool.empty(), key)
+                found = sweep.normaliser.slopes(theta, sweep.rows, visits, Pool.empty(), key)
             if not found.obstacle:
                 break
         self._sweep, self._normaliser, self._rows = sweep, sweep.normaliser, sweep.rows
@@ -32,7 +34,7 @@ class LikelihoodReplicates(Replicates):
         self._slopes = np.empty((self.rows, int(free.sum())))
         self._slopes[sweep.order] = found.slopes[:, free]
         noise = np.broadcast_to(found.noise, (len(theta),) * 2)[np.ix_(free, free)]
-        self.shared_noise = noise * _VISITS * self.rows
+        self.shared_noise = noise * visits * self.rows
         self._requests = [
             Request(at, self.rows, 1, Curvature.GAUSS_NEWTON) for at in (theta, nudged(theta))
         ]

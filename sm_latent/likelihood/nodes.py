@@ -1,4 +1,4 @@
-"""Fixed points in x that cover a density of few columns, at each value of its covariates.
+"""Fixed points that cover a joint of few dimensions, at each value of its covariates.
 
 They follow from the data alone, so that their sum is a smooth function of θ.
 """
@@ -9,15 +9,19 @@ import numpy as np
 from scipy.special import softmax
 
 from sm_latent.frontends import BoundModel
+from sm_latent.geometry.base import resolution
 from sm_latent.sampling.quadrature import Grid
 
 # Nodes along each axis, and their reach and finest spacing in deviations of the data. Given its
 # covariates a column may be far narrower than that, so its nodes crowd about the row's own value.
-_ONE, _TWO, _GIVEN = (8192, 1e6, 1.0), (320, 300.0, 0.5), (384, 1e4, 0.01)
+_ONE, _TWO, _GIVEN = (8192, 1e6, 1.0), (384, 1e4, 0.5), (384, 1e4, 0.01)
 
 
 class Nodes(NamedTuple):
-    """Arrays with the axes (rows, nodes, …). `hidden` marks those within rounding of a boundary."""
+    """Arrays with the axes (rows, nodes, …).
+
+    `x` ends with any continuous latents. `hidden` marks nodes within rounding of a boundary.
+    """
 
     x: np.ndarray
     log_volumes: np.ndarray
@@ -32,15 +36,18 @@ class Nodes(NamedTuple):
 
 
 def place_nodes(bound: BoundModel, near: np.ndarray) -> Nodes | None:
-    """Those for the covariates of each row of `near`, or None if there are too many columns."""
-    columns, given = bound.columns, bool(bound.layout.given)
-    periodic = columns.coordinates == "periodic"
-    if bound.joint().size or len(periodic) > (1 if given else 2):
+    """Those for the covariates of each row of `near`, or None if there are too many dimensions."""
+    columns, joint, given = bound.columns, bound.joint(), bool(bound.layout.given)
+    periodic = np.append(columns.coordinates == "periodic", np.array(joint.periodic, bool))
+    if len(periodic) > (1 if given else 2):
         return None
     points, reach, scale = _GIVEN if given else _ONE if len(periodic) == 1 else _TWO
     grid, scales = Grid.of(periodic, points, reach / scale), np.where(periodic, 1, scale)
+    free, u = np.split(scales * grid.nodes, [near.shape[1]], 1)
     with np.errstate(all="ignore"):
         centres = given * np.nan_to_num(columns.to_free(columns.interior(near, xp=np)))
-        x, log_jacobian = columns.from_free(centres[:, None] + scales * grid.nodes, xp=np)
+        x, log_jacobian = columns.from_free(centres[:, None] + free, xp=np)
         hidden = columns.unresolved(columns.natural(x)).any(2)
+    hidden |= (np.array(joint.bent, bool) & (u < np.log(resolution(0)))).any(1)
+    x = np.dstack([x, np.broadcast_to(u, (len(x), *u.shape))])
     return Nodes(x, grid.log_volumes + np.log(scales).sum() + log_jacobian.sum(2), hidden, grid)

@@ -22,12 +22,12 @@ from sm_latent.likelihood.normaliser import IMPROPER, Normaliser, Pool, Slopes
 from sm_latent.sampling.conditional import INFINITE, SOUND, Conditional
 from sm_latent.sampling.model_sampler import ModelSampler
 
-_LEAST = 4096  # Particles for one visit, or as many as there are rows.
+LEAST = 4096  # Particles. Beyond that, there is one for each visit to each row.
 _COPIES = 4  # The fewest for each row, if each has covariates of its own.
 _RUNS = 8  # The fewest whose scatter is believed.
 _KEPT_SHARE = 0.8  # Of the effective sample size. Below it, new particles are drawn.
 _PER_CONTROL = 20  # The fewest particles for each control, whose slopes they must also estimate.
-_HESSIAN_VISITS = 4  # Secants cost a pass for each direction, and take the particles of one.
+_SECANT_SHARE = 4  # Secants cost two passes for each direction, so they take one particle in 4.
 _POOL_CELLS, _CHUNK_CELLS = 1 << 26, 1 << 23  # The most numbers in a pool, and in its gradients.
 _UNRELIABLE = "independent runs of its sampler disagree there"
 
@@ -89,7 +89,7 @@ class Particles(Normaliser):
         self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray, sampled: Any
     ) -> list[np.ndarray]:
         """Cov(g) + the mean of ∂²θ log p̃. Two visits to a particle keep noise out of the first."""
-        c, copies = self._plan(rows, _HESSIAN_VISITS)
+        c, copies = self._plan(rows, 2 * _SECANT_SHARE * -(-LEAST // 2 // len(rows.x)))
         try:
             x = self._draw(theta, c, copies, key)
         except _Undrawn:
@@ -104,7 +104,7 @@ class Particles(Normaliser):
             first, second = (g - g.mean(1, keepdims=True)).reshape(2, sweep.count, -1)
             weights = None
             if sampled is not None:
-                few = max(len(half) // _HESSIAN_VISITS, 2)
+                few = max(len(half) // _SECANT_SHARE, 2)
                 sweep = self._over(half[:few], c)
                 weights = _calibrated(g[:, :few].mean(0), sampled @ basis)
             covariance = first.T @ second / (len(first) - len(c))
@@ -114,7 +114,7 @@ class Particles(Normaliser):
     def _plan(self, rows: Row, visits: int) -> tuple[np.ndarray, int]:
         """The covariates at which to draw, and how many particles at each."""
         c = rows.c if rows.c.size else rows.c[:1]
-        copies = visits * max(max(len(rows.x), _LEAST) // len(c), _COPIES)
+        copies = max(visits * len(rows.x), LEAST, _COPIES * len(c)) // len(c)
         return c, min(copies, max(_POOL_CELLS // (len(c) * rows.x.shape[1]), _COPIES))
 
     def _draw(self, theta: np.ndarray, c: np.ndarray, copies: int, key: np.ndarray) -> np.ndarray:
@@ -126,7 +126,7 @@ class Particles(Normaliser):
             if sampler.report.problem:
                 raise _Undrawn(IMPROPER if sampler.report.escaped else _UNRELIABLE)
             return as_float(sampler.draws_by_run(copies)[:, :, None])
-        each = max(min(copies // _RUNS, _LEAST // len(c)), _COPIES)
+        each = max(min(copies // _RUNS, LEAST // len(c)), _COPIES)
         runs = -(-copies // each)
         draws, _, status = Conditional(bound, params, seed).predict(c, runs * each, means=False)
         if (status != SOUND).any():

@@ -40,7 +40,6 @@ class Tuning(NamedTuple):
     autocorrelation: Any  # Of ε, across one transition.
     bend: Any
     typical: Frame  # Where a new row's frame starts.
-    spread: Any  # The mean of ε², which is 1 if the frames fit.
     untried: Any  # 1 until the first visit, then 0.
 
 
@@ -81,7 +80,7 @@ def new_chains(joint: Joint, engine: Engine, rows: int) -> Chains:
     one = frame, np.zeros((engine.chains, size)), np.zeros(engine.chains), 1.0
     each = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(one))
     step_size = 0.6 * min(1, 2 * size**-0.25)  # Leapfrog's error grows with the fourth root.
-    tuning = Tuning(step_size, _AUTOCORRELATION[0], np.ones(size), frame, 1.0, 1.0)
+    tuning = Tuning(step_size, _AUTOCORRELATION[0], np.ones(size), frame, 1.0)
     return Chains(RowState(*each, *np.zeros((2, rows), bool)), as_float(tuning))
 
 
@@ -179,13 +178,10 @@ def visit(
         autocorrelation=(tuning.autocorrelation + walk.correlation.max() / (total - falling)) / 2,
         bend=bend,
         typical=jax.tree.map(lambda *a: _pick(fits, *a).mean(0), frame, tuning.typical),
-        spread=(tuning.spread + jnp.minimum(drawn**2, 100).mean()) / 2,
         untried=0 * tuning.untried,
     )
     state = RowState(frame, walk.epsilon, walk.log_density, walk.pace[:, 0], fits, new | True)
-    # Under a posterior with twice the variance of its frames, moving them would add noise.
-    trusted = fits & ((after.spread < 2) | joint.separable)
-    return Chains(state, after), Draws(frame, drawn, trusted), Health(*health)
+    return Chains(state, after), Draws(frame, drawn, fits), Health(*health)
 
 
 def _staleness(old: RowState, log_density: Array) -> Array:

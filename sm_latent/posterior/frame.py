@@ -134,6 +134,8 @@ def refine(
         root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
     keep = ~_all_below(root, 1e15)
     mean = jnp.where(keep, frame.mean, frame.mean + steps[best])
+    # A step may end where the density is finite and its gradient overflows. It then turns back.
+    mean = jnp.where(jnp.isfinite(gradients[0]).all(), mean, 0.7 * frame.mean)
     return Frame(mean, jnp.where(keep, frame.root, root)), misfit
 
 

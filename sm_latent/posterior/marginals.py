@@ -119,7 +119,9 @@ class SampledMarginal:
         frame = draws.frame
         # Each Newton step follows a Gaussian to one more derivative. A bent posterior is not one.
         for _ in range(bool(motion) * (1 if any(joint.bent) else order)):
-            frame, self.drift = follow(self._derivatives, x, frame, draws.trusted)
+            frame, self.drift = follow(
+                self._derivatives, x, frame, draws.trusted, self.epsilon[0, 0]
+            )
         self.u = moved = frame.position(self.epsilon)
         self.frames = draws.frame, frame
         if motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.

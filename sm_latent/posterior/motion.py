@@ -52,9 +52,14 @@ def choose_motion(joint: Joint, params: Params, row: Row, wanted: bool) -> Motio
     return Motion.CONTROLS if max(levels) <= Dependence.KINKED else Motion.NOTHING
 
 
-def follow(derivatives: Derivatives, x: Array, frame: Frame, trusted: Array) -> tuple[Frame, Array]:
-    """The moving frame and its drift. One that is not trusted stays still."""
-    probe = Frame(frame.mean, trusted * frame.root)
+def follow(
+    derivatives: Derivatives, x: Array, frame: Frame, trusted: Array, drawn: Array
+) -> tuple[Frame, Array]:
+    """The moving frame and its drift. One that is not trusted stays still.
+
+    Its centre may then lie where derivatives overflow, so they are taken at the ε that was `drawn`.
+    """
+    probe = Frame(frame.position(~trusted * drawn), trusted * frame.root)
     shift, root, drift = (_diagonal if frame.root.ndim == 1 else _full)(derivatives, x, probe)
     stretched = frame.root * root if root.ndim == 1 else times(frame.root, root)
     return Frame(frame.position(shift), stretched), drift
@@ -63,7 +68,7 @@ def follow(derivatives: Derivatives, x: Array, frame: Frame, trusted: Array) -> 
 def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Array, Array]:
     """A Newton step on the mean and the precision, from secants along each axis.
 
-    There is none if the posterior falls along some axis by less than half, or more than twice,
+    There is none if the posterior falls along some axis by under a quarter, or over four times,
     what a Gaussian would, or if the frame does not whiten it. Moving the frame there adds noise.
     """
     size = len(frame.mean)
@@ -73,7 +78,7 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     gradients = frame.pull_back(latent_gradients)
     precision = -secants(gradients)
     precision = (precision + precision.T) / 2
-    fits = ((falls > 0.5) & (falls < 2)).all() & (distance_from_identity(precision) < 1.5)
+    fits = ((falls > 0.25) & (falls < 4)).all() & (distance_from_identity(precision) < 1.5)
     x_gradients, gradients, precision = fits * x_gradients, fits * gradients, fits * precision
     covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
 
