@@ -10,7 +10,8 @@ from sm_latent._numbers import random_key
 from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating import Curvature, Request
 from sm_latent.fitting.loop import Progress, Run
-from sm_latent.fitting.verdict import after_fitting
+from sm_latent.fitting.restarts import on_trial, starts
+from sm_latent.fitting.verdict import COLLAPSING, after_fitting
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings import has_scores
 from sm_latent.likelihood import LikelihoodSweep
@@ -20,7 +21,6 @@ from sm_latent.solvers.check import TOLERANCE
 
 PARAMETER_LIMIT = 2000  # Each step solves a dense system, and each particle has a dense gradient.
 _START_STEPS = 100  # The most that the trust region spends on a start.
-_MAX_STEPS = 300
 _AIM = TOLERANCE / 4  # Noise gathers in the few directions that the controls do not reach.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _RETREATS = 0, 1 / 8, 1 / 2, 1  # Shares of the way back to the first parameters.
@@ -51,17 +51,19 @@ class Ascent:
     matching: Run
     runs: list[Run]
     max_steps: int | None
+    seed: int
+    restarts: int
 
     @classmethod
-    def after(cls, run: Run, seed: int, max_steps: int | None) -> "Ascent":
+    def after(cls, run: Run, max_steps: int | None, seed: int, restarts: int) -> "Ascent":
         rows, runs = run.sweep, []
         settings = rows.problem.engine, seed, has_scores(rows.bound), rows.devices
         for sweep in LikelihoodSweep.each(rows.bound, rows.table, *settings):
             # Every step takes all rows. How sharp the density is shows in score matching's loss.
             task = replace(run.solver.task, exact=sweep.exact, batch=sweep.count, unit_loss=np.inf)
             title = f"Gauss-Newton, with the normaliser from {sweep.normaliser.name},"
-            runs.append(Run(sweep, TrustRegion(task, _AIM), _MAX_STEPS, title=title))
-        return cls(run, runs, max_steps)
+            runs.append(Run(sweep, TrustRegion(task, _AIM), TrustRegion.max_steps, title=title))
+        return cls(run, runs, max_steps, seed, restarts)
 
     def leading(self, valid: bool) -> Run:
         """The first stage. A start needs no check, and not many steps."""
@@ -79,11 +81,11 @@ class Ascent:
         self, now: Progress, start: np.ndarray, show: bool, after_step: Callable[[Progress], None]
     ) -> tuple[Progress, bool]:
         """Climb until the search ends, or until Ctrl-C, and say whether it was that."""
-        left = self.max_steps - len(now.history) if self.max_steps else _MAX_STEPS
+        left = self.max_steps - len(now.history) if self.max_steps else TrustRegion.max_steps
         try:
             climb = now.ascent
             if left > 0 and not len(climb.history):
-                climb = self._first_step(now, start)
+                climb = self._on_highest_hill(self._first_step(now, start), start, show)
         except KeyboardInterrupt:
             return now, True
         while True:
@@ -94,7 +96,7 @@ class Ascent:
             stuck = climb.status == Status.STALLED and climb.normaliser + 1 < len(self.runs)
             if stopped or not (stuck and self._obstacle(climb)):
                 return now._replace(ascent=climb), stopped
-            climb = self._with_next_normaliser(climb)
+            climb = self._anew(climb, climb.state.theta, climb.normaliser + 1)
 
     def outcome(self, now: Progress, start: np.ndarray) -> tuple[Run, Progress, list[Finding]]:
         """The stage whose parameters are the answer, and what is wrong with them."""
@@ -143,11 +145,30 @@ class Ascent:
         for share in (_RETREATS if sound else _RETREATS[::-1])[: 1 if (end == start).all() else 4]:
             yield end + share * (start - end)
 
-    def _with_next_normaliser(self, climb: Progress) -> Progress:
-        fresh = self.runs[climb.normaliser + 1].start(climb.state.theta, climb.state.key)
+    def _on_highest_hill(self, climb: Progress, start: np.ndarray, show: bool) -> Progress:
+        """With restarts and an exact likelihood, each start has a short climb of its own.
+
+        Score matching hardly sees the weights of modes, so it may lead them all to a low hill.
+        """
+        run = self.runs[climb.normaliser]
+        if self.restarts == 1 or not run.sweep.exact or not len(climb.history):
+            return climb
+        trial, ends = replace(on_trial(run), max_steps=_START_STEPS), []
+        for theta in (climb.state.theta, *starts(run.sweep.bound, start, self.restarts, self.seed)):
+            end, stopped = trial.finish(trial.start(theta, climb.state.key), show)
+            if stopped:
+                raise KeyboardInterrupt
+            if len(end.history) and self._sharpness(end) < COLLAPSING:
+                ends.append(end)
+        best = min(ends, key=lambda end: end.history[-1, 0], default=climb)
+        return self._anew(climb, best.state.theta, climb.normaliser)
+
+    def _anew(self, climb: Progress, theta: np.ndarray, normaliser: int) -> Progress:
+        """A new search that goes on with the history of `climb`."""
+        fresh = self.runs[normaliser].start(theta, climb.state.key)
         carried = fresh.state.chains._replace(loss=climb.history[-1, 0])
         fresh = fresh._replace(state=fresh.state._replace(chains=carried), history=climb.history)
-        return fresh.with_search(steps=len(climb.history))._replace(normaliser=climb.normaliser + 1)
+        return fresh.with_search(steps=len(climb.history))._replace(normaliser=normaliser)
 
     def _obstacle(self, climb: Progress) -> str:
         """What keeps the likelihood from being measured at the estimate, or a short way uphill."""

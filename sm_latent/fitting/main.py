@@ -125,13 +125,13 @@ def fit(
         warn(finding.message)
 
     run = Run(sweep, solver, max_steps or solver.max_steps, beside)
-    ascent = Ascent.after(run, seed, max_steps) if climbs else None
+    count = restarts or (bound.model._restarts if init is None and valid else 1)
+    ascent = Ascent.after(run, max_steps, seed, count) if climbs else None
     run = ascent.leading(valid) if ascent else run
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
     # A family starts itself from the data, and `init` is the user's own choice.
     if isinstance(solver, TrustRegion) and valid and init is None and type(bound.model) is Model:
         start = theta = carry_start(sweep, theta, unit_loss)
-    count = restarts or (bound.model._restarts if init is None and valid else 1)
     empty_rows = int(hardware.total(len(whole) - len(table)))
 
     def judge(now: Progress, interrupted: bool) -> Record:

@@ -35,10 +35,8 @@ def best_of(
     The likelihood ranks them, because J hardly sees the weights of well separated modes. After
     Ctrl-C, it gives the lowest run so far, and None.
     """
-    bound, task, ends = run.sweep.bound, run.solver.task, []
-    task = replace(task, rows=min(max(_TRIAL_ROWS, 10 * len(first)), task.rows))
-    trial = replace(run, solver=replace(run.solver, task=task), held_out=None, checked=False)
-    for number, theta in enumerate(_starts(bound, first, count, seed)):
+    bound, trial, ends = run.sweep.bound, on_trial(run), []
+    for number, theta in enumerate(starts(bound, first, count, seed)):
         end, interrupted = trial.finish(trial.start(theta, random_key(seed, 3, number)), show)
         ends.append(end._replace(state=end.state._replace(chains=None)))
         if interrupted:
@@ -48,11 +46,18 @@ def best_of(
     return ends[np.lexsort(ranks.T)[0]], scores
 
 
+def on_trial(run: Run) -> Run:
+    """`run` on some of the rows, and without its check."""
+    task = run.solver.task
+    task = replace(task, rows=min(max(_TRIAL_ROWS, 10 * len(task.floor)), task.rows))
+    return replace(run, solver=replace(run.solver, task=task), held_out=None, checked=False)
+
+
 def _loss(end: Progress) -> float:
     return end.history[-1, 0] if len(end.history) else np.nan
 
 
-def _starts(bound: BoundModel, first: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
+def starts(bound: BoundModel, first: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
     yield first
     rng, space = np.random.default_rng(random_key(seed, 2)), bound.space
     for _ in range(count - 1):

@@ -27,7 +27,7 @@ FATAL = frozenset(
     {"not converged", "collapsing scale", "stuck chains", "kinks", "jumps", "precision"}
 )
 UNWARNED = frozenset({"spare weights"})
-_COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
+COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
 _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the cause.
 _SMOOTH_IT = "Use Likelihood(), Denoising or Implicit(regularization=...)."
 _FLOOR_IT = "Keep the scale above the data's rounding, by its constraint or by a penalty."
@@ -61,7 +61,7 @@ def after_fitting(
     theta, names = progress.state.theta, np.array(entry_names(space.free_shapes), object)
     unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
     rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
-    if unfinished and not rounded and sharpness > _COLLAPSING:
+    if unfinished and not rounded and sharpness > COLLAPSING:
         shrunk = space.owners[space.bounded & (np.abs(theta - start) > _SHRUNK)]
         named = f" ({_list(shrunk)})" if len(shrunk) else ""
         yield Finding(

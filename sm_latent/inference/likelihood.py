@@ -41,6 +41,11 @@ class LikelihoodReplicates(Replicates):
         self._chains = [sweep.new_chains() for _ in range(2)]
         self.gradients = self.responses = np.zeros((2, *self._slopes.shape), float_type())
 
+    @property
+    def hessian_cost(self) -> float:
+        """Secants take two passes for each direction, over the rows and any particles."""
+        return (self.rows + (not self._normaliser.exact) * LEAST) * 2 * self._free.sum()
+
     def add_visits(self, count: int) -> None:
         share = count / (self.visits + count)
         for index, request in enumerate(self._requests):

@@ -13,6 +13,7 @@ from sm_latent.estimating.sweep import Halves, nudged
 WARM_UP = 24
 _RESPONSES = 2  # The fewest for each entry of θ, so that they can show any direction.
 _AXIS_CELLS = 10_000_000  # Up to here a row keeps a response for each axis, not only their sum.
+_PRODUCTS_A_VISIT = 2  # So many products with the Hessian cost about as much as a visit.
 _VECTORS = 256  # The most that are multiplied by the Hessian in one sweep.
 
 
@@ -44,6 +45,11 @@ class Replicates:
         self._chains = [self._sweep.new_chains() for _ in range(2)]
         self.gradients = np.zeros((2, self.rows, size), float_type())
         self.responses = np.zeros((2, self._sweep.count * self._axes, size), float_type())
+
+    @property
+    def hessian_cost(self) -> float:
+        """That of one Hessian, in visits to one row."""
+        return self.rows * self._free.sum() / _PRODUCTS_A_VISIT
 
     def add_visits(self, count: int) -> None:
         share = count / (self.visits + count)

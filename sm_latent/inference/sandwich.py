@@ -30,7 +30,6 @@ ROUGH = 0.1  # A relative Monte Carlo error of a standard error that is worth a 
 _TARGET = 0.025  # and the one that is aimed for, from each of V and H.
 _ROW_VISITS = 100_000  # The budget for each of them, which is four times this while it is rough,
 _MOST_REPEATS = 64  # and likewise the most passes over a small table.
-_PRODUCTS_A_VISIT = 2  # So many products with the Hessian cost about as much as a visit.
 _CONFIRMING_VISITS = 32  # A direction is called flat only once noise is averaged this far.
 _UNCURVED_SHARE = 0.01  # Of a quantity's slopes, that may lie along directions with no curvature.
 _BLOCK = 512  # Columns that are summed over the rows at a time.
@@ -83,7 +82,7 @@ def sandwich(
     """
     replicates = replicate(sweep, theta, free, key)
     passes = min(_ROW_VISITS / (2 * replicates.rows), _MOST_REPEATS)
-    pairs = min(_PRODUCTS_A_VISIT * _ROW_VISITS / (2 * replicates.rows * free.sum()), passes)
+    pairs = min(_ROW_VISITS / (2 * replicates.hessian_cost), passes)
     replicates.add_visits(1 if replicates.exact else 2)
     while True:
         directions = identify(finite(replicates.responses))
