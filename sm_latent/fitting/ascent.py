@@ -188,4 +188,6 @@ class Ascent:
         sweep = self.matching.sweep
         request = Request(climb.state.theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
         loss = sweep.measure(request, sweep.new_chains(), climb.state.key)[0].loss
-        return self.matching.solver.task.sharpness(loss)
+        # After finite steps, only a density too sharp for the floats makes its score overflow.
+        overflows = len(climb.history) and not np.isfinite(loss)
+        return np.inf if overflows else self.matching.solver.task.sharpness(loss)

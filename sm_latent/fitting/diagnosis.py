@@ -61,7 +61,7 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
     findings += [*poor_fit(record, distance, which), *record.solution(bound).serial_findings()]
     if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in findings)):
-        findings += tail_findings(bound, samples)
+        findings += tail_findings(bound, samples, not isinstance(record.objective, Likelihood))
     first = {finding.name: finding for finding in reversed(findings)}
     findings = [finding for finding in findings if first[finding.name] is finding]
 

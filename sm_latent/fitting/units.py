@@ -32,9 +32,7 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
     free = ~(columns.support.bounded | columns.support.circular)
     centre, spread = bulk(sweep.bound)
     shift, log_scale = free * centre, free * np.log(spread)
-    ordinary = (np.abs(log_scale) < np.log(_ORDINARY)) & (
-        np.abs(shift) < _ORDINARY * spread
-    )
+    ordinary = (np.abs(log_scale) < np.log(_ORDINARY)) & (np.abs(shift) < _ORDINARY * spread)
     if ordinary.all() or sweep.problem.noisy:
         return theta
 

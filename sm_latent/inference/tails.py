@@ -32,8 +32,11 @@ class _Tail(NamedTuple):
     side: str
 
 
-def tail_findings(bound: BoundModel, samples: Samples) -> Iterator[Finding]:
-    """From the draws that measured the total variation. An end with a boundary has no tail."""
+def tail_findings(bound: BoundModel, samples: Samples, matched: bool = True) -> Iterator[Finding]:
+    """From the draws that measured the total variation. An end with a boundary has no tail.
+
+    `matched` says that the fit is by score matching.
+    """
     if np.isnan(samples.draws).any():
         return
     table, draws, support = bound.sample, samples.draws, bound.columns.support
@@ -69,8 +72,8 @@ def tail_findings(bound: BoundModel, samples: Samples) -> Iterator[Finding]:
             f"{tail.side} of {bound.layout.describe(column)}"
             f"{f' (and is off in {others} more)' * bool(others)}: a region with {tail.rows:.2%} "
             f"of the rows holds {tail.draws:.2%} of its draws. Do not trust its extreme quantiles. "
-            "Score matching gives the tails little weight, so use Likelihood(). If that is not "
-            'enough, choose a model whose tails suit the data, or try transform="log".',
+            + matched * "Score matching gives the tails little weight, so try Likelihood() first. "
+            + 'Choose a model whose tails suit the data, or try transform="log".',
         )
 
 

@@ -25,6 +25,8 @@ def history(
 ) -> Axes:
     """The training and held-out objective at each step, or one measure of the sampler's health.
 
+    Under `Likelihood`, the objective is shown as the log-likelihood that the second stage gained.
+
     Args:
         fit: A `Fit` or its `history`.
         quantity: The column of the history to show.
@@ -39,14 +41,18 @@ def history(
         raise ModelError(f"This fit did not measure {quantity!r}. Exact fits run no sampler.")
 
     ax = axes(ax)
+    label = _LABELS[quantity]
+    if quantity == "objective" and "stage" in table and table["likelihood_gain"].notna().any():
+        table = pd.DataFrame({quantity: table["likelihood_gain"]})
+        label = "log-likelihood gained, a row"
     lines: list[tuple[str, str, str]] = [(quantity, "training", BLUE)]
     if quantity == "objective" and "held_out" in table and table["held_out"].notna().any():
         lines.append(("held_out", "held out", ORANGE))
-    for column, label, colour in lines:
+    for column, name, colour in lines:
         values = table[column].dropna()
         marker = "." if len(values) <= 40 else None
-        ax.plot(values.index, values.to_numpy(np.float64), marker=marker, color=colour, label=label)
-    ax.set(xlabel="step", ylabel=_LABELS[quantity])
+        ax.plot(values.index, values.to_numpy(np.float64), marker=marker, color=colour, label=name)
+    ax.set(xlabel="step", ylabel=label)
     if len(lines) > 1:
         ax.legend(frameon=False)
     return ax
