@@ -11,6 +11,7 @@ from sm_latent.data.covariates import Covariates, find_column
 from sm_latent.data.dependence import RowDependence
 from sm_latent.data.frames import abridged, as_pandas, check_header, numbers
 from sm_latent.data.table import Layout, Table
+from sm_latent.data.text import TextColumn, text_columns
 from sm_latent.errors import DataError, ModelError
 
 
@@ -22,12 +23,14 @@ def read_table(
     given: Any = None,
     clusters: Any = None,
     lags: Any = None,
+    text: bool = False,
 ) -> Table:
     """Check `data`, and put its columns in the order of `like`. `missing` allows NaN in x.
 
     Without `like`, `given` names the covariates. `clusters` and `lags` are as in `fit`.
+    `text` allows categories in x, which `bind` refuses unless the model has them too.
     """
-    return parse_table(data, like, given, clusters, lags).checked(missing)
+    return parse_table(data, like, given, clusters, lags, text).checked(missing)
 
 
 def dependence_like(data: Any, fitted: Table) -> dict[str, Any]:
@@ -69,7 +72,12 @@ def read_covariates(data: Any, like: Layout) -> Table:
 
 
 def parse_table(
-    data: Any, like: Layout | None, given: Any = None, clusters: Any = None, lags: Any = None
+    data: Any,
+    like: Layout | None,
+    given: Any = None,
+    clusters: Any = None,
+    lags: Any = None,
+    text: bool = False,
 ) -> Table:
     """A table of the right shape, whose rows have not yet been read."""
     if isinstance(data, Table):
@@ -80,8 +88,8 @@ def parse_table(
     dependence = _dependence(source, clusters, lags)
     ignored = () if dependence.column is None else (dependence.column,)
     if like is None and (given is not None or ignored):
-        like = _split(source, given, ignored)
-    table = _in_parts(source, like) if like and like.header else _whole(source, like)
+        like = _split(source, given, ignored, text)
+    table = _in_parts(source, like) if like and like.header else _whole(source, like, text)
     if not dependence.independent:
         if len(table) != len(source):
             raise DataError("`clusters` and `lags` need a table of rows, and this is one row.")
@@ -196,25 +204,29 @@ def _clusters(source: Any, clusters: Any) -> RowDependence:
     return RowDependence(hashes[codes], column=column)
 
 
-def _whole(source: Any, like: Layout | None) -> Table:
+def _whole(source: Any, like: Layout | None, text: bool) -> Table:
     """A table whose columns are all modelled."""
+
+    def table(frame: pd.DataFrame, layout: Layout) -> Table:
+        if text and like is None:
+            layout = replace(layout, text=text_columns(frame))
+        return Table(_numbers(frame, like or layout), layout, frame.index)
+
     if isinstance(source, pd.Series):
-        layout = Layout((), None if source.name is None else (source.name,))
-        return Table(_numbers(source.to_frame()), layout, source.index)
+        return table(source.to_frame(), Layout((), None if source.name is None else (source.name,)))
     if isinstance(source, pd.DataFrame):
         if like is not None and like.labels is not None:
             source = _select(source, like.labels)
-        layout = Layout(source.shape[1:], tuple(source.columns.tolist()))
-        return Table(_numbers(source), layout, source.index)
+        return table(source, Layout(source.shape[1:], tuple(source.columns.tolist())))
     if like is not None and like.width > 1 and source.shape == like.shape:
         source = source[None]
     layout = Layout(source.shape[1:])
     if source.dtype.kind not in "biuf" and source.size:
-        source = _numbers(pd.DataFrame(source.reshape(len(source), -1)))
+        return table(pd.DataFrame(source.reshape(len(source), -1)), layout)
     return Table(source, layout, _index(source))
 
 
-def _split(source: Any, given: Any, ignored: Sequence[Hashable]) -> Layout | None:
+def _split(source: Any, given: Any, ignored: Sequence[Hashable], text: bool) -> Layout | None:
     """The layout of a table, if some of its columns are not modelled."""
     source = source.to_frame() if isinstance(source, pd.Series) else source
     labelled = isinstance(source, pd.DataFrame)
@@ -231,11 +243,13 @@ def _split(source: Any, given: Any, ignored: Sequence[Hashable]) -> Layout | Non
             f"No column is left to model, as the data have only {abridged(header)}. Pass one "
             "table, with the covariates and the modelled columns in it."
         )
+    coded: tuple[TextColumn, ...] = ()
     if labelled or source.dtype.kind not in "biuf":
         covariates = covariates.learn(pd.DataFrame(source))
+        coded = text_columns(pd.DataFrame(source)[list(modelled)]) if text else ()
     shape = (len(modelled),) if len(modelled) > 1 else ()
     ignored = [key for key in ignored if key not in covariates.keys]
-    return Layout(shape, modelled if labelled else None, covariates, tuple(ignored), header)
+    return Layout(shape, modelled if labelled else None, covariates, tuple(ignored), header, coded)
 
 
 def _in_parts(source: Any, like: Layout) -> Table:
@@ -248,7 +262,7 @@ def _in_parts(source: Any, like: Layout) -> Table:
     if isinstance(source, _Labelled):
         values: Any = source.columns(like.keys)
     else:
-        values = _numbers(source[list(like.keys)])
+        values = _numbers(source[list(like.keys)], like)
     return Table(values, like, _index(source), given=_covariates(source, like.given))
 
 
@@ -286,8 +300,9 @@ def _select(frame: pd.DataFrame, labels: Sequence[Hashable]) -> pd.DataFrame:
     return frame[list(labels)]
 
 
-def _numbers(frame: pd.DataFrame) -> np.ndarray:
-    values = np.empty(frame.shape)
+def _numbers(frame: pd.DataFrame, like: Layout) -> np.ndarray:
+    values, levels = np.empty(frame.shape), like.levels
     for position, (label, column) in enumerate(frame.items()):
-        values[:, position] = numbers(label, column)
+        coded = levels.get(position)
+        values[:, position] = coded.encode(column) if coded else numbers(label, column)
     return values

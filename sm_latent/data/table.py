@@ -10,6 +10,7 @@ import pandas as pd
 
 from sm_latent.data.covariates import Covariates
 from sm_latent.data.dependence import RowDependence
+from sm_latent.data.text import TextColumn
 from sm_latent.errors import DataError
 
 _CHUNK_CELLS = 1 << 20
@@ -21,7 +22,8 @@ class Layout:
     """The shape of a row's modelled columns, and their labels if the data had any.
 
     If other columns are `given` as covariates or `ignored`, `header` has the keys of all of them
-    in the table's order. A column's key is its label or, in an array, its position.
+    in the table's order. A column's key is its label or, in an array, its position. `text` has
+    the levels of each modelled column that is read as codes.
     """
 
     shape: tuple[int, ...]
@@ -29,6 +31,8 @@ class Layout:
     given: Covariates = field(default_factory=Covariates)
     ignored: tuple[Hashable, ...] = ()
     header: tuple[Hashable, ...] = ()
+    text: tuple[TextColumn, ...] = ()
+    whole: bool = False  # Whether the model gets x as integers.
 
     @property
     def keys(self) -> Sequence[Hashable]:
@@ -48,6 +52,11 @@ class Layout:
         if self.header:
             return [f"x[{key}]" for key in self.keys]
         return [f"x{list(index)}" if index else "x" for index in np.ndindex(self.shape)]
+
+    @property
+    def levels(self) -> dict[int, TextColumn]:
+        """The text columns, by their places."""
+        return {list(self.keys).index(one.key): one for one in self.text}
 
     def describe(self, column: int | np.integer) -> str:
         """A column as error messages refer to it."""

@@ -17,8 +17,9 @@ from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint
-from sm_latent.objectives import Context, Implicit, Objective, Probe
-from sm_latent.objectives.base import Loss
+from sm_latent.model.marginal import NEEDS_LIKELIHOOD
+from sm_latent.objectives import Context, Implicit, Objective, Probe, Sliced
+from sm_latent.objectives.base import Loss, residuals
 from sm_latent.posterior import HMC, Engine, Enumerate
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import FAR, log_curvature
@@ -30,7 +31,17 @@ def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
     objective = given or bound.model._objective or Implicit()
     if not isinstance(objective, Objective):
         raise ModelError(f"`objective` must be an objective such as Implicit(), not {given!r}.")
+    if isinstance(objective, Implicit | Sliced) and _biases_neighbours(bound):
+        raise ModelError(NEEDS_LIKELIHOOD)
     return objective
+
+
+def _biases_neighbours(bound: BoundModel) -> bool:
+    """Whether there are discrete columns, and something continuous to be sampled."""
+    discrete = bound.columns.discrete
+    return discrete.any() and bool(
+        bound.flattened.continuous or np.isnan(bound.sample.rows()[:, ~discrete]).any()
+    )
 
 
 def choose_engine(
@@ -87,10 +98,13 @@ class Problem:
     engine: Engine = static()
     random: bool = static()  # Whether two visits give a row different probes,
     noisy: bool = static()  # and whether those lie at different points.
+    continuous: tuple[int, ...] = static(default=())  # The columns that have a score,
+    neighbours: int = static(default=0)  # and the most neighbours that a row has in the others.
 
     @classmethod
     def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
-        probes, count = objective._probes(context_of(bound, table)), 0
+        context, margin = context_of(bound, table), getattr(objective, "margin", None)
+        probes, count = objective._probes(context), 0
 
         def stacked(key: Array, x: Array) -> Probe:
             nonlocal count
@@ -99,15 +113,25 @@ class Problem:
 
         row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))
         key = jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0))
-        program, joint = stage(stacked, key, row.x), bound.joint(table.incomplete)
+        program, joint = stage(stacked, key, row.x), bound.joint_for(table)
+        bound.require_density_at_zeros(table, context.distances("margin", margin))
         motion = choose_motion(joint, as_float(bound.description.params), row, engine.frame)
         settings = objective._loss, motion, engine, objective._random, objective._noisy
-        return cls(joint, bound.space.constrain, program, count, *settings)
+        parts = (
+            tuple(np.flatnonzero(~bound.columns.discrete).tolist()),
+            len(bound.columns.neighbours(row.x, np)[0]),
+        )
+        return cls(joint, bound.space.constrain, program, count, *settings, *parts)
 
     @property
     def exact(self) -> bool:
         """Whether the same θ always gives the same loss."""
         return not (self.joint.size or self.random)
+
+    @property
+    def directions(self) -> int:
+        """The length of a row's `residuals`, and so of its signs."""
+        return len(self.continuous) + self.neighbours
 
     def is_quadratic(self, theta: np.ndarray, row: Row) -> bool:
         """Whether the loss is exact and the score linear in θ, which makes it quadratic."""
@@ -119,6 +143,8 @@ class Problem:
 
             return jax.jvp(score, (theta,), (v,))[1]
 
+        if self.neighbours:
+            return False
         return self.exact and not dependence(response, *as_float((theta, row, theta)), on=(0,))
 
     def row_terms(
@@ -135,7 +161,8 @@ class Problem:
             loss = self.loss(marginal, probe)[None]
             if signs is None:
                 return loss
-            return jnp.append(loss, (signs * jnp.sqrt(probe.weight) * marginal.score()).sum(1))
+            parts = residuals(marginal, probe, np.array(self.continuous, int))
+            return jnp.append(loss, (signs * parts).sum(1))
 
         return jax.vmap(at)(row.probes, row.draws).mean(0)
 

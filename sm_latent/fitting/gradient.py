@@ -46,7 +46,7 @@ def value_and_grad(
     >>> value_and_grad(gaussian, {"theta": [2.0]}, [1.0, -1.0])
     (0.0, {'theta': array([1.])})
     """
-    table = read_table(data, missing=missing == "marginalize", given=given)
+    table = read_table(data, missing=missing == "marginalize", given=given, text=True)
     bound = bind(model, table.sample())
     bound.check(table)
     own = bound.restore(params)

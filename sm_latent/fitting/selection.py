@@ -100,7 +100,7 @@ def choose_sigma(
     if "objective" in options:
         raise ModelError("`choose_sigma` sets the objective itself, to Denoising(sigma).")
     if sigmas is None:
-        aside = {name: options.get(name) for name in ("given", "clusters")}
+        aside: dict[str, Any] = {name: options.get(name) for name in ("given", "clusters")}
         sample = read_table(data, missing=True, **aside).sample()
         units = Units.learn(transform_names(options.get("transform"), sample.layout), sample)
         sigmas = np.median(mean_and_spread(units.encode(sample.rows()))[1]) * 0.5 ** np.arange(

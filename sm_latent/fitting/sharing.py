@@ -18,11 +18,12 @@ def own_rows(
 ) -> Table:
     """This process's checked rows: all that it was given, or a block if all were given the same."""
     with together(devices):
-        table = parse_table(data, like, **reading)
+        table = parse_table(data, like, text=True, **reading)
     if devices.processes > 1:
         marks = table.rows(np.linspace(0, len(table) - 1, 16).astype(int))
+        levels = repr((table.layout.given, table.layout.text))
         (length, first, names), *others = devices.gather(
-            (len(table), marks, np.array([*table.layout.names, repr(table.layout.given)]))
+            (len(table), marks, np.array([*table.layout.names, levels]))
         )
         if any(not np.array_equal(names, other[2]) for other in others):
             raise DataError(

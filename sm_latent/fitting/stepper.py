@@ -62,7 +62,8 @@ class Stepper:
         missing: str = "error",
     ) -> None:
         require_count("batch_size", batch_size)
-        table = read_table(data, missing=missing == "marginalize", given=given).for_fitting()
+        holes = missing == "marginalize"
+        table = read_table(data, missing=holes, given=given, text=True).for_fitting()
         self._bound = bound = bind(model, table.sample())
         bound.check(table)
         objective = choose_objective(bound, objective)

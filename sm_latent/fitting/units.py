@@ -20,7 +20,7 @@ _SUITS = 0.01, 1000.0  # The size of J, over that for independent Gaussians, at 
 def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray:
     """θ as it is if it already suits the table, or if the carried one does not."""
     columns, bounded = sweep.bound.columns, sweep.bound.space.bounded
-    free = ~(columns.support.bounded | columns.support.circular)
+    free = columns.support.real
     shift, log_scale = free * columns.centre, free * np.log(columns.spread)
     ordinary = (np.abs(log_scale) < np.log(_ORDINARY)) & (
         np.abs(shift) < _ORDINARY * columns.spread
@@ -59,7 +59,8 @@ def _follow(
     def terms(theta: np.ndarray, stretch: float = 0, offset: float = 0) -> tuple[np.ndarray, ...]:
         """The scores of the density after a small stretch or shift, and their slopes in θ."""
         scale = np.exp(-stretch * log_scale / sizes[0])
-        own = as_float((scale * x - offset * shift / sizes[1], scale * signs))
+        each = np.append(scale[list(sweep.problem.continuous)], np.ones(sweep.problem.neighbours))
+        own = as_float((scale * x - offset * shift / sizes[1], each * signs))
         rows, directions = sweep.devices.place((batch.rows._replace(x=own[0]), own[1]))
         changed = batch._replace(rows=rows, signs=directions)
         found = evaluate(sweep.problem, as_float(theta), changed, chains, random_key(0))[0]

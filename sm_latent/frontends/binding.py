@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float, float_type
 from sm_latent.data import Layout, Row, Table, Units, dependence_like, read_covariates, read_table
+from sm_latent.data.frames import abridged
 from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.frontends.indices import IndexCheck
@@ -19,10 +21,17 @@ from sm_latent.frontends.model import Model, as_model
 from sm_latent.frontends.tracing import flatten_model
 from sm_latent.geometry import Columns, Support
 from sm_latent.model import Description, Joint, Params, Space, build_joint
-from sm_latent.model.discrete import DiscreteSum, plan_sum
+from sm_latent.model.discrete import MAX_STATES, DiscreteSum, plan_sum
+from sm_latent.model.gaps import GapSum, completions
 from sm_latent.model.joint import fill
 from sm_latent.model.latents import Flattened, is_half_line
 from sm_latent.model.parameters import in_double, override
+
+_NO_DENSITY = (
+    "and the model has no finite density where that share is zero, as with log x or a Dirichlet. "
+    "Use Implicit(margin=...), which fits the rows whose shares all exceed the margin, or a model "
+    "that is finite there, such as one of log(x + 0.001)."
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class BoundModel:
     columns: Columns
     space: Space
     flattened: Flattened
-    _joints: dict[bool, Joint] = field(default_factory=dict)
+    _joints: dict[tuple[bool, int], Joint] = field(default_factory=dict)
 
     @property
     def description(self) -> Description:
@@ -50,12 +59,41 @@ class BoundModel:
     def layout(self) -> Layout:
         return self.sample.layout
 
-    def joint(self, incomplete: bool = False) -> Joint:
-        if incomplete not in self._joints:
-            self._joints[incomplete] = build_joint(
-                self.flattened, self.discrete, self.columns, incomplete, self.trials
+    def joint(self, incomplete: bool = False, states: int | None = None) -> Joint:
+        """An `incomplete` one sums over discrete holes too: by default, as many as the sample's."""
+        if states is None:
+            states = self.gaps(self.sample.rows()).states if incomplete else 1
+        if (incomplete, states) not in self._joints:
+            gaps = GapSum(self.columns, states)
+            self._joints[incomplete, states] = build_joint(
+                self.flattened, self.discrete, gaps, incomplete, self.trials
             )
-        return self._joints[incomplete]
+        return self._joints[incomplete, states]
+
+    def joint_at(self, x: np.ndarray) -> Joint:
+        """The cheapest joint that serves the rows x."""
+        return self.joint(bool(np.isnan(x[:, ~self.columns.discrete]).any()), self.gaps(x).states)
+
+    def joint_for(self, table: Table) -> Joint:
+        """The same for a table, and for the sample, which all processes share."""
+        if not (table.incomplete and self.columns.discrete.any()):
+            return self.joint(table.incomplete, 1)
+        worst = []
+        for part in (table, self.sample):
+            for start, rows in part.chunks():
+                counts = completions(self.columns, rows)
+                if counts.max() > MAX_STATES:
+                    raise _too_many(counts, part.row_labels[start:])
+                continuous = np.isnan(rows[:, ~self.columns.discrete]).any(1)
+                worst += [rows[counts.argmax()], rows[continuous.argmax()]]
+        return self.joint_at(np.array(worst))
+
+    def gaps(self, x: np.ndarray) -> GapSum:
+        """The sum that covers the discrete holes of all the rows x."""
+        counts = completions(self.columns, x)
+        if counts.max(initial=1) > MAX_STATES:
+            raise _too_many(counts, None)
+        return GapSum(self.columns, int(counts.max(initial=1)))
 
     @cached_property
     def discrete(self) -> DiscreteSum:
@@ -77,13 +115,14 @@ class BoundModel:
         ]
         positions = rng.integers(len(self.sample), size=count)
         x, c = self.typical_rows(positions), self.sample.covariates(positions)
-        x[::2] += ~self.columns.support.bounded * rng.normal(size=x[::2].shape)
+        support = self.columns.support
+        x[::2] += (support.real | support.circular) * rng.normal(size=x[::2].shape)
         u = rng.normal(size=(count, len(self.flattened.where(is_half_line))))
         return jax.tree.map(lambda *leaves: np.stack(leaves), *params), x, c, u
 
     def typical_rows(self, positions: np.ndarray) -> np.ndarray:
         """Encoded rows of the sample, with column means in their holes."""
-        x = self.units.encode(self.sample.rows(positions))
+        x = self.columns.snap(self.units.encode(self.sample.rows(positions)))
         return np.where(np.isnan(x), self.columns.centre, x)
 
     def read(self, data: Any, *, missing: bool = False) -> Table:
@@ -120,13 +159,15 @@ class BoundModel:
         """Refuse rows that lie outside the support, or whose covariates the model cannot take."""
         self._indices.check(table)
         support = self.columns.support
-        if not (support.bounded | support.circular | self.units.logged).any():
+        if (support.real & ~self.units.logged).all():
             return
         for start, rows in table.chunks():
             self.units.check(table, start, rows)
-            outside = self.columns.outside(self.encode(rows))
+            outside = self.columns.outside(as_float(self.units.encode(rows)))
             if outside.any():
-                column = np.argwhere(outside)[0, 1]
+                row, column = np.argwhere(outside)[0].tolist()
+                if complaint := self.columns.complaint(rows[row], column):
+                    table.refuse(start, rows, outside, complaint)
                 with np.errstate(invalid="ignore"):  # Angles have no ends.
                     low, high = self.units.decode(np.stack([support.lower, support.upper]))[
                         :, column
@@ -134,9 +175,34 @@ class BoundModel:
                 complaint = f"outside the support [{low:g}, {high:g}]. Correct one or the other."
                 table.refuse(start, rows, outside, complaint)
 
+    def require_density_at_zeros(self, table: Table, margin: np.ndarray | None = None) -> None:
+        """Refuse shares of exactly 0 at which ℓ is not finite, unless a `margin` hides them."""
+        shares = self.columns.together & self.columns.support.bounded
+        if margin is not None:
+            shares &= np.isnan(margin)
+        for start, rows in table.chunks() if shares.any() else ():
+            zeros = shares & (rows <= 0)
+            chosen = np.unique(zeros.argmax(0)[zeros.any(0)])
+            if not len(chosen):
+                continue
+            x, c = self.rows(table, start + chosen)
+            x = np.where(np.isnan(x), as_float(self.columns.centre), x)
+            params, _, _, u = as_float(self.trials())
+
+            def at(params: Params, u: Array, x: Array, c: Array) -> Array:
+                return self.joint().given(c)(params, x, u, jnp.ones_like(u))
+
+            each = jax.vmap(jax.vmap(at, (None, None, 0, 0)), (0, 0, None, None))
+            inside = as_float(self.columns.interior(x, xp=np))
+            found = evaluate(each, params, u, np.vstack([x, inside]), np.vstack([c, c]))
+            on_face, beside = np.split(np.isfinite(found), 2, axis=1)
+            lost = np.zeros(len(rows), bool)
+            lost[chosen] = (beside & ~on_face).any(0)
+            table.refuse(start, rows, zeros & lost[:, None], _NO_DENSITY)
+
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """Flat rows as the joint takes them."""
-        return as_float(self.units.encode(rows))
+        return as_float(self.columns.snap(self.units.encode(rows)))
 
     def rows(self, table: Table, positions: np.ndarray | slice = slice(None)) -> Row:
         """The chosen rows of a checked table, as the joint takes them."""
@@ -154,17 +220,53 @@ class BoundModel:
         return {name: exported[name] for name in self.description.params}
 
     def draw(
-        self, key: Array, params: Params, x: Array, u: Array, bend: Array, c: Any = None
+        self,
+        key: Array,
+        params: Params,
+        x: Array,
+        u: Array,
+        bend: Array,
+        c: Any = None,
+        gaps: GapSum | None = None,
     ) -> tuple[Array, dict[str, Array]]:
         """The completed row and the latents that one u stands for, with discrete ones drawn."""
         model = self.flattened.given(c)
         size = len(model.where(is_half_line))
         if len(u) > size:
             x, u, bend = fill(self.columns, x, u[size:])[0], u[:size], bend[:size]
+        if gaps and gaps.states > 1:
+            key, own = jax.random.split(key)
+            x = gaps.draw(own, lambda x: self.joint().given(c)(params, x, u, bend), x)
         h = jnp.zeros(0, x.dtype)
         if self.flattened.discrete:
             h = self.discrete.draw(key, lambda h: model(params, x, u, bend, h))
         return x, self.description.export_latents(params, model.trace(params, x, u, bend, h)[1])
+
+
+def _too_many(counts: np.ndarray, labels: Any) -> ModelError:
+    which = "A row" if labels is None else f"Row {labels[counts.argmax()]}"
+    return ModelError(
+        f"{which} has missing discrete cells that can be filled in {counts.max():,.0f} ways, and "
+        f"the limit of a sum is {MAX_STATES:,}. Leave out the rows that lack the most. `impute` "
+        "and `log_prob` have no such limit."
+    )
+
+
+def _check_text(layout: Layout, support: Support) -> None:
+    """Refuse text unless its column's support is exactly its codes."""
+    for place, column in layout.levels.items():
+        count, ends = len(column.levels), (support.lower[place], support.upper[place])
+        if not support.geometry(place).discrete:
+            raise DataError(
+                f"{column.complaint} To model it as categories, give it the support "
+                f"constraints.integer_interval(0, {count - 1})."
+            )
+        if ends != (0, count - 1):
+            raise DataError(
+                f"Column {column.key!r} has {count} categories, {abridged(column.levels)}, with "
+                f"the codes 0 to {count - 1}, but its support is {ends[0]:g} to {ends[1]:g}. To "
+                "add categories that no row has, use `pd.Categorical(values, categories)`."
+            )
 
 
 def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
@@ -173,7 +275,14 @@ def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
     names = transform_names(transform, layout)
     units = Units.learn(names, sample)
     rows = units.encode(sample.rows())
-    flattened = flatten_model(model, rows, sample)
+    try:
+        flattened = flatten_model(model, rows, sample)
+    except DataError as error:  # A stray column of text is the likelier fault.
+        if not layout.text:
+            raise
+        raise DataError(
+            f"{layout.text[0].complaint} If it is meant as categories: {error}"
+        ) from error
     description = flattened.description
     if not jax.tree.leaves(description.params):
         raise ModelError("The model has no parameters. Declare them with `numpyro.param`.")
@@ -182,8 +291,10 @@ def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
     support = replace(
         given, lower=given.lower - description.origin, upper=given.upper - description.origin
     )
-    if any(name for name, angular in zip(names, support.circular, strict=True) if angular):
-        raise ModelError("`transform` cannot apply to a circular column. Name the other columns.")
+    _check_text(layout, support)
+    for column in np.flatnonzero(~support.linear & np.array(list(map(bool, names)))):
+        noun = "circular" if support.circular[column] else support.geometry(column).noun
+        raise ModelError(f"`transform` cannot apply to a {noun} column. Name the other columns.")
     from_zero = (rows > np.pi + 1e-5).any(axis=0)
     units = replace(
         units,

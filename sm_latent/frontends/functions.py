@@ -22,6 +22,7 @@ def describe_log_joint(
     constraints: Mapping[str, Any] | None = None,
     support: Any = None,
     given: Covariates | None = None,
+    whole: bool = False,
 ) -> Description:
     """The description of `fn(params, x, z)`, for rows of `shape`, with any covariates after z."""
     covariates = given or Covariates()
@@ -38,6 +39,7 @@ def describe_log_joint(
     def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
         z = {name: latent(name, one.support) for name, one in declared.items()}
         more, named = covariates.unpack(c)
+        x = x.astype(int) if whole else x
         value = jnp.asarray(fn(params, x.reshape(shape), z, *more, **named))
         if value.size != 1:
             raise ModelError(f"The log joint must be one number a row, not of shape {value.shape}.")

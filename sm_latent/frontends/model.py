@@ -20,7 +20,8 @@ class Model:
 
     Make one with `from_numpyro`, `from_statistics` or `from_log_joint`. In each, `support` says
     where the columns live: one NumPyro constraint, a list with one for each column, or a dict
-    from columns to constraints.
+    from columns to constraints. A sphere or a simplex takes the whole row, or a tuple of columns
+    as its key. Discrete columns reach the model as whole floats, and text as its codes.
 
     With `fit(..., given=...)` the joint is p̃(x, z | c). A list of covariates reaches the function
     as one more positional argument, a vector. A dict of them reaches it by keyword.
@@ -106,7 +107,7 @@ class Model:
         }
         return Model(
             lambda _, layout: describe_log_joint(
-                fn, params, layout.shape, given=layout.given, **options
+                fn, params, layout.shape, given=layout.given, whole=layout.whole, **options
             )
         )
 

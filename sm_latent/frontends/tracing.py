@@ -13,14 +13,21 @@ from sm_latent.data import Layout, Table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model
 from sm_latent.frontends.numpyro_model.whole_table import TRACING_ERRORS
+from sm_latent.geometry import Support
 from sm_latent.model.latents import Flattened, is_half_line
+
+_INDEXED = "integer or boolean type"  # JAX's words.
+_FLOAT_INDEX = (
+    "The model cannot be traced by JAX, as it indexes with a float. x is of floats unless all its "
+    "columns have a discrete support: declare that, or use `.astype(int)` on a discrete column."
+)
 
 
 def flatten_model(model: Model, rows: np.ndarray, sample: Table) -> Flattened:
     """Trace the model. One column may reach it as a scalar or a vector, whichever it expects.
 
     A covariate of whole numbers reaches it as an integer only if it must, as an index must. The
-    powers of an integer would overflow unseen.
+    powers of an integer would overflow unseen. So it is with x, if all its columns are discrete.
     """
     layout, given = sample.layout, sample.layout.given.with_examples(sample.covariates())
     shapes = [layout.shape]
@@ -30,23 +37,26 @@ def flatten_model(model: Model, rows: np.ndarray, sample: Table) -> Flattened:
     whole = tuple(given.within((sample.covariates() % 1 == 0).all(axis=0)))
     errors: list[Exception] = []
 
-    def attempt(shape: tuple[int, ...], integers: Any) -> Flattened | None:
+    def attempt(shape: tuple[int, ...], integers: Any, whole: bool) -> Flattened | None:
+        own = replace(layout, shape=shape, given=given.with_integers(integers), whole=whole)
         try:
-            return _trace(
-                model, rows, replace(layout, shape=shape, given=given.with_integers(integers))
-            )
+            return _trace(model, rows, own)
         except TRACING_ERRORS as error:
             errors.append(error)
             return None
 
-    for shape, chosen in itertools.product(shapes, dict.fromkeys([coded, whole])):
-        if found := attempt(shape, chosen):
+    types = [False] if (rows % 1 > 0).any() else [False, True]
+    for as_int, shape, chosen in itertools.product(types, shapes, dict.fromkeys([coded, whole])):
+        if found := attempt(shape, chosen, as_int):
             integers = list(chosen)
             for i in np.flatnonzero(np.not_equal(chosen, coded)):
-                if fewer := attempt(shape, [*integers[:i], False, *integers[i + 1 :]]):
+                if fewer := attempt(shape, [*integers[:i], False, *integers[i + 1 :]], as_int):
                     found, integers[i] = fewer, False
             return found
-    error = errors[int(coded != whole)]  # The first attempt in which nothing lacked an integer.
+    # The first attempt in which nothing lacked an integer.
+    error = errors[int(coded != whole)]
+    if types[-1] and _INDEXED in str(error):
+        error = errors[len(errors) // 2 + int(coded != whole)]
     raise _explain(error, layout) from error.__cause__ or error
 
 
@@ -57,6 +67,10 @@ def _trace(model: Model, rows: np.ndarray, layout: Layout) -> Flattened:
             f"{model} has no place for covariates. Leave out `given=`, or write the model as a "
             "function that takes them."
         )
+    if layout.whole:
+        support = Support.parse(description.support, layout)
+        if not all(support.geometry(column).discrete for column in range(layout.width)):
+            raise ModelError(_FLOAT_INDEX)
     flattened = Flattened(description)
     try:
         return _checked(flattened, layout)
@@ -85,7 +99,9 @@ def _explain(error: Exception, layout: Layout) -> Exception:
     if isinstance(error, ModelError | DataError):
         return type(error)(*error.args)
     said = f"{type(error).__name__}: {error}"
-    if layout.given and "integer or boolean type" in said:
+    if not layout.given and _INDEXED in said:
+        return ModelError(f"{_FLOAT_INDEX} {said}")
+    if _INDEXED in said:
         return ModelError(
             "The model indexes with a float. A vector of covariates is of floats unless all its "
             'entries are whole: pass the index by itself, as in given={"group": "Group", ...}, or '

@@ -1,4 +1,4 @@
-"""What a support means. To add one, subclass `Geometry` and return it from `geometry_of`."""
+"""What a support means. To add one, subclass `Geometry` and list it in `support.KINDS`."""
 
 from sm_latent.geometry.base import softplus
 from sm_latent.geometry.circle import wrap

@@ -27,11 +27,24 @@ class Geometry(ABC):
     spread: Any = 1.0
     reach: Any = 1.0
 
-    # How samplers treat its free coordinates: "real", "bent", "interval" or "periodic".
+    # How samplers treat its free coordinates: "real", "bent", "interval", "periodic", "discrete".
     coordinates: ClassVar[str]
+    noun: ClassVar[str] = "continuous"  # Models can be compared only if they agree in this.
+    discrete: ClassVar[bool] = False
+    together: ClassVar[bool] = False  # Whether its columns constrain each other.
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(cls)
+
+    @classmethod
+    def read(cls, constraint: Any) -> tuple[Any, Any] | None:
+        """The least and greatest value of a column, if the constraint means this geometry."""
+        return None
+
+    @classmethod
+    def between(cls, lower: float, upper: float) -> type["Geometry"]:
+        """The class for a column with these ends."""
+        return cls
 
     @property
     def ends(self) -> tuple[Any, ...]:
@@ -83,6 +96,29 @@ class Geometry(ABC):
         """Which values lie outside the support, at their own precision."""
         return (x < self.lower.astype(x.dtype)) | (x > self.upper.astype(x.dtype))
 
+    def complaint(self, x: np.ndarray, column: int) -> str | None:
+        """What is wrong with a cell of the row x that is `outside`, if its ends do not say it."""
+        return None
+
+    def snap(self, x: np.ndarray) -> np.ndarray:
+        """Rows that are off the support by rounding, put on it."""
+        return x
+
+    def step(self, x: Any, t: Any, xp: Any = jnp) -> Any:
+        """x, carried along the support by one field for each column, tᵢ far along field i.
+
+        Objectives differentiate in t at 0, so one formula serves flat and curved supports.
+        """
+        return x + t
+
+    def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The part of a gradient that lies along the support."""
+        return gradient
+
+    def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
+        """For each neighbour: the column that differs, its value there, and whether it exists."""
+        return np.zeros(0, int), x[..., :0], x[..., :0] > 0
+
     def interior(self, x: Any, xp: Any = jnp) -> Any:
         """x, moved just inside where it lies on a boundary, at which a score may be infinite."""
         if not self.ends:
@@ -91,17 +127,22 @@ class Geometry(ABC):
         low, high = np.maximum(_MARGIN * self.reach, resolution(ends) / 2)
         return xp.clip(x, self.lower + low, self.upper - high)
 
-    def weight(self, x: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        """The weight h of generalised score matching, and its derivative.
+    def weight(self, x: Any, margin: Any = None, cap: Any = None, xp: Any = jnp) -> tuple[Any, Any]:
+        """The weight h of generalised score matching, and the divergence of h times each field.
 
         Each boundary gives a factor t²/(1 + t²), with t the distance to it in units of `reach`.
         It vanishes fast enough for a density that is infinite there, and never exceeds 1.
+        Where they are not NaN, `margin` moves the boundary inwards and `cap` replaces `reach`.
         """
+        reach = self.reach if cap is None else np.where(np.isnan(cap), self.reach, cap)
         h, derivative = xp.ones_like(x), xp.zeros_like(x)
         for end in self.ends:
-            t = (x - end) / self.reach
+            gap = x - end
+            if margin is not None:
+                gap = xp.sign(gap) * xp.maximum(xp.abs(gap) - np.nan_to_num(margin), 0)
+            t = gap / reach
             rest = 1 / (1 + t**2)
-            h, derivative = h * t**2 * rest, (derivative * t + 2 * h * rest / self.reach) * t * rest
+            h, derivative = h * t**2 * rest, (derivative * t + 2 * h * rest / reach) * t * rest
         return h, derivative
 
 

@@ -20,9 +20,9 @@ class Above(Geometry):
         return self.ends[0] + self.sign * bend * log1p_exp(v, xp), -log1p_exp(-v, xp)
 
     def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        size = np.minimum(self.reach, self.spread)
+        size = xp.minimum(self.reach, self.spread)
         x, log_jacobian = self.constrain(self.reach + size * (u - 0.5), size / 2, xp)
-        return x, log_jacobian + np.log(size)
+        return x, log_jacobian + xp.log(size)
 
     def to_free(self, x: np.ndarray) -> np.ndarray:
         size, gap = np.minimum(self.reach, self.spread), self.sign * (x - self.ends[0])

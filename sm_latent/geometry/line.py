@@ -15,7 +15,7 @@ class Line(Geometry):
         return u, np.zeros(u.shape, u.dtype)
 
     def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        return self.centre + self.spread * u, xp.zeros_like(u) + np.log(self.spread)
+        return self.centre + self.spread * u, xp.zeros_like(u) + xp.log(self.spread)
 
     def to_free(self, x: np.ndarray) -> np.ndarray:
         return (x - self.centre) / self.spread

@@ -1,7 +1,7 @@
-"""Where each column lives: on the line, a half-line, an interval or the circle."""
+"""Where each column lives: its ends, and the kind of space that it is a part of."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,8 +13,14 @@ from sm_latent.errors import ModelError
 from sm_latent.geometry.base import Geometry
 from sm_latent.geometry.circle import Circle
 from sm_latent.geometry.half_line import Above, Below
+from sm_latent.geometry.integers import Integers
 from sm_latent.geometry.interval import Interval
 from sm_latent.geometry.line import Line
+from sm_latent.geometry.simplex import Simplex
+from sm_latent.geometry.sphere import Sphere
+
+# Saved fits hold places in this, so it only grows. The first stands for all of `geometry_of`.
+KINDS: tuple[type[Geometry], ...] = Line, Integers, Sphere, Simplex
 
 
 def geometry_of(has_lower: bool, has_upper: bool, circular: bool) -> type[Geometry]:
@@ -50,40 +56,99 @@ def bounds(constraint: Any) -> tuple[Any, Any] | None:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Support:
-    """Each column's ends. They are infinite where there is none, as on the circle."""
+    """Each column's ends, which are infinite where there is none, as on the circle.
+
+    `kind` is a place in `KINDS`. Columns that constrain each other share a `block`, which is the
+    first of them. For any other column it is -1.
+    """
 
     lower: np.ndarray
     upper: np.ndarray
     circular: np.ndarray
+    kind: np.ndarray
+    block: np.ndarray
 
     @property
     def bounded(self) -> np.ndarray:
         return np.isfinite(self.lower) | np.isfinite(self.upper)
 
+    @property
+    def linear(self) -> np.ndarray:
+        """The columns that fill the line or a stretch of it, each by itself."""
+        return (self.kind == 0) & ~self.circular
+
+    @property
+    def real(self) -> np.ndarray:
+        """Those that fill all of it."""
+        return self.linear & ~self.bounded
+
+    def geometry(self, column: int | np.integer) -> type[Geometry]:
+        lower, upper = self.lower[column], self.upper[column]
+        if self.kind[column]:
+            return KINDS[self.kind[column]].between(lower, upper)
+        return geometry_of(np.isfinite(lower), np.isfinite(upper), self.circular[column])
+
+    def take(self, columns: np.ndarray) -> "Support":
+        """The support of all the same columns, in another order."""
+        taken = Support(*(part[columns] for part in vars(self).values()))
+        first = (taken.block[:, None] == taken.block).argmax(1) if self.block.max() >= 0 else -1
+        return replace(taken, block=np.where(taken.block < 0, -1, first))
+
+    def narrow(self, columns: np.ndarray, part: "Support", owner: str) -> None:
+        """Make the `columns` obey `part` as well."""
+        block = np.full(len(columns), -1)
+        for first in np.unique(part.block[part.block >= 0]):
+            members = part.block == first
+            block[members] = columns[members].min()
+        differs = (self.kind[columns] != part.kind) | (self.block[columns] != block)
+        if (differs & ~self.real[columns]).any():
+            raise ModelError(f"{owner} gives a column a second support, of another kind.")
+        np.maximum.at(self.lower, columns, part.lower)
+        np.minimum.at(self.upper, columns, part.upper)
+        np.logical_or.at(self.circular, columns, part.circular)
+        self.kind[columns], self.block[columns] = part.kind, block
+
     @classmethod
     def parse(cls, given: Any, layout: Layout) -> "Support":
-        """From None, one constraint, one for each column, or a dict from columns to constraints."""
+        """From None, one constraint, one for each column, or a dict from columns to constraints.
+
+        A key of the dict may be a tuple of columns.
+        """
         if isinstance(given, Support):
             return given
-        if isinstance(given, Mapping):
-            given = layout.select(given, constraints.real, "support")
-        if not isinstance(given, list | tuple):
+        if not isinstance(given, list | tuple | Mapping):
             return cls.of(constraints.real if given is None else given, layout.shape, "`support`")
-        if len(given) != layout.width:
-            raise ModelError(f"`support` has {len(given)} entries for {layout.width} columns.")
-        parts = [
-            cls.of(one, (), f"The support of {layout.describe(i)}") for i, one in enumerate(given)
-        ]
-        return cls(*map(np.concatenate, zip(*[vars(part).values() for part in parts], strict=True)))
+        if not isinstance(given, Mapping):
+            if len(given) != layout.width:
+                raise ModelError(f"`support` has {len(given)} entries for {layout.width} columns.")
+            given = dict(zip(layout.keys, given, strict=True))
+        whole, seen = cls.of(constraints.real, (layout.width,), ""), set()
+        places = {key: place for place, key in enumerate(layout.keys)}
+        groups = {
+            key: list(key) if isinstance(key, tuple | range) and key not in places else [key]
+            for key in given
+        }
+        layout.select({one: None for group in groups.values() for one in group}, None, "support")
+        for key, group in groups.items():
+            columns = np.array([places[one] for one in group], int)
+            for column in columns.tolist():
+                if column in seen:
+                    raise ModelError(f"`support` names {layout.describe(column)} twice.")
+                seen.add(column)
+            owner = f"The support of column{'s' * (group != [key])} {key!r}"
+            shape = () if group == [key] else columns.shape
+            whole.narrow(columns, cls.of(given[key], shape, owner), owner)
+        return whole
 
     @classmethod
     def of(cls, constraint: Any, shape: tuple[int, ...], owner: str) -> "Support":
         """The support of an array of `shape` under one constraint."""
-        ends = bounds(constraint) if isinstance(constraint, constraints.Constraint) else None
+        kind, ends = read(constraint)
         if ends is None:
             raise ModelError(
-                f"{owner} is {constraint!r}. Score matching needs continuous columns, each with a "
-                "NumPyro constraint that is real, bounded on one or both sides, or circular."
+                f"{owner} is {constraint!r}. A column's support must be a NumPyro constraint that "
+                "is real, bounded on one or both sides, circular, sphere, simplex, boolean, "
+                "integer_interval or nonnegative_integer."
             )
         circular = is_circular(constraint)
         try:
@@ -95,4 +160,24 @@ class Support:
             )
         except ValueError as error:
             raise ModelError(f"{owner} has bounds that do not fit the shape {shape}.") from error
-        return cls(lower, upper, np.full(lower.shape, circular))
+        block = np.full(lower.shape, -1)
+        if KINDS[kind].together:
+            if not shape or shape[-1] < 2:
+                raise ModelError(
+                    f"{owner} is a {KINDS[kind].noun}, which needs two columns or more. Name them "
+                    f'together, as in support={{("a", "b", "c"): constraints.{KINDS[kind].noun}}}.'
+                )
+            block = np.arange(len(block)) // shape[-1] * shape[-1]
+        if KINDS[kind].discrete and not (np.isfinite(lower) & (lower < upper)).all():
+            raise ModelError(f"{owner} is {constraint!r}. It needs a least value, and a greater.")
+        return cls(lower, upper, np.full(lower.shape, circular), np.full(lower.shape, kind), block)
+
+
+def read(constraint: Any) -> tuple[int, tuple[Any, Any] | None]:
+    """A constraint's place in `KINDS`, and a column's ends, or None if no geometry knows it."""
+    if not isinstance(constraint, constraints.Constraint):
+        return 0, None
+    for kind, geometry in enumerate(KINDS):
+        if ends := geometry.read(elementwise(constraint)):
+            return kind, ends
+    return 0, bounds(constraint)

@@ -18,7 +18,7 @@ from sm_latent.inference.held_out import read_held_out
 from sm_latent.inference.stein import boundary_weights
 from sm_latent.inference.total_variation import draw_samples
 from sm_latent.sampling import Density
-from sm_latent.sampling.derivatives import objective_terms
+from sm_latent.sampling.derivatives import neighbour_ratios, objective_terms
 
 
 def compare(
@@ -34,7 +34,8 @@ def compare(
     `objective` is Hyvärinen's for all, in the data's own units with each column weighted by its
     variance, and `total_variation` is of the kind `"l1"`. For both, lower is better. Beside each
     figure, `_diff` is its difference from the first row, and `_diff_se` is the standard error of
-    that paired difference, with Monte Carlo error included.
+    that paired difference, with Monte Carlo error included. Discrete columns add the neighbours'
+    score to `objective`, which is NaN for a model that also has continuous latents.
 
     The fits may differ in their covariates. Each total variation then looks along those of all.
 
@@ -65,6 +66,7 @@ def compare(
         raise DataError("A comparison needs at least two held-out rows.")
     support = _common_support([(fits[name], orders[name]) for name in fits])
     columns = Columns.measure(rows, support)
+    rows = columns.snap(rows)
     weights = [columns.spread**2 * part for part in boundary_weights(columns, rows)]
 
     likelihoods, objectives, reports, resampled = {}, {}, {}, {}
@@ -138,28 +140,41 @@ def _column_orders(fits: Mapping[Hashable, Density], held_out: Any) -> dict[Hash
 
 def _common_support(densities: list[tuple[Density, np.ndarray]]) -> Support:
     """The region, in the user's units, inside every model's boundaries."""
-    parts = []
+    parts, first = [], densities[0][0]._bound.columns.support.take(densities[0][1])
     for density, order in densities:
+        own = density._bound.columns.support.take(order)
+        for column in order[(own.kind != first.kind) | (own.block != first.block)]:
+            raise ModelError(
+                f"The fits give {density._bound.layout.describe(column)} different kinds of "
+                "support, so their likelihoods are in different units and cannot be compared."
+            )
         units, support = density._bound.units, density._bound.columns.support
         ends = np.stack([support.lower, support.upper]) * units.scale + units.shift
         parts.append(
             np.vstack([np.exp(ends, out=ends, where=units.logged), support.circular])[:, order]
         )
     lower, upper, circular = np.stack(parts, axis=1)
-    return Support(lower.max(0), upper.min(0), circular.all(0))
+    return replace(first, lower=lower.max(0), upper=upper.min(0), circular=circular.all(0))
 
 
 def _objective(
     name: Hashable, density: Density, table: Table, weights: list[np.ndarray], seed: int
 ) -> np.ndarray:
-    """Σ h(½s² + c) + s ∂h for each row, with the derivatives taken in the user's units."""
+    """Σ h(½s² + c) + s ∂h for each row, in the user's units, and its neighbours' score."""
     if any(True for _ in kinks(density._bound)):
         warn(f"Model {name!r} has a kink in x, where the objective loses a term, so it is NaN.")
         return np.full(len(table), np.nan)
-    units, rows, (h, slope) = density._bound.units, table.rows(), weights
-    score, square, curvature = objective_terms(density._given(table, seed))
+    bound, given = density._bound, density._given(table, seed)
+    units, rows, (h, slope) = bound.units, table.rows(), weights
+    near = np.zeros(len(table))
+    if bound.columns.discrete.any():
+        if given.joint.size:  # Draws give no unbiased ratio of marginals.
+            return near + np.nan
+        for places, ratios in neighbour_ratios(given):
+            near[places] = np.logaddexp(ratios[:, 0], 0).sum(1)
+    score, square, curvature = objective_terms(given)
     # In a logged column, the volume adds -scale to the score in y, and y bends in x.
     shift, stretch = units.logged * units.scale, units.slope(rows)
     inside = (square - 2 * shift * score + shift**2) / 2 + curvature - shift * (score - shift)
     terms = h * stretch**2 * inside + slope * stretch * (score - shift)
-    return np.where(np.isnan(rows), 0, terms).sum(1)
+    return np.where(np.isnan(rows), 0, terms).sum(1) + near

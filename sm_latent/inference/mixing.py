@@ -19,10 +19,10 @@ def row_mixing(density: Density, seed: int = 0) -> pd.DataFrame | None:
     A row's R-hat and ESS are the worst over its continuous latents and missing cells.
     """
     bound = density._bound
-    if not (size := bound.joint(bound.sample.incomplete).size):
+    if not (size := bound.joint_for(bound.sample).size):
         return None
     table = bound.sample.take(_chosen(density, int(np.clip(_ENTRIES // size, 4, _ROWS))))
-    given, holes = density._given(table, seed), np.isnan(table.rows())
+    given, holes = density._given(table, seed), np.isnan(table.rows()) & ~bound.columns.discrete
     if not given.joint.size:
         return None
     batches: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}

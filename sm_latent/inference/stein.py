@@ -6,6 +6,7 @@ multiplies only the scores of different rows, so their independent noise does no
 same reason it leaves out the pairs that share a cluster, or lie within the lags.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from sm_latent._numbers import random_key
 from sm_latent._progress import counted, showing
 from sm_latent.data import RowDependence, Table
 from sm_latent.data.units import mean_and_spread
-from sm_latent.errors import DataError
+from sm_latent.errors import DataError, warn
 from sm_latent.geometry import Columns
 from sm_latent.inference.held_out import read_held_out, settled
+from sm_latent.inference.stein_features import RandomFeatures
 from sm_latent.sampling import Density
 
 GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
@@ -51,6 +53,10 @@ class _Features(NamedTuple):
     def take(self, rows: Any) -> "_Features":
         return _Features(*(part[rows] for part in self))
 
+    def kernel(self) -> Callable[[slice, slice], np.ndarray]:
+        """The Stein kernel between two ranges of these rows."""
+        return lambda first, second: stein_kernel(self.take(first), self.take(second))
+
 
 def goodness_of_fit(
     density: Density, held_out: Any, seed: int = 0, *, clusters: Any = None, lags: Any = None
@@ -60,7 +66,8 @@ def goodness_of_fit(
     This is the kernel Stein test of Kanagawa et al. (2023), with a wild bootstrap. It needs no
     normaliser, and so is nearly blind to the weights of well separated modes. The smallest
     p-value is 0.001. Past 2,048 rows, time grows in proportion to their number. With covariates
-    the kernel is over x and c together (Jitkrittum et al. 2020), so it tests p(x | c).
+    the kernel is over x and c together (Jitkrittum et al. 2020), so it tests p(x | c). Discrete
+    columns are tested through their neighbours, and spheres and simplices along their surface.
 
     Args:
         density: A `Fit` or a `Density`.
@@ -87,12 +94,21 @@ def goodness_of_fit(
 
 def _test(density: Density, table: Table, seed: int) -> GoodnessOfFit:
     bound = density._bound
-    rows, scores = bound.units.encode(table.rows()), density._scores(table, seed, _SCORE_TOLERANCE)
-    if not (np.isfinite(scores) | np.isnan(rows)).all():
+    rows, discrete = bound.columns.snap(bound.units.encode(table.rows())), bound.columns.discrete
+    scores = np.nan * rows if discrete.all() else density._scores(table, seed, _SCORE_TOLERANCE)
+    if not (np.isfinite(scores) | np.isnan(rows) | discrete).all():
         return GoodnessOfFit(np.nan, np.nan, len(rows))  # The scores have warned of it.
 
     rng = np.random.default_rng(random_key(seed, 2))
-    features = _features(rng, Columns.measure(rows, bound.columns.support), table, rows, scores)
+    columns = Columns.measure(rows, bound.columns.support)
+    features: _Features | RandomFeatures
+    if columns.support.kind.any():
+        features = RandomFeatures.of(rng, columns, table, rows, scores, density._given(table, seed))
+        if not np.isfinite(features.drift).all():
+            warn("Some rows have no density under the model, so the test gives NaN.")
+            return GoodnessOfFit(np.nan, np.nan, len(rows))
+    else:
+        features = _features(rng, columns, table, rows, scores)
     groups = np.array_split(rng.permutation(len(rows)), -(-len(rows) // GROUP_ROWS))
     places, reach, blocks = _blocks(settled(table.dependence, features.drift), len(rows))
     bits = rng.integers(256, size=(blocks.max() + 1, _SIGNS // 8), dtype=np.uint8)
@@ -100,7 +116,7 @@ def _test(density: Density, table: Table, seed: int) -> GoodnessOfFit:
     for group in counted(groups, "group"):
         signs = 1 - 2 * np.unpackbits(bits[blocks[group]], axis=1).astype(np.float32)
         signs[:, 0] = 1
-        own = _signed_sums(features.take(group), places[group], reach, signs)
+        own = _signed_sums(features.take(group).kernel(), places[group], reach, signs)
         sums, pairs = sums + own[0], pairs + own[1]
     if not pairs:
         raise DataError("No two of the rows are independent. Give more of them, or fewer `lags`.")
@@ -180,14 +196,14 @@ def _without_trend(points: Any, numbers: np.ndarray, codes: np.ndarray) -> Any:
 
 
 def _signed_sums(
-    features: _Features, places: np.ndarray, reach: int, signs: np.ndarray
+    between: Callable[[slice, slice], np.ndarray], places: np.ndarray, reach: int, signs: np.ndarray
 ) -> tuple[np.ndarray, int]:
     """The Stein kernel's sum over independent pairs for each column of signs, and their number."""
     sums, pairs = np.zeros(_SIGNS), 0
     for start in range(0, len(places), _TILE):
         tile, later = slice(start, start + _TILE), slice(start, None)
         paired = np.triu(np.abs(places[tile, None] - places[later]) > reach)
-        kernel = paired * stein_kernel(features.take(tile), features.take(later))
+        kernel = paired * between(tile, later)
         size = np.abs(kernel).max() or 1.0
         products = (kernel / size).astype(np.float32) @ signs[later] * signs[tile]
         sums, pairs = sums + size * products.sum(0, float), pairs + int(paired.sum())

@@ -42,7 +42,7 @@ def tail_findings(bound: BoundModel, samples: Samples) -> Iterator[Finding]:
         table = samples.table
         rows, draws = _standardised(*map(bound.units.encode, (table.rows(), draws)))
     dependence, found = settled(table.dependence, rows), []
-    for column in np.flatnonzero(~support.circular):
+    for column in np.flatnonzero(support.linear):
         seen = np.flatnonzero(~np.isnan(rows[:, column]))
         values = np.append(rows[seen, column], draws[..., column])
         place = (np.argsort(np.argsort(values)) + 0.5) / len(values)

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sm_latent._numbers import random_key
-from sm_latent.data import Table, read_table
+from sm_latent.data import Layout, Table, read_table
+from sm_latent.data.text import TextColumn, merged
 from sm_latent.errors import DataError, Finding, ModelError, warn
 from sm_latent.inference.held_out import read_held_out, settled
 from sm_latent.inference.histograms import Bootstrap, bootstrap, distances
@@ -39,7 +40,13 @@ def total_variation(
     """
     if kind not in ("l1", "sup"):
         raise ModelError(f"`kind` must be 'l1' or 'sup', not {kind!r}.")
-    first, second = read_table(a, missing=True), read_table(b, missing=True)
+    first, second = (read_table(one, missing=True, text=True) for one in (a, b))
+    if first.layout.text or second.layout.text:  # Both get the codes of all categories.
+        columns = merged(first.layout.text, second.layout.text)
+        first, second = (
+            read_table(one, _with_text(table.layout, columns), missing=True)
+            for one, table in ((a, first), (b, second))
+        )
     if first.layout.labels and second.layout.labels and first.layout.shape and second.layout.shape:
         read_table(a, second.layout, missing=True)  # Names any column that it lacks.
         second = read_table(b, first.layout, missing=True)
@@ -51,6 +58,10 @@ def total_variation(
         rows = table.rows()
         table.refuse(0, rows, np.isnan(rows), "a missing value (NaN). Drop such rows.")
     return distances(first.rows(), second.rows(), bins)[kind].value
+
+
+def _with_text(layout: Layout, columns: tuple[TextColumn, ...]) -> Layout:
+    return replace(layout, text=tuple(one for one in columns if one.key in layout.keys))
 
 
 @dataclass(frozen=True)
@@ -174,7 +185,9 @@ def draw_samples(density: Density, table: Table, seed: int, others: Any = ()) ->
         return Samples(table, draws, rows, rows[:0], rows[:0], names, findings)
     compared = np.concatenate([rows[None], draws[: repeats + copies]])
     if context:
-        ranks = sum(one < compared for one in draws[-reference:]) + rng.random(compared.shape)
+        ties = sum(one == compared for one in draws[-reference:])  # They are broken at random.
+        ranks = sum(one < compared for one in draws[-reference:])
+        ranks = ranks + (1 + ties) * rng.random(compared.shape)
         c = np.broadcast_to(np.transpose([*context.values()]), (*ranks.shape[:2], len(context)))
         compared = np.dstack([np.where(holes, np.nan, ranks), c])
     else:

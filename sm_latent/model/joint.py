@@ -16,6 +16,7 @@ from sm_latent.geometry import Columns
 from sm_latent.geometry.support import is_circular
 from sm_latent.model.description import Params
 from sm_latent.model.discrete import DiscreteSum, Trials
+from sm_latent.model.gaps import GapSum
 from sm_latent.model.latents import Flattened, is_half_line, row_covariates
 
 _MANY = 48  # With more latents, a row's frame is diagonal if they are independent given x,
@@ -32,6 +33,8 @@ class Joint:
     wherever x is NaN. The integral is then the density of the observed entries, so a row of NaN
     gives the normaliser, and its posterior is the model itself. A model with covariates is called
     as `joint.given(c)(params, x, u, bend)`.
+
+    Discrete holes are summed out instead, up to the number of `states` that it was built for.
     """
 
     program: Program
@@ -43,6 +46,12 @@ class Joint:
     cost: int = static()  # Roughly how many numbers one evaluation computes.
     covariate_count: int = static(default=0)
     covariates: Any = None
+    flow: Program | None = None  # `Columns.step`, if some columns lie on a surface.
+    on_fields: bool = static(default=False)
+
+    def along_fields(self) -> "Joint":
+        """The same values, whose derivatives in x follow the support's fields and not the axes."""
+        return replace(self, on_fields=self.flow is not None)
 
     def given(self, c: Any) -> "Joint":
         """The joint of a row with the covariates c."""
@@ -50,7 +59,7 @@ class Joint:
 
     def __call__(self, params: Params, x: Array, u: Array, bend: Array) -> Array:
         c = row_covariates(self.covariates, self.covariate_count)
-        return self.program(params, x, u, bend, c)
+        return self.program(params, _carried(self.flow, x) if self.on_fields else x, u, bend, c)
 
     @property
     def size(self) -> int:
@@ -64,8 +73,9 @@ class Joint:
 
 
 def build_joint(
-    model: Flattened, discrete: DiscreteSum, columns: Columns, incomplete: bool, trials: Trials
+    model: Flattened, discrete: DiscreteSum, gaps: GapSum, incomplete: bool, trials: Trials
 ) -> Joint:
+    columns = gaps.columns
     bent, periodic = model.where(is_half_line), model.where(is_circular)
     params, x, u, h = as_float(
         (model.description.params, columns.centre, np.ones(len(bent)), discrete.states[0])
@@ -79,7 +89,12 @@ def build_joint(
     _require_derivatives(unsummed, params, x, u, u, h, c)
 
     def complete(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
-        return discrete.log_sum(lambda h: unsummed(params, x, u, bend, h, c))
+        if columns.discrete.any():  # A derivative there means nothing, and may not be finite.
+            held = jax.lax.stop_gradient(x)
+            x = held if columns.discrete.all() else jnp.where(columns.discrete, held, x)
+        return gaps.log_sum(
+            lambda x: discrete.log_sum(lambda h: unsummed(params, x, u, bend, h, c)), x
+        )
 
     def with_holes(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
         row, log_volume = fill(columns, x, u[-len(x) :])
@@ -93,8 +108,15 @@ def build_joint(
         u = as_float(np.ones(len(bent)))
     program = stage(with_holes if incomplete else complete, params, x, u, u, c)
 
+    def step(x: Array, t: Array) -> Array:
+        absent = jnp.isnan(x)
+        moved = columns.step(jnp.where(absent, columns.centre, x), jnp.where(absent, 0, t))
+        return jnp.where(absent, x, moved)
+
+    flow = stage(step, x, x) if columns.together.any() else None
+
     def curvature(params: Params, x: Array, u: Array, bend: Array, c: Array, v: Array) -> Array:
-        return second_derivative(lambda x: program(params, x, u, bend, c), x, v)
+        return second_derivative(lambda x: program(params, _carried(flow, x), u, bend, c), x, v)
 
     return Joint(
         program,
@@ -105,7 +127,13 @@ def build_joint(
         separable=len(u) > _MANY and not incomplete and _separable(program, trials),
         cost=program.cost,
         covariate_count=len(c),
+        flow=flow,
     )
+
+
+def _carried(flow: Program | None, x: Array) -> Array:
+    """x itself, as a function that turns a change of x into a move along the fields."""
+    return x if flow is None else flow(jax.lax.stop_gradient(x), x - jax.lax.stop_gradient(x))
 
 
 def _require_derivatives(program: Program, *point: Any) -> None:
@@ -140,12 +168,18 @@ def _separable(program: Program, trials: Trials) -> bool:
 
 
 def fill(columns: Columns, x: Array, u: Array) -> tuple[Array, Array]:
-    """x with its NaN taken from u, and the log-density that u adds to ℓ.
+    """x with its continuous NaN taken from u, and the log-density that u adds to ℓ.
 
     The entries of u that are not needed get a normalised density of their own, so that one
     compiled function serves every pattern of holes.
     """
-    (values, log_jacobian), absent = columns.from_free(u), jnp.isnan(x)
+    absent = jnp.isnan(x)
+    # A sphere's map has no derivative at 0, where spare entries may be held.
+    values, log_jacobian = columns.from_free(
+        jnp.where(absent, u, 1) if columns.together.any() else u
+    )
+    if columns.discrete.any():
+        absent &= ~columns.discrete
     added = jnp.where(absent, log_jacobian, columns.spare_log_density(u))
     return jnp.where(absent, values, x), added.sum()
 

@@ -4,12 +4,18 @@ from typing import Protocol
 
 from jax import Array
 
+NEEDS_LIKELIHOOD = (
+    "Score matching cannot fit discrete columns beside continuous latents or missing continuous "
+    "cells, as draws of those would bias the neighbours' score. Use objective=Likelihood()."
+)
+
 
 class Marginal(Protocol):
     """The derivatives of log p̃(x) at one point, with the latents integrated out.
 
     Every result is exact or unbiased, and so are its derivatives in the parameters. Squares have
-    methods of their own because the square of an unbiased estimate is biased.
+    methods of their own because the square of an unbiased estimate is biased. On a sphere or a
+    simplex, ∂ᵢ is the derivative along field i of `Geometry.step`.
     """
 
     def score(self) -> Array:
@@ -20,6 +26,9 @@ class Marginal(Protocol):
 
     def curvature(self, directions: Array | None = None) -> Array:
         """cᵢ = ∂ᵢ² log p̃(x), or vᵀ(∇² log p̃)v for each row v of `directions`."""
+
+    def log_ratios(self, others: Array) -> Array:
+        """log p̃(x′) - log p̃(x) for each row x′ of `others`. Draws cannot give it without bias."""
 
     def squared_curvature(self) -> Array:
         """cᵢ²."""

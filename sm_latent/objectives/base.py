@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
-from sm_latent.geometry import Columns
+from sm_latent.geometry import Columns, softplus
 from sm_latent.model import Marginal
+
+_LARGEST_LOG_RATIO = 80.0  # Its exponential is still finite in float32.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,26 @@ class Context:
                 f"for {self.layout.width} columns."
             )
         return np.broadcast_to(values.ravel(), self.layout.width)
+
+    def distances(self, name: str, given: Any) -> np.ndarray | None:
+        """A setting for the boundaries. It is NaN in the columns that a dict leaves out."""
+        if given is None:
+            return None
+        if not (self.columns.support.bounded & ~self.columns.discrete).any():
+            raise ModelError(f"`{name}` is a distance from a boundary, and no column has one.")
+        if isinstance(given, Mapping | pd.Series):
+            return np.array(self.layout.select(dict(given), np.nan, name), float)
+        return self.per_column(name, given)
+
+    def require_plain(self, objective: "Objective", reason: str) -> None:
+        """Refuse columns that are discrete or lie on a surface."""
+        for column in np.flatnonzero(self.columns.support.kind):
+            noun = self.columns.noun[column]
+            raise ModelError(
+                f"{type(objective).__name__} is not valid for {self.layout.describe(column)}, "
+                f"which is {'' if self.columns.discrete[column] else 'on a '}{noun}: {reason}. "
+                "Use Implicit() or Likelihood()."
+            )
 
     def weights(self, scale: Any) -> np.ndarray:
         """scale², the weight of each column."""
@@ -99,10 +122,47 @@ def distance_loss(marginal: Marginal, probe: Probe) -> Array:
 def implicit_loss(marginal: Marginal, probe: Probe) -> Array:
     """Σ h(½s² + c) + s ∂h, which is the distance to the data's score up to a constant."""
     inside = marginal.squared_error(0.0) / 2 + marginal.curvature()
-    return (probe.weight * inside).sum() + boundary_term(marginal, probe)
+    smooth = (probe.weight * inside).sum() + boundary_term(marginal, probe)
+    return smooth + neighbour_term(marginal, probe)
 
 
 def boundary_term(marginal: Marginal, probe: Probe) -> Array | float:
     """Σ s ∂h, where the weight h varies."""
     slope = probe.inputs.get("slope")
     return 0.0 if slope is None else (slope * marginal.score()).sum()
+
+
+class Neighbours(NamedTuple):
+    """The rows that differ from a probe in one discrete cell. Those that do not exist weigh 0."""
+
+    column: Array
+    value: Array
+    weight: Array
+
+    def log_ratios(self, marginal: Marginal, x: Array) -> Array:
+        changed = self.column[:, None] == jnp.arange(len(x))
+        return marginal.log_ratios(jnp.where(changed, self.value[:, None], x))
+
+
+def neighbours_of(probe: Probe) -> Neighbours | None:
+    return probe.inputs.get("neighbours") if isinstance(probe.inputs, dict) else None
+
+
+def neighbour_term(marginal: Marginal, probe: Probe) -> Array | float:
+    """Σ log(1 + p̃(x′) / p̃(x)). For binary columns it is Besag's (1975) pseudo-likelihood."""
+    if (near := neighbours_of(probe)) is None:
+        return 0.0
+    return (near.weight * softplus(near.log_ratios(marginal, probe.point))).sum()
+
+
+def residuals(marginal: Marginal, probe: Probe, continuous: np.ndarray) -> Array:
+    """The numbers whose slopes in θ give the Gauss-Newton matrix as their outer products.
+
+    They are √h s in the `continuous` columns, and then 2 arctan √r for each neighbour's ratio r.
+    The square of its slope in log r is the curvature of log(1 + r).
+    """
+    scores = jnp.sqrt(probe.weight) * marginal.score()
+    if (near := neighbours_of(probe)) is None:
+        return scores
+    half = near.log_ratios(marginal, probe.point).clip(max=_LARGEST_LOG_RATIO) / 2
+    return jnp.append(scores[continuous], jnp.sqrt(near.weight) * 2 * jnp.arctan(jnp.exp(half)))

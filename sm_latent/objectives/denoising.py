@@ -186,6 +186,7 @@ def _any_noise(distribution: Distribution, context: Context) -> Noise:
 
 
 def _refuse_boundaries(objective: Objective, context: Context) -> None:
+    context.require_plain(objective, "noise leaves its support")
     for column in np.flatnonzero(context.columns.support.bounded):
         raise ModelError(
             f"{type(objective).__name__} is not valid for {context.layout.describe(column)}, which "

@@ -15,12 +15,15 @@ from sm_latent.model import Marginal
 from sm_latent.objectives.base import (
     Context,
     Loss,
+    Neighbours,
     Objective,
     Probe,
     boundary_term,
     check_scale,
     distance_loss,
     implicit_loss,
+    neighbour_term,
+    positive,
 )
 
 _MOST_PROJECTIONS = 10_000  # Each costs memory for every row, and `Implicit` is then cheaper.
@@ -30,12 +33,19 @@ _MOST_PROJECTIONS = 10_000  # Each costs memory for every row, and `Implicit` is
 class Implicit(Objective):
     """Hyvärinen's objective, Σ ½sᵢ² + cᵢ + λcᵢ² (Vincent 2011, eq. 3.5). The default.
 
-    A bounded column gets a weight that vanishes at its boundary.
+    A bounded column gets a weight that vanishes at its boundary. On a sphere or a simplex the
+    derivatives follow the surface. A discrete column adds Σ log(1 + p̃(x′) / p̃(x)) over the rows
+    x′ that have a neighbouring value in it.
 
     Args:
         regularization: λ.
         scale: Weights column i by scaleᵢ², as if it were measured in that unit. `"data"` uses the
             standard deviations.
+        margin: Values this near a boundary get no weight, so rounding and exact zeros there do no
+            harm. A number, one for each column, or a dict.
+        cap: The distance from a boundary at which the weight levels off, given likewise. A small
+            one learns more from the values near it. By default it is the median distance, and
+            shares have none.
 
     >>> Implicit(scale="data")
     Implicit(regularization=0.0, scale='data')
@@ -43,9 +53,19 @@ class Implicit(Objective):
 
     regularization: float = 0.0
     scale: Any = None
+    margin: Any = None
+    cap: Any = None
+
+    def __repr__(self) -> str:
+        optional = "margin", "cap"
+        shown = [(k, v) for k, v in vars(self).items() if k not in optional or v is not None]
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown)})"
 
     def __post_init__(self) -> None:
         check_scale(self.scale)
+        for name in ("margin", "cap"):
+            if getattr(self, name) is not None:
+                positive(name, getattr(self, name))
         if not (isinstance(self.regularization, Real) and 0 <= self.regularization < np.inf):
             raise ModelError(
                 f"`regularization` (λ) must be 0 or more, not {self.regularization!r}."
@@ -57,7 +77,15 @@ class Implicit(Objective):
 
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
         extra = {"strength": np.full(1, self.regularization)} if self.regularization else {}
-        return lambda _, x: [_weighted_probe(context, self.scale, x, extra)]
+        boundary = context.distances("margin", self.margin), context.distances("cap", self.cap)
+        if self.margin is not None:
+            h = context.columns.weight(context.rows(), *boundary, xp=np)[0]
+            for column in np.flatnonzero(~(h > 0).any(0) & ~context.columns.discrete):
+                raise ModelError(
+                    f"With margin={self.margin!r}, no row has any weight in "
+                    f"{context.layout.describe(column)}. Make it smaller."
+                )
+        return lambda _, x: [_weighted_probe(context, self.scale, x, extra, boundary)]
 
     @property
     def _loss(self) -> Loss:
@@ -121,6 +149,7 @@ class Explicit(Objective):
             raise ModelError("The target `score` must be a function of one row, with its shape.")
 
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+        context.require_plain(self, "it has no score of its own")
         if context.incomplete:
             raise ModelError(
                 "Explicit needs complete rows: a target score has no marginal. Use Implicit."
@@ -143,12 +172,18 @@ class Explicit(Objective):
         return distance_loss
 
 
-def _weighted_probe(context: Context, scale: Any, x: Array, inputs: dict[str, Any]) -> Probe:
+def _weighted_probe(
+    context: Context, scale: Any, x: Array, inputs: dict[str, Any], boundary: Any = ()
+) -> Probe:
     columns, weight = context.columns, jnp.asarray(context.weights(scale), x.dtype)
-    if not columns.support.bounded.any():
+    if not (columns.support.bounded | columns.together).any():
         return Probe(x, weight, inputs)
     x = columns.interior(x)
-    h, slope = map(jnp.nan_to_num, columns.weight(x))  # A missing entry weighs nothing.
+    h, slope = map(jnp.nan_to_num, columns.weight(x, *boundary))  # A missing entry weighs nothing.
+    if columns.discrete.any():
+        column, value, exists = columns.neighbours(x)
+        near = Neighbours(jnp.asarray(column), value, weight[column] * exists)
+        inputs = inputs | {"neighbours": near}
     return Probe(x, weight * h, inputs | {"slope": weight * slope})
 
 
@@ -163,4 +198,5 @@ def _sliced_loss(marginal: Marginal, probe: Probe) -> Array:
         (probe.weight * marginal.squared_error(0.0)).sum() / 2
         + trace
         + boundary_term(marginal, probe)
+        + neighbour_term(marginal, probe)
     )

@@ -50,6 +50,7 @@ def contours(
         raise ModelError(f"`masses` must lie between 0 and 1, not {masses!r}.")
     layout = learned._bound.layout
     pair = _positions(layout, columns)
+    _require_area(learned, pair)
     sources = {"learned": learned}
     if true is not None:
         sources = {"true" if isinstance(true, Density) else "data": true} | sources
@@ -118,6 +119,18 @@ def _positions(layout: Layout, columns: Sequence[Hashable] | None) -> list[int]:
     if len(set(pair)) != 2 or len(pair) != 2 or -1 in pair:
         raise DataError(f"Contours need two `columns` among {layout.names}, not {columns!r}.")
     return pair
+
+
+def _require_area(density: Density, pair: list[int]) -> None:
+    """Refuse two columns whose values do not fill an area."""
+    columns, layout = density._bound.columns, density._bound.layout
+    for column in np.array(pair)[columns.discrete[pair]]:
+        raise ModelError(f"Contours need continuous columns, unlike {layout.describe(column)}.")
+    if np.flatnonzero(columns.support.block == min(pair)).tolist() == sorted(pair):
+        raise ModelError(
+            f"These two columns make up a {columns.noun[pair[0]]}, so they lie on a curve and have "
+            "no contours. Plot a histogram of `sample`."
+        )
 
 
 def _pairs(learned: Density, source: Any, true: Any, pair: list[int], seed: int) -> np.ndarray:

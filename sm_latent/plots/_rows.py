@@ -17,5 +17,11 @@ def labelled(density: Density, rows: np.ndarray) -> Any:
 
 def draws_like(learned: Density, source: Density, count: int, seed: int) -> np.ndarray:
     """Flat draws from `source`, in the order of the modelled columns of `learned`."""
-    layout, draws = learned._bound.layout, labelled(source, source.sample(count, seed=seed))
+    layout, draws = (
+        learned._bound.layout,
+        labelled(
+            source,
+            source._draw(count, seed).told().draws.reshape(count, *source._bound.layout.shape),
+        ),
+    )
     return read_table(draws, Layout(layout.shape, layout.labels), missing=True).rows()

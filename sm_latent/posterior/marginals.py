@@ -12,8 +12,10 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from sm_latent.errors import ModelError
 from sm_latent.model import Joint, Marginal, Params
 from sm_latent.model.joint import second_derivative
+from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import times
 from sm_latent.posterior.motion import Motion, follow
@@ -41,6 +43,10 @@ class ExactMarginal:
 
     def curvature(self, directions: Array | None = None) -> Array:
         return _curvatures(self.log_density, self.x, directions)
+
+    def log_ratios(self, others: Array) -> Array:
+        values = jax.vmap(self.log_density)(jnp.vstack([self.x, others]))
+        return values[1:] - values[0]
 
     def squared_curvature(self) -> Array:
         return self.curvature() ** 2
@@ -148,6 +154,9 @@ class SampledMarginal:
     def curvature(self, directions: Array | None = None) -> Array:
         return self._curvature(directions, slice(None))
 
+    def log_ratios(self, others: Array) -> Array:
+        raise ModelError(NEEDS_LIKELIHOOD)
+
     def squared_curvature(self) -> Array:
         half = len(self.u) // 2
         return self._curvature(None, slice(half)) * self._curvature(None, slice(half, None))
@@ -186,6 +195,7 @@ def marginal_of(
     order: int = 1,
 ) -> Marginal:
     """The marginal at x, from `draws` if anything is sampled."""
+    joint = joint.along_fields()
     if draws is None:
         return ExactMarginal(joint, params, x)
     return SampledMarginal(joint, params, x, draws, bend, motion, order)

@@ -14,13 +14,22 @@ from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.frontends import BoundModel, bind
 from sm_latent.model import Params
 from sm_latent.posterior import Engine
+from sm_latent.sampling.completion import Completion
 from sm_latent.sampling.conditional import Conditional, complaints
 from sm_latent.sampling.derivatives import estimate_scores
-from sm_latent.sampling.imputation import MEAN_DRAWS, Imputation, draw_cells, mean_row, refill
+from sm_latent.sampling.imputation import (
+    MEAN_DRAWS,
+    Imputation,
+    draw_cells,
+    mean_row,
+    refill,
+    with_labels,
+)
 from sm_latent.sampling.latents import draw_latents, require_memory, to_arviz
 from sm_latent.sampling.model_sampler import Estimate, ModelSampler
 from sm_latent.sampling.row_chains import Conditioned
-from sm_latent.sampling.row_marginals import log_marginals
+from sm_latent.sampling.row_laws import IN_DOUBT, SOUND
+from sm_latent.sampling.row_marginals import ERROR, log_marginals
 
 _KEPT_SAMPLERS = 2
 _DEGENERATE = 0.25  # A row's error in nats, at which its weights are worth about 15 draws.
@@ -28,6 +37,10 @@ _DEGENERATED = "have importance weights that degenerate, so `log_prob` is probab
 _MANY_MODES = (
     "have posteriors with more modes than were counted, so `log_prob` is probably too low there. "
     "Break the latents' symmetries, or write separate modes as a discrete latent."
+)
+_UNFILLED = (
+    "have missing cells whose law has no finite normaliser, no mass or very many modes, so the "
+    "result is NaN or unreliable there."
 )
 _DISAGREE = (
     "have chains that disagree or diverge, so the result is unreliable there. The posterior may "
@@ -89,7 +102,7 @@ class Density:
     def __init__(
         self, model: Any, params: Params, *, like: Any, transform: Any = None, given: Any = None
     ) -> None:
-        sample = read_table(like, missing=True, given=given).sample()
+        sample = read_table(like, missing=True, given=given, text=True).sample()
         logged = np.array(
             ["log" in str(name) for name in transform_names(transform, sample.layout)]
         )
@@ -126,15 +139,21 @@ class Density:
         """∇ₓ log p(x) for each row, which is the posterior mean of ∇ₓ log p̃(x, z).
 
         It is exact without continuous latents, and otherwise within about 1% of the scores' size.
-        A missing cell gets NaN, and the others get the score of their own marginal.
+        A missing cell gets NaN, and the others get the score of their own marginal. On a sphere or
+        a simplex it is the part of the gradient along the surface. A discrete cell gets NaN.
 
         Args:
             x: A table, or one row.
             seed: Fixes the random draws.
         """
+        if self._bound.columns.discrete.all():
+            raise ModelError(
+                "A score is a derivative in x, and every column is discrete. For the ratio of two "
+                "rows' chances, subtract their `log_prob`."
+            )
         table = self._bound.read(x, missing=True)
-        rows = table.rows()
-        scores = self._bound.units.decode_score(rows, self._scores(table, seed, 0.01))
+        scores = self._bound.columns.tangent(self._rows(table).x, self._scores(table, seed, 0.01))
+        scores = self._bound.units.decode_score(table.rows(), scores)
         return self._per_row(x, scores.reshape(-1, *self._bound.layout.shape))
 
     @long_work
@@ -164,7 +183,8 @@ class Density:
         """`data` with each NaN filled in: by its conditional `mean`, and in `draws` random ways.
 
         The tables keep the type, index, columns and present cells of `data`. This assumes that
-        whether a cell is missing does not depend on its own value.
+        whether a cell is missing does not depend on its own value. The mean of a binary cell is
+        the chance of a 1, and that of text is its likeliest category.
 
         Args:
             data: A table with NaN in its missing cells.
@@ -178,7 +198,16 @@ class Density:
         require_memory(16 * int(draws) * cells, what, "Ask for fewer rows or `draws`.")
         holes = np.isnan(table.rows())
         means, drawn = np.zeros(holes.shape), np.zeros((draws, *holes.shape))
-        if (partial := holes.any(1) & ~holes.all(1)).any():
+        discrete = self._bound.columns.discrete
+        if (gaps := (holes & discrete).any(1) & ~holes.all(1)).any():
+            require_count("seed", seed, -(2**63))
+            some, model = (
+                table.take(np.flatnonzero(gaps)),
+                Conditional(self._bound, self._params, seed),
+            )
+            drawn[:, gaps], means[gaps], status = model.complete(self._rows(some), int(draws))
+            _warn_of_rows(some, status != SOUND, _UNFILLED)
+        if (partial := holes.any(1) & ~holes.all(1) & ~gaps).any():
             some = table.take(np.flatnonzero(partial))
             (means[partial], drawn[:, partial]), doubtful = draw_cells(
                 self._given(some, seed), draws
@@ -187,7 +216,8 @@ class Density:
         if (empty := holes.all(1)).any():
             found = self._replicate(table.take(np.flatnonzero(empty)), draws, seed, means=True)
             drawn[:, empty], means[empty], _ = found.told()
-        mean, *tables = (refill(data, layout, holes, values) for values in (means, *drawn))
+        mean = refill(data, layout, holes, means, np.zeros_like(discrete))
+        tables = [refill(data, layout, holes, values, discrete) for values in drawn]
         return Imputation(mean, np.stack(tables) if isinstance(mean, np.ndarray) else tables)
 
     @long_work
@@ -197,6 +227,8 @@ class Density:
         `mean` is an array of rows × modelled columns, and `draws` has one more axis in front. The
         mean does not rest on those draws alone, and for an angle it is the circular mean. Both
         take the parameters as known. Where there is no finite normaliser it warns and gives NaN.
+        On a sphere the mean is a direction. Text comes as codes, and with over two categories its
+        mean is the likeliest.
 
         Args:
             table: The covariates. Modelled columns may be absent, and are ignored: to condition
@@ -209,19 +241,21 @@ class Density:
         return Prediction(found.told().means, found.draws)
 
     @long_work
-    def sample(self, n: int, seed: int = 0) -> np.ndarray:
+    def sample(self, n: int, seed: int = 0) -> Any:
         """`n` nearly independent rows, by sequential Monte Carlo on the joint of x and z.
 
         It warns if independent runs disagree. With no finite normaliser it warns and gives NaN.
         With covariates, each draw takes those of a random training row, and the result holds the
-        modelled columns. To choose the covariates, use `predict`.
+        modelled columns. To choose the covariates, use `predict`. It is an array or, if some
+        columns are text, a DataFrame.
 
         Args:
             n: The number of rows.
             seed: Fixes the random draws.
         """
         require_count("n", n, 0)
-        return self._draw(int(n), seed).told().draws.reshape(n, *self._bound.layout.shape)
+        layout = self._bound.layout
+        return with_labels(layout, self._draw(int(n), seed).told().draws.reshape(n, layout.width))
 
     @long_work
     def log_prob(
@@ -235,8 +269,9 @@ class Density:
         """log p(x) = log ∫ p̃(x, z) dz - log ∫∫ p̃(x, z) dx dz, for each row.
 
         Each integral comes from a closed form, from quadrature in one or two dimensions, or from
-        annealing. Missing cells are integrated out. With covariates this is log p(x | c), and
-        each distinct c gets a normaliser of its own.
+        annealing. Discrete columns are summed over, exactly if their states are few. Missing cells
+        are integrated out. With covariates this is log p(x | c), and each distinct c gets a
+        normaliser of its own.
 
         Args:
             x: A table, or one row.
@@ -298,6 +333,7 @@ class Density:
         """Flat scores in the model's units, with NaN in the holes."""
         rows = self._given(table, seed)
         (scores, stuck, noisy), holes = estimate_scores(rows, tolerance), np.isnan(rows.x)
+        holes |= self._bound.columns.discrete
         _warn_of_rows(table, stuck, _DISAGREE)
         complaint = (
             f"have scores with a Monte Carlo error above {20 * tolerance:.0%}. Average over seeds."
@@ -320,10 +356,16 @@ class Density:
             groups = np.zeros(len(table), int)
             log_z, z_errors = np.array([self._normaliser(seed, exact)])[groups].T
         values, errors, unfinished = 0 * log_z, np.zeros(len(table)), np.zeros(len(table), bool)
-        if (seen := ~np.isnan(cells).all(1) & np.isfinite(log_z)).any():
-            some = Row(rows.x[seen], rows.c[seen])
+        seen = ~np.isnan(cells).all(1) & np.isfinite(log_z)
+        if (gaps := seen & (np.isnan(cells) & bound.columns.discrete).any(1)).any():
+            some = Row(rows.x[gaps], rows.c[gaps])
+            summed = Completion(bound, self._params, seed).masses(some, ERROR, exact)
+            values[gaps], errors[gaps] = summed.values, summed.errors
+            unfinished[gaps] = summed.status == IN_DOUBT
+        if (plain := seen & ~gaps).any():
+            some = Row(rows.x[plain], rows.c[plain])
             found = log_marginals(bound, self._params, some, seed, quadrature=exact)
-            values[seen], errors[seen], unfinished[seen] = found
+            values[plain], errors[plain], unfinished[plain] = found
         log_jacobian = np.log(np.where(np.isnan(cells), 1, bound.units.slope(cells))).sum(1)
         values += log_jacobian - seen * log_z
         _warn_of_rows(table, errors > _DEGENERATE, _DEGENERATED)

@@ -1,5 +1,6 @@
 """The score and curvature of each row's marginal, in the model's units."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -92,6 +93,38 @@ def objective_terms(rows: Conditioned) -> np.ndarray:
             blocks = [_terms(joint, Motion.NOTHING, params, batch, None, None)]
         terms[places] = np.mean(blocks, axis=0, dtype=float)[: places.stop - places.start]
     return terms.swapaxes(0, 1)
+
+
+def neighbour_ratios(rows: Conditioned) -> Iterator[tuple[slice, np.ndarray]]:
+    """ℓ(x′, u) - ℓ(x, u) at draws of u | x, with the axes (rows, draws, neighbours), in batches.
+
+    It is -∞ for a neighbour that does not exist. With nothing to draw, one value is exact.
+    """
+    joint, params = rows.joint, as_float(rows.params)
+    for places, batch in rows.batches():
+        u, bend = np.zeros((len(batch.x), 1, 0)), np.zeros(0)
+        if joint.size:
+            chains = rows.warm(places, batch)
+            u, bend = chains.positions(chains.advance())[:, :, ::4], chains.bend
+            u = u.reshape(len(u), -1, joint.size)
+        column, values, exists = rows.bound.columns.neighbours(batch.x, np)
+        found = _log_ratios(joint, params, batch, column, *as_float((values, u, bend)))
+        ratios = np.where(exists[:, None], np.asarray(found, float), -np.inf)
+        yield places, ratios[: places.stop - places.start]
+
+
+@compiled
+def _log_ratios(
+    joint: Joint, params: Params, rows: Row, column: Array, values: Array, u: Array, bend: Array
+) -> Array:
+    def at(row: Row, values: Array, u: Array) -> Array:
+        others = jnp.where(column[:, None] == jnp.arange(len(row.x)), values[:, None], row.x)
+        found = jax.vmap(lambda x: joint.given(row.c)(params, x, u, bend))(
+            jnp.vstack([row.x, others])
+        )
+        return found[1:] - found[0]
+
+    return jax.vmap(jax.vmap(at, (None, None, 0)))(rows, values, u)
 
 
 @compiled

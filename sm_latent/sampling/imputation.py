@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Layout
-from sm_latent.data.frames import as_pandas, like_native
+from sm_latent.data.frames import as_pandas, is_numeric, like_native
 from sm_latent.frontends import BoundModel
 from sm_latent.sampling.latents import draw_blocks
 from sm_latent.sampling.row_chains import BLOCK, Conditioned
@@ -52,37 +52,81 @@ def draw_cells(rows: Conditioned, draws: int) -> tuple[Cells, np.ndarray]:
 
 def mean_row(bound: BoundModel, x: np.ndarray) -> np.ndarray:
     """The mean along the first axis, in the user's units. For angles it is the circular mean."""
-    return bound.units.turn(bound.columns.project(bound.columns.embed(x)[0].mean(0)))
+    centre = weighted_centres(
+        bound, bound.columns.embed(x)[0], np.ones(len(x)), np.zeros(len(x), int), 1
+    )
+    return bound.units.turn(bound.columns.project(centre[0]))
 
 
-def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray) -> Any:
-    """A copy of `data` with `values` in its `holes`, which are flat rows in the layout's order."""
+def weighted_centres(
+    bound: BoundModel, points: np.ndarray, weights: np.ndarray, owner: np.ndarray, count: int
+) -> np.ndarray:
+    """The mean of each owner's embedded points. Text of over two categories gets its likeliest."""
+    sums, used = np.zeros((count, points.shape[1]), complex), ~(weights <= 0)
+    points, weights, owner = points[used], weights[used], owner[used]
+    np.add.at(sums, owner, weights[:, None] * points)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        centres = sums / np.bincount(owner, weights, count)[:, None]
+    for place, column in bound.layout.levels.items():
+        if len(column.levels) > 2:
+            chances = np.zeros((count, len(column.levels)))
+            codes = np.nan_to_num(points[:, place].real).round().astype(int)
+            np.add.at(chances, (owner, codes), weights)
+            centres[:, place] = chances.argmax(1) + 0 * centres[:, place]
+    return centres
+
+
+def with_labels(layout: Layout, rows: np.ndarray) -> Any:
+    """Flat rows in a row's shape or, if some columns are text, as a DataFrame with its labels."""
+    if not layout.text:
+        return rows.reshape(len(rows), *layout.shape)
+    frame = pd.DataFrame(rows, columns=pd.Index(list(layout.keys), tupleize_cols=False))
+    for place, column in layout.levels.items():
+        frame[column.key] = column.decode(rows[:, place])
+    return frame
+
+
+def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray, whole: Any) -> Any:
+    """A copy of `data` with `values` in its `holes`, which are flat rows in the layout's order.
+
+    The columns that are marked as `whole` keep their type.
+    """
+    levels = layout.levels
+
+    def filled_column(old: pd.Series, i: int) -> pd.Series:
+        if holes[:, i].any() and i in levels and not is_numeric(old):
+            new = np.asarray(levels[i].decode(values[:, i]), object)
+            return old.mask(holes[:, i], new)
+        return _refill_column(old, holes[:, i], values[:, i], whole[i])
+
     if isinstance(data, Mapping):
-        frame = refill(pd.DataFrame(data), layout, holes, values)
+        frame = refill(pd.DataFrame(data), layout, holes, values, whole)
         return {
             name: frame[name] if isinstance(old, pd.Series) else frame[name].to_numpy()
             for name, old in data.items()
         }
     if isinstance(data, pd.Series):
-        return _refill_column(data, holes[:, 0], values[:, 0])
+        return filled_column(data, 0)
     if isinstance(data, pd.DataFrame):
         frame = data.copy()
         for i, label in enumerate(layout.labels or data.columns[list(layout.keys)]):
-            frame[label] = _refill_column(data[label], holes[:, i], values[:, i]).array
+            frame[label] = filled_column(data[label], i).array
         return frame
     if not isinstance(data, np.ndarray) and (frame := as_pandas(data)) is not data:
-        filled = pd.DataFrame(refill(frame, layout, holes, values))
+        filled = pd.DataFrame(refill(frame, layout, holes, values, whole))
         return like_native(
             filled[list(layout.labels)] if layout.header and layout.labels else filled, data
         )
     array = np.array(data)
     if array.dtype.names:
-        frame = refill(pd.DataFrame(array), layout, holes, values)
+        frame = refill(pd.DataFrame(array), layout, holes, values, whole)
         for name in array.dtype.names:
             array[name] = frame[name]
         return array
     if holes.any():
         array = array if array.dtype.kind in "fO" else array.astype(float)
+        if levels and array.dtype.kind == "O":
+            values = with_labels(layout, values).to_numpy(object)
         rows, columns = np.nonzero(holes)
         if layout.header and array.shape[-1] == len(layout.header):
             columns = np.array([layout.header.index(key) for key in layout.keys])[columns]
@@ -90,10 +134,15 @@ def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray) -> 
     return array
 
 
-def _refill_column(column: pd.Series, holes: np.ndarray, values: np.ndarray) -> pd.Series:
-    """Whole numbers with holes become floats of the same family."""
+def _refill_column(
+    column: pd.Series, holes: np.ndarray, values: np.ndarray, whole: bool
+) -> pd.Series:
+    """Whole numbers with holes become floats of the same family, unless the values are `whole`."""
     if not holes.any():
         return column.copy()
+    boolean = pd.api.types.infer_dtype(column) == "boolean"
+    if whole and (boolean or column.dtype.kind in "iu") and not np.isnan(values[holes]).any():
+        return column.mask(holes, np.nan_to_num(values).astype(bool if boolean else int))
     if column.dtype.kind != "f":
         nullable = column.dtype.kind in "biu"
         column = column.astype("Float64") if nullable else pd.to_numeric(column.astype(object))

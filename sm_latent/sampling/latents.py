@@ -58,9 +58,11 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
     joint, params, program = rows.joint, as_float(rows.params), None
     blocks = max(-(-draws // BLOCK), _LEAST_BLOCKS if joint.size else 1)
 
+    gaps = rows.bound.gaps(rows.x)
+
     def constrain(key: Array, params: Any, batch: Row, u: Array, bend: Array) -> Any:
         def one(key: Array, row: Row, u: Array) -> Any:
-            return rows.bound.draw(key, params, row.x, u, bend, row.c)
+            return rows.bound.draw(key, params, row.x, u, bend, row.c, gaps)
 
         of_row = jax.vmap(jax.vmap(one, (0, None, 0)), (0, None, 0))
         return jax.vmap(of_row)(jax.random.split(key, u.shape[:3]), batch, u)

@@ -36,7 +36,7 @@ class Conditioned:
 
     @property
     def joint(self) -> Joint:
-        return self.bound.joint(bool(np.isnan(self.x).any()))
+        return self.bound.joint_at(self.x)
 
     @property
     def chains(self) -> int:

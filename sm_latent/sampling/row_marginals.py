@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import logsumexp
@@ -60,15 +61,24 @@ def log_marginals(
     count, joint = len(rows.x), bound.joint()
     result = Marginals(np.empty(count), np.zeros(count), np.zeros(count, bool))
     exact = ~np.isnan(rows.x).any(1) & (joint.size == 0)
-    size = _batch_size(joint.cost)
-    for chosen in counted(_parts(np.flatnonzero(exact), size), "batch"):
-        batch = (part[np.resize(chosen, size)] for part in rows)
-        result.values[chosen] = np.asarray(_exact(joint, as_float(params), *batch))[: len(chosen)]
+    result.values[exact] = at_zero(bound, params, Row(rows.x[exact], rows.c[exact]))
     for chosen, paths in batches(bound, params, rows, np.flatnonzero(~exact), seed):
         found = integrate(paths, np.ones(len(chosen), bool), quadrature)
         result.values[chosen], result.errors[chosen] = found.values, found.errors
         result.unfinished[chosen] = paths.unfinished
     return result
+
+
+def at_zero(bound: BoundModel, params: Params, rows: Row) -> np.ndarray:
+    """ℓ with u = 0 and the centres in the holes. It is log p̃(x) if nothing is to be integrated."""
+    joint, count = bound.joint(), len(rows.x)
+    x = as_float(np.where(np.isnan(rows.x), bound.columns.centre, rows.x))
+    size = _batch_size(joint.cost, _ROWS if count <= 8 * _ROWS else 32 * _ROWS)
+    values, params = np.empty(count), as_float(params)
+    for chosen in counted(_parts(np.arange(count), size), "batch"):
+        own = np.resize(chosen, size)
+        values[chosen] = np.asarray(_at_zero(joint, params, x[own], rows.c[own]))[: len(chosen)]
+    return values
 
 
 def batches(
@@ -85,8 +95,8 @@ def batches(
         yield chosen, RowPaths(rng, bound, params, some, near)
 
 
-def _batch_size(numbers: Any) -> int:
-    return min(_ROWS, 1 << int(max(_NUMBERS // max(numbers, 1), 1)).bit_length() - 1)
+def _batch_size(numbers: Any, most: int = _ROWS) -> int:
+    return min(most, 1 << int(max(_NUMBERS // max(numbers, 1), 1)).bit_length() - 1)
 
 
 def _parts(places: np.ndarray, size: int) -> list[np.ndarray]:
@@ -94,8 +104,9 @@ def _parts(places: np.ndarray, size: int) -> list[np.ndarray]:
 
 
 @compiled
-def _exact(joint: Joint, params: Params, x: Array, c: Array) -> Array:
-    return jax.vmap(lambda x, c: joint.given(c)(params, x, x[:0], x[:0]))(x, c)
+def _at_zero(joint: Joint, params: Params, x: Array, c: Array) -> Array:
+    u = jnp.zeros(joint.size, x.dtype)
+    return jax.vmap(lambda x, c: joint.given(c)(params, x, u, u + 1))(x, c)
 
 
 def integrate(

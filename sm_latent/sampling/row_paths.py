@@ -136,7 +136,7 @@ class RowPaths:
         self, rng: np.random.Generator, bound: BoundModel, params: Params, rows: Row, hints: Any
     ) -> None:
         self.rng, self.params, self.rows, holes = rng, as_float(params), rows, np.isnan(rows.x)
-        self.joint, self.latents = bound.joint(bool(holes.any())), bound.joint().size
+        self.joint, self.latents = bound.joint_at(rows.x), bound.joint().size
         self.active, self._spare = (
             np.ones((len(holes), self.joint.size), bool),
             np.zeros(len(holes)),
@@ -198,7 +198,10 @@ class RowPaths:
         """Annealed importance sampling. With one temperature it is plain importance sampling."""
 
         def work(path: Any) -> Weighted:
-            betas, move = iter(np.linspace(0, 1, temperatures + 1)[1:] ** 2), self._mover(path)
+            betas, move = (
+                iter(np.linspace(0, 1, temperatures + 1)[1:] ** 2),
+                hamiltonian_mover(self.rng, path),
+            )
             start = path.place(path.base.draw(self.rng))
             end, log_weights = anneal(
                 start, lambda *_: next(betas), lambda at, beta: move(at, beta) if beta < 1 else at
@@ -213,7 +216,7 @@ class RowPaths:
         """Positions after Hamiltonian moves that keep each row's posterior."""
 
         def work(path: Any, position: np.ndarray) -> np.ndarray:
-            particles, move = path.place(position), self._mover(path)
+            particles, move = path.place(position), hamiltonian_mover(self.rng, path)
             for _ in range(moves):
                 particles = move(particles, 1.0)
             return particles.position
@@ -222,21 +225,6 @@ class RowPaths:
 
     def u(self, rows: np.ndarray, position: np.ndarray) -> np.ndarray:
         return self.centres[rows, :1] + _times(position, self.roots[rows, 0])
-
-    def _mover(self, path: Any) -> Callable[[Particles, float], Particles]:
-        """Moves whose scales follow the gradients, and whose step sizes follow the acceptance."""
-        active = (path.base.line | path.base.angles)[:, None]
-        step_size = 0.7 * active.sum(2) ** -0.25
-
-        def move(particles: Particles, beta: float) -> Particles:
-            usual = np.median(np.abs(particles.gradient(beta)[:, ::4]), 1, keepdims=True)
-            root = active * _QUARTILE / np.fmax(usual, _QUARTILE / 2)
-            sizes = step_size * self.rng.uniform(0.5, 1.3, particles.target.shape)
-            particles, chance = path.move(self.rng, particles, beta, root, sizes, _STEPS)
-            step_size[:] = (step_size * np.exp(chance.mean(1)[:, None] - _ACCEPTANCE)).clip(max=1)
-            return particles
-
-        return move
 
     def split(self, rows: np.ndarray) -> None:
         """Spread a lone component into several, on the line from the mode through the present fit.
@@ -268,7 +256,8 @@ class RowPaths:
 
         line, roots = self.line[rows, None], self.roots[rows]
         offsets = self.u(rows, found.position)[:, None] - self.centres[rows, :, None]
-        white = _times(offsets * line[:, None], np.linalg.inv(roots))
+        # Off the line, mere rounding would pass for a correlation.
+        white = _times(offsets * line[:, None], np.linalg.inv(roots)) * line[:, None]
         size, eye = line.sum(2, keepdims=True), np.eye(line.shape[2])
         white *= np.fmin(_FURTHEST * np.sqrt(size / (white**2).sum(3)), 1)[..., None]
         mean = (weights[..., None] * white).sum(2) * worth / (worth + size)
@@ -282,3 +271,21 @@ class RowPaths:
         self.centres[rows] += _times(mean[:, :, None], roots)[:, :, 0]
         self.roots[rows] = roots @ (scales[..., None] * np.linalg.cholesky(correlation))
         self.weights[rows] = (self.weights[rows] + mass) / 2
+
+
+def hamiltonian_mover(
+    rng: np.random.Generator, path: Any
+) -> Callable[[Particles, float], Particles]:
+    """Moves whose scales follow the gradients, and whose step sizes follow the acceptance."""
+    active = (path.base.line | path.base.angles)[:, None]
+    step_size = 0.7 * active.sum(2).clip(1) ** -0.25
+
+    def move(particles: Particles, beta: float) -> Particles:
+        usual = np.median(np.abs(particles.gradient(beta)[:, ::4]), 1, keepdims=True)
+        root = active * _QUARTILE / np.fmax(usual, _QUARTILE / 2)
+        sizes = step_size * rng.uniform(0.5, 1.3, particles.target.shape)
+        particles, chance = path.move(rng, particles, beta, root, sizes, _STEPS)
+        step_size[:] = (step_size * np.exp(chance.mean(1)[:, None] - _ACCEPTANCE)).clip(max=1)
+        return particles
+
+    return move

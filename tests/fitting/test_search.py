@@ -167,9 +167,7 @@ def test_a_large_model_stops_where_the_held_out_objective_was_best():
     assert held_out.iloc[-1] > held_out.min()
 
 
-@pytest.mark.parametrize(
-    "number", [*range(7), *(slow(n) for n in range(7, 33))]
-)
+@pytest.mark.parametrize("number", [*range(7), *(slow(n) for n in range(7, 33))])
 def test_a_random_problem_is_never_wrong_and_converged(number):
     trial = textbook.attempt(number)
     assert not trial.wrong

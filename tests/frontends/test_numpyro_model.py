@@ -80,9 +80,9 @@ def ordered_parameters(x):
         (lambda x: numpyro.sample("x", dist.Normal(), obs=x), None, "no parameters"),
         (lambda x: numpyro.sample("y", dist.Normal(mean())), None, "never uses x.*'y'"),
         (
-            lambda x: numpyro.sample("n", dist.Poisson(jnp.exp(mean())), obs=x),
+            lambda x: numpyro.sample("n", dist.Poisson(jnp.exp(mean())), obs=x**2),
             None,
-            "'n' is discrete",
+            "'n' observes a function of x",
         ),
         (lambda x: numpyro.sample("u", dist.Uniform(mean() - 9, 9), obs=x), None, "'u' depends on"),
         (

@@ -11,6 +11,7 @@ import pandas as pd
 
 from sm_latent.data import Layout, RowDependence, Table
 from sm_latent.data.covariates import Argument, Covariate, Covariates
+from sm_latent.data.text import TextColumn
 from sm_latent.errors import DataError, Finding, ModelError
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container, settings
@@ -22,7 +23,7 @@ from sm_latent.model import Params
 from sm_latent.solvers import Penalty
 
 _PLAIN_FIELDS = "converged", "method", "seed", "rows", "empty_rows", "averaged", "restarts"
-_LATER_FIELDS = "given", "arguments", "ignored", "header", "dependence"  # Empty in version 1.
+_LATER_FIELDS = "given", "arguments", "ignored", "header", "dependence", "text"  # Not in version 1.
 
 
 class Saved(NamedTuple):
@@ -163,6 +164,7 @@ def _table_content(table: Table) -> dict[str, Any]:
         "arguments": tuple(map(astuple, layout.given.arguments)),
         "ignored": _storable(layout.ignored),
         "header": _storable(layout.header),
+        "text": _storable(tuple((one.key, one.levels) for one in layout.text)),
         "dependence": vars(table.dependence) | {"column": _storable(table.dependence.column)},
     }
 
@@ -181,7 +183,8 @@ def _table(saved: dict[str, Any]) -> Table:
     given = Covariates(
         tuple(starmap(Covariate, saved["given"])), tuple(starmap(Argument, saved["arguments"]))
     )
-    layout = Layout(saved["row_shape"], saved["columns"], given, saved["ignored"], saved["header"])
+    parts = saved["ignored"], saved["header"], tuple(starmap(TextColumn, saved["text"]))
+    layout = Layout(saved["row_shape"], saved["columns"], given, *parts)
     c = saved["covariates"] if given else None
     dependence = RowDependence(**dict(saved["dependence"]))
     return Table(saved["values"], layout, index, None, saved["incomplete"], c, dependence)

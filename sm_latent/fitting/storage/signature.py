@@ -45,7 +45,9 @@ def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | N
     if ours != theirs:
         return f"its latents have the shapes {ours}, and the saved ones {theirs}"
     found = _measure(bound, params, signature)
-    if not _close(found["support"], signature["support"]):
+    plain = np.zeros_like(found["kinds"]) - [[0], [1]]  # Version 1 has no other kind.
+    same_kinds = np.array_equal(found["kinds"], signature.get("kinds", plain))
+    if not (same_kinds and _close(found["support"], signature["support"])):
         return "the support of its columns differs"
     for name, ends in signature["latent_support"].items():
         if not _close(found["latent_support"].get(name, np.nan), ends):
@@ -90,7 +92,12 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
         values, ends = evaluate(jax.vmap(at, (None, 0, 0, 0)), params, x, c, points["latents"])
     support, origin = bound.columns.support, bound.description.origin
     columns = np.stack([support.lower + origin, support.upper + origin, support.circular])
-    return {"log_joint": values.astype(float), "support": columns, "latent_support": ends}
+    return {
+        "log_joint": values.astype(float),
+        "support": columns,
+        "kinds": np.stack([support.kind, support.block]),
+        "latent_support": ends,
+    }
 
 
 def _close(first: Any, second: Any) -> bool:

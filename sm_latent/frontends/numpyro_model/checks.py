@@ -15,6 +15,7 @@ from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.numpyro_model.run import Function
 from sm_latent.frontends.numpyro_model.survey import Survey
 from sm_latent.frontends.numpyro_model.whole_table import sketch
+from sm_latent.geometry import Support
 from sm_latent.model.parameters import flatten
 
 # Away from the start, where a coefficient of zero would hide whatever it multiplies.
@@ -51,6 +52,16 @@ def check_no_stray_columns(
                 f"Site {name!r} is for one number, and seems meant for column {meant[0]!r}, but x "
                 f"holds every column that is not given: {layout.names}. Drop the others from the "
                 "table or, to model them all alike, use `.expand`."
+            )
+
+
+def check_discrete_are_declared(read: Support, declared: Support, layout: Layout) -> None:
+    """Refuse a `support` that makes a column continuous, though a discrete site observes it."""
+    for column in range(layout.width):
+        if read.geometry(column).discrete and not declared.geometry(column).discrete:
+            raise ModelError(
+                f"A discrete site observes {layout.describe(column)}, but `support` makes it "
+                "continuous. A given support replaces that of every site, so name this column too."
             )
 
 

@@ -70,6 +70,8 @@ class _Body(Messenger):
                 name, shape = self.scoped(site["name"]), fn.shape(site["kwargs"]["sample_shape"])
                 stand_in = supports.feasible(supports.exact_support(fn), shape, 0.0)
                 site["value"] = self.latents[name] = self.values.get(name, stand_in)
+            else:
+                site["value"] = supports.as_observed(supports.exact_support(fn), site["value"])
 
     def postprocess_message(self, site: Site) -> None:
         if site["type"] != "sample":

@@ -15,7 +15,7 @@ from sm_latent.frontends.numpyro_model.arguments import with_covariates, x_keywo
 from sm_latent.frontends.numpyro_model.run import Function, Run
 from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
 from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
-from sm_latent.geometry.support import bounds
+from sm_latent.geometry.support import Support, bounds
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import LatentValue
 
@@ -26,7 +26,7 @@ def describe_numpyro(
     fn: Callable[..., Any], plate: str | None, support: Any, rows: np.ndarray, layout: Layout
 ) -> Description:
     """The description of a NumPyro model, found by tracing it at some of the `rows`."""
-    model = Function(with_covariates(fn, layout.given), layout.shape, plate)
+    model = Function(with_covariates(fn, layout.given), layout.shape, plate, layout.whole)
     if plate or not (found := find_row_plate(model, _typical(layout), len(rows))):
         description = _describe(model, support, rows, layout)
         if layout.given and layout.width > 1:
@@ -53,6 +53,8 @@ def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -
         checks.check_not_random(survey)
     some = rows[:: max(len(rows) // _ROWS_TRIED, 1)]
     latents, read = read_sites(survey, some, covariates, needs_support=support is None)
+    if support is not None:
+        checks.check_discrete_are_declared(read, Support.parse(support, layout), layout)
     if model.plate:
         checks.check_index_is_unused(survey)
         checks.check_rows_are_independent(survey, covariates)

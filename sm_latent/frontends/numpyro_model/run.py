@@ -30,6 +30,7 @@ class Function:
     call: Callable[[Array, Array], Any]
     shape: tuple[int, ...]
     plate: str | None = None
+    whole: bool = False  # Whether x is to be of integers.
 
 
 class Run(Messenger):
@@ -61,7 +62,7 @@ class Run(Messenger):
         self.drew_key = False
         self._unset: set[str] = set()
 
-        rows = x.reshape(-1, *model.shape)
+        rows = (x.astype(int) if model.whole else x).reshape(-1, *model.shape)
         seed = handlers.seed(rng_seed=self.key, hide_types=["control_flow"])
         # Validation's masks would look like kinks.
         with numpyro.validation_enabled(False), handlers.trace() as trace, seed, self:
@@ -136,6 +137,7 @@ class Run(Messenger):
         name, fn = site["name"], supports.without_infinite_cuts(site["fn"])
         site["fn"], self.supports[name] = fn, supports.exact_support(fn)
         if site["value"] is not None:
+            site["value"] = supports.as_observed(self.supports[name], site["value"])
             return
         shape = fn.shape(site["kwargs"].get("sample_shape", ()))
         if self._stands_in(name) and _is_never(supports.mask_of(fn)):
@@ -195,6 +197,8 @@ class Run(Messenger):
         for name, site in self.sites.items():
             with numpyro.validation_enabled(False):
                 log_prob = site["fn"].log_prob(site["value"])
+            if name not in self.latents:
+                log_prob = supports.within(self.supports[name], site, log_prob)
             scale = site["scale"]
             for frame in site["cond_indep_stack"]:
                 if frame.name == self.plate and self.plate_size:

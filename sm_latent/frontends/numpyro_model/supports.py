@@ -119,6 +119,21 @@ def feasible(support: Any, shape: tuple[int, ...], level: Array | float) -> Arra
     return transform(jnp.full(transform.inverse_shape(shape), level, float))
 
 
+def as_observed(support: Any, value: Any) -> Any:
+    """An observed value, as integers if it is one of finitely many and so may be an index."""
+    finite = type(constraints.boolean) | constraints.integer_interval
+    return jnp.asarray(value).astype(int) if isinstance(elementwise(support), finite) else value
+
+
+def within(support: Any, site: dict[str, Any], log_prob: Array) -> Array:
+    """A site's log density, and -∞ beyond the ends of an integer interval, which may move."""
+    if not isinstance(elementwise(support), constraints.integer_interval):
+        return log_prob
+    inside = elementwise(support)(site["value"])
+    inside = inside.all(tuple(range(-site["fn"].event_dim, 0)))
+    return jnp.where(inside | ~jnp.asarray(mask_of(site["fn"])), log_prob, -jnp.inf)
+
+
 def without_infinite_cuts(fn: Any) -> Any:
     """`fn` without a truncation at infinity, which would make its gradient NaN."""
     if isinstance(fn, dist.TwoSidedTruncatedDistribution):

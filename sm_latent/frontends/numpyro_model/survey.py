@@ -1,7 +1,7 @@
 """What a model declares, found by running it at its start and at a few other points."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,12 +16,13 @@ from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.run import Function, Run
-from sm_latent.geometry.support import Support, bounds, is_real
+from sm_latent.geometry.support import Support, is_real, read
 from sm_latent.model import Latent, Params
 from sm_latent.model.parameters import in_double
 
 # How far the free parameters and latents are moved, to see what moves with them.
 _MOVES = 0.4, -0.7, 1.5, -3.0, 6.0
+_BY_MODEL = "a latent or a parameter"
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,11 @@ class Survey:
 
 def read_sites(
     survey: Survey, rows: np.ndarray, covariates: np.ndarray, needs_support: bool
-) -> tuple[dict[str, Latent], Support | None]:
-    """The latents, and the columns' support, once no bound is seen to move that must be fixed."""
+) -> tuple[dict[str, Latent], Support]:
+    """The latents, and the columns' support, once no bound is seen to move that must be fixed.
+
+    If it `needs_support` no more, only the discrete sites that plainly observe columns are read.
+    """
     shapes: dict[str, tuple[int, ...]] = {}
 
     def inspect(x: Array, c: Array, move: Array) -> dict[str, dict[str, Any]]:
@@ -99,35 +103,40 @@ def read_sites(
 
     start, mirrored = at(), at(-probe)
     trials = {
-        "a latent or a parameter": [at(move=move) for move in _MOVES],
+        _BY_MODEL: [at(move=move) for move in _MOVES],
         "another column": [at(x) for x in (probe / 3, *np.where(np.isnan(rows), probe, rows))],
         "a covariate": [at(c=c) for c in covariates],
     }
     everywhere = [trial for group in trials.values() for trial in group]
+    numbers = np.arange(1, len(probe) + 1)
+    discrete = any(start["support"][name].is_discrete for name in start["value"])
+    counted = [at(x) for x in (numbers, 2 * numbers, (numbers + 2) ** 2 % 101) if discrete]
     observing = [
         name
         for name, value in start["value"].items()
         if not all(
-            _same(value, trial["value"][name]) for trial in (mirrored, *trials["another column"])
+            _same(value, trial["value"][name])
+            for trial in (mirrored, *trials["another column"], *counted)
         )
     ]
     for cause, group in trials.items():
         for trial in group:
             _check_fixed(start, trial, observing, cause)
     latents = {name: _latent(name, shape, start, everywhere) for name, shape in shapes.items()}
-    if not needs_support:
-        return latents, None
-    return latents, _column_support(observing, start, [mirrored, *everywhere])
+    whole = Support.of(constraints.real, probe.shape, "")
+    for name in observing:
+        if start["support"][name].is_discrete:
+            _read_discrete(whole, name, counted, [start, *everywhere], needs_support)
+        elif needs_support:
+            _read_continuous(whole, name, start, [mirrored, *everywhere])
+    return latents, whole
 
 
 def _check_fixed(start: Any, trial: Any, observing: list[str], cause: str) -> None:
     for name in observing:
         support = start["support"][name]
-        if support.is_discrete:
-            raise ModelError(
-                f"Observed site {name!r} is discrete. Score matching differentiates in x, so it "
-                "needs a continuous distribution."
-            )
+        if support.is_discrete and cause != _BY_MODEL:
+            continue  # As a binomial's number of trials may.
         if not _same(support, trial["support"][name]):
             raise ModelError(
                 f"The support of the observed site {name!r} depends on {cause}. Score matching "
@@ -173,34 +182,65 @@ def _is_open_elsewhere(support: Any, other: Any) -> bool:
     return bool(np.any(flipped & (new_low != new_high)))
 
 
-def _column_support(observing: list[str], start: Any, trials: list[Any]) -> Support:
-    """Each column's support, from the sites that observe it."""
-    probe = start["x"]["row"]
-    whole = Support.of(constraints.real, probe.shape, "")
-    for name in observing:
-        value, constraint = start["value"][name], start["support"][name]
-        if is_real(constraint):
-            continue
-        if isinstance(constraint, supports.Unknown):
+def _read_continuous(whole: Support, name: str, start: Any, trials: list[Any]) -> None:
+    """Narrow the columns that a site observes to its support."""
+    probe, value, constraint = start["x"]["row"], start["value"][name], start["support"][name]
+    if is_real(constraint):
+        return
+    if isinstance(constraint, supports.Unknown):
+        raise ModelError(
+            f"The support of site {name!r} cannot be told from its transforms. Use "
+            "Model.from_numpyro(model, support=...)."
+        )
+    shape, part = _site_support(name, start)
+    if part.real.all():
+        return
+    columns = np.searchsorted(probe, value).clip(max=len(probe) - 1)
+    if any((one["x"]["row"][columns] != one["value"][name]).any() for one in (start, *trials)):
+        raise _unreadable(name, constraint)
+    whole.narrow(np.broadcast_to(columns, shape).ravel(), part, f"Site {name!r}")
+
+
+def _read_discrete(
+    whole: Support, name: str, counted: list[Any], trials: list[Any], required: bool
+) -> None:
+    """The same from rows of whole numbers, which survive `.astype(int)`. It may observe x - 1."""
+    if not (required or read(trials[0]["support"][name])[1]):
+        return
+    shape, part = _site_support(name, trials[0], moving=trials)
+    once, twice, _ = (np.broadcast_to(one["value"][name], shape).ravel() * 1.0 for one in counted)
+    columns = np.nan_to_num(twice - once - 1).clip(0, len(whole.kind) - 1).astype(int)
+    shift = once - columns - 1
+    seen = (np.broadcast_to(one["value"][name], shape).ravel() for one in counted)
+    rows = (one["x"]["row"][columns] + shift for one in counted)
+    if all(map(np.array_equal, seen, rows)) and not (shift % 1).any():
+        part = replace(part, lower=part.lower - shift, upper=part.upper - shift)
+        whole.narrow(columns, part, f"Site {name!r}")
+    elif required:
+        raise _unreadable(name, trials[0]["support"][name])
+
+
+def _site_support(name: str, start: Any, moving: Any = ()) -> tuple[tuple[int, ...], Support]:
+    """A site's shape and support. A greatest count that differs among the `moving` is no end."""
+    constraint = start["support"][name]
+    ends = read(constraint)[1] or ()
+    shape = np.broadcast_shapes(start["value"][name].shape, *map(np.shape, ends))
+    if ends and not all(_same(constraint, one["support"][name]) for one in moving):
+        others = [read(one["support"][name])[1] or ends for one in moving]
+        if not all(_same(ends[0], lower) for lower, _ in others):
             raise ModelError(
-                f"The support of site {name!r} cannot be told from its transforms. Use "
-                "Model.from_numpyro(model, support=...)."
+                f"The least value of the observed site {name!r} differs between rows. Put the "
+                "distance from it in the table in place of the column."
             )
-        shape = np.broadcast_shapes(value.shape, *map(np.shape, supports.ends(constraint)))
-        part = Support.of(constraint, shape, f"The support of site {name!r}")
-        if not (part.bounded | part.circular).any():
-            continue
-        columns = np.searchsorted(probe, value).clip(max=len(probe) - 1)
-        if any((one["x"]["row"][columns] != one["value"][name]).any() for one in (start, *trials)):
-            raise ModelError(
-                f"Site {name!r} observes a function of x with the support {bounds(constraint)}, so "
-                "the support of x itself is unknown. Use Model.from_numpyro(model, support=...)."
-            )
-        columns = np.broadcast_to(columns, shape).ravel()
-        np.maximum.at(whole.lower, columns, part.lower)
-        np.minimum.at(whole.upper, columns, part.upper)
-        np.logical_or.at(whole.circular, columns, part.circular)
-    return whole
+        constraint = constraints.integer_greater_than(ends[0])
+    return shape, Support.of(constraint, shape, f"The support of site {name!r}")
+
+
+def _unreadable(name: str, constraint: Any) -> ModelError:
+    return ModelError(
+        f"Site {name!r} observes a function of x with the support {constraint}, so the support of "
+        "x itself is unknown. Use Model.from_numpyro(model, support=...)."
+    )
 
 
 def _at_levels(levels: Any) -> Any:

@@ -89,7 +89,7 @@ def _find(bound: BoundModel) -> _Breaks:
     terms = site_terms(bound.flattened)
     levels = dependence(terms, *any_point(bound), on=(0, 1))
     names = [name for name, level in levels.items() if level >= Dependence.KINKED]
-    if not names:
+    if not names or (bound.columns.discrete.all() and not bound.flattened.continuous):
         return _Breaks([], [], [], [])
     bound.joint()  # It refuses a model that has no forward derivatives.
 
@@ -127,7 +127,8 @@ def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
     reach = columns.spread * (size / columns.spread) ** rng.uniform(0, 1.5, (count, 1)).clip(max=1)
     far = x + reach * rng.normal(size=x.shape)
     far = far.clip(x + 0.999 * (support.lower - x), x + 0.999 * (support.upper - x))
-    dx = np.select([kind == 0, kind == 1], [end - x, np.where(support.circular, end, far) - x])
+    dx = np.select([kind == 0, kind == 1], [end - x, np.where(support.linear, far, end) - x])
+    dx *= ~columns.discrete
     u, du = rng.normal(size=(2, count, normal.shape[1]))
     du *= (kind == 2) * size.max() ** rng.uniform(size=(count, 1)) * 2
 

@@ -67,7 +67,7 @@ def _sides(
 ) -> Iterator[tuple[str, int, int, np.ndarray, float]]:
     """A name, a column, and the sign that makes a side the lower one, with its values and end."""
     support = bound.columns.support
-    for column in np.flatnonzero(~support.circular).tolist():
+    for column in np.flatnonzero(support.linear).tolist():
         values = rows[~np.isnan(rows[:, column]), column]
         for sign, end, word in ((1, support.lower, "lowest"), (-1, support.upper, "highest")):
             if len(values) >= 100:

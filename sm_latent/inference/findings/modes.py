@@ -37,7 +37,7 @@ def separated_modes(
 ) -> Iterator[Finding]:
     """A gap along a column or a principal axis. Under added noise, only if the weights are off."""
     columns = bound.columns
-    linear = np.flatnonzero(~columns.support.circular)[:WIDEST]
+    linear = np.flatnonzero(columns.support.linear)[:WIDEST]
     rows, draws = (((x - columns.centre) / columns.spread)[:, linear] for x in (rows, draws))
     views = [(bound.layout.describe(c), rows[:, i], draws[:, i]) for i, c in enumerate(linear)]
     filled = np.nan_to_num(rows)

@@ -23,8 +23,10 @@ def lost_precision(bound: BoundModel) -> Iterator[Finding]:
 def unequal_units(bound: BoundModel, objective: Objective, rows: np.ndarray) -> Iterator[Finding]:
     context = Context(bound.layout, bound.columns, np.zeros(0), False, lambda: rows)
     pull = context.weights(getattr(objective, "scale", None)) / bound.columns.spread**2
-    if pull.max() > 100 * pull.min():
-        narrow, wide = (bound.layout.describe(int(i)) for i in (pull.argmax(), pull.argmin()))
+    columns = np.flatnonzero(~bound.columns.discrete)  # A ratio of chances has no unit.
+    pull = pull[columns]
+    if len(pull) and pull.max() > 100 * pull.min():
+        narrow, wide = map(bound.layout.describe, columns[[pull.argmax(), pull.argmin()]])
         yield Finding(
             "units",
             f"The columns are in different units: {narrow} weighs {pull.max() / pull.min():,.0f} "

@@ -102,7 +102,7 @@ def _flat_columns(bound: BoundModel) -> list[int]:
     So it is for the terms of a linear regression, however they are written.
     """
     support, rng = bound.columns.support, np.random.default_rng(0)
-    columns = np.flatnonzero(~support.bounded & ~support.circular)
+    columns = np.flatnonzero(support.real)
     if not 1 < len(columns) <= WIDEST or type(bound.model) is not Model:
         return []
     count, (centre, u, _, c, params) = 2 * len(columns) + 16, any_point(bound)

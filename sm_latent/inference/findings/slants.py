@@ -20,7 +20,7 @@ _SPILLED = 15  # So many rows would pass the whole if the columns were independe
 
 
 def slanted_edges(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
-    linear = np.flatnonzero(~bound.columns.support.circular)
+    linear = np.flatnonzero(bound.columns.support.linear)
     complete = np.flatnonzero(~np.isnan(rows[:, linear]).any(1))
     if len(linear) < 2 or len(complete) < 100:
         return
@@ -31,15 +31,17 @@ def slanted_edges(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
             "slanted edge",
             f"The rows end at a slanted edge in {some(list(map(bound.layout.describe, found)))}, "
             "as shares do when one is left out. A support bounds each column by itself, so this "
-            "edge can bias score matching. Model columns that are free of it, such as the log "
-            "ratios of the shares, or the difference of two ordered columns.",
+            "edge can bias score matching. Add the last share and declare constraints.simplex, or "
+            "model columns that are free of the edge, such as the log ratios of the shares or the "
+            "difference of two ordered columns.",
         )
 
 
 def _shares(bound: BoundModel, positions: np.ndarray) -> list[int]:
     """Columns, declared positive, whose sum comes close to a whole and never passes it."""
     x, rng = bound.sample.rows(positions), np.random.default_rng(0)
-    bounded = np.isfinite(bound.columns.support.lower) & (x >= 0).all(0)
+    support = bound.columns.support
+    bounded = support.linear & np.isfinite(support.lower) & (x >= 0).all(0)
     for whole in _WHOLES:
         columns = np.flatnonzero(bounded & (x <= whole).all(0) & (x > whole / 100).any(0))
         if len(columns) < 2 or not _CLOSE < x[:, columns].sum(1).max() / whole < _ROUNDED:

@@ -7,6 +7,7 @@ import numpy as np
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings._shared import some, standardised, thinned
+from sm_latent.objectives import Context, Objective
 
 _MOST_COLUMNS, _MOST_CELLS = 1000, 400_000
 # Deviations from a surface, in units of the columns' own. Below the first, the rows are on it.
@@ -16,7 +17,7 @@ _EXACT, _ROUNDED = 1e-5, 0.08
 
 def tied_columns(bound: BoundModel) -> Iterator[Finding]:
     """Columns of which a weighted sum, or a weighted sum of squares, is constant."""
-    linear = np.flatnonzero(~bound.columns.support.circular)[:_MOST_COLUMNS]
+    linear = np.flatnonzero(bound.columns.support.linear)[:_MOST_COLUMNS]
     if len(linear) < 2:
         return
     x = bound.sample.rows()[:, linear]
@@ -27,10 +28,10 @@ def tied_columns(bound: BoundModel) -> Iterator[Finding]:
     step = _rounding(x)
     if len(tied := _tie(x, step)) > 1:
         fault = "a weighted sum of them is constant, as for shares"
-        remedy = "Leave one out or, for shares, model their log ratios to it"
+        remedy = "Leave one out or, for shares, give them the support constraints.simplex"
     elif len(tied := _tie(x**2, 2 * np.sqrt((x**2).mean(0)) * step)) > 1:
         fault = "a sum of their squares is constant, as for rows of unit length"
-        remedy = "Model their angles, or use Denoising"
+        remedy = "Give them the support constraints.sphere, or use Denoising"
     else:
         return
     names = some(list(map(bound.layout.describe, linear[tied])))
@@ -65,17 +66,40 @@ def _rounding(x: np.ndarray) -> np.ndarray:
 
 def tied_values(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     """Columns on a grid coarser than about 0.4 deviations, or with one value that stands out."""
-    tied = []
-    for column, values in enumerate(rows.T):
+    tied, whole = [], False
+    for column in np.flatnonzero(bound.columns.support.kind == 0):
+        values = rows[:, column]
         counts = np.sort(np.unique(values[~np.isnan(values)], return_counts=True)[1])
         share = counts[-1] / counts.sum()
         coarse = counts[-1] - 2 * np.sqrt(counts[-1]) > 0.13 * counts.sum()
         if counts[-1] >= 10 and (coarse or (share > 0.05 and counts[-1] > 5 * counts[-2:][0])):
             tied.append(f"{share:.0%} of {bound.layout.describe(column)}")
+            whole |= not (bound.sample.rows()[:, column] % 1 > 0).any()
     if tied:
+        discrete = whole * (
+            "Give whole numbers a discrete support: constraints.boolean, integer_interval(a, b) or "
+            "nonnegative_integer. Otherwise use"
+        )
         yield Finding(
             "ties",
             f"The data are tied or coarsely rounded: one value makes up {some(tied)}. A flexible "
-            "model can lower the objective without limit by a spike there. Use Denoising with "
-            "noise as wide as the rounding, or Implicit(regularization=...).",
+            f"model can lower the objective without limit by a spike there. {discrete or 'Use'} "
+            "Denoising with noise as wide as the rounding, or Implicit(regularization=...).",
+        )
+
+
+def zero_shares(bound: BoundModel, objective: Objective, rows: np.ndarray) -> Iterator[Finding]:
+    """Exact zeros on a simplex, to which a density gives no chance, unless a margin hides them."""
+    zeros = bound.columns.together & bound.columns.support.bounded & (rows <= 0)
+    if (margin := getattr(objective, "margin", None)) is not None:
+        context = Context(bound.layout, bound.columns, np.zeros(0), False, lambda: rows)
+        zeros &= np.isnan(context.distances("margin", margin))  # type: ignore[arg-type]
+    if zeros.any():
+        names = some([bound.layout.describe(i) for i in np.flatnonzero(zeros.any(0))])
+        yield Finding(
+            "zeros",
+            f"{zeros.any(1).sum():,} of {len(rows):,} rows have a share of exactly 0, in {names}. "
+            "Each is taken as a share too small to record, so what is estimated is a density with "
+            "no mass on the zeros themselves. If they are true zeros, that is biased: use "
+            "Implicit(margin=...), which estimates the shape where all shares exceed the margin.",
         )
