@@ -185,7 +185,7 @@ class Sweep:
         rows = Row(*(part[padded] for part in self.bound.rows(self.table, self.order[places])))
         signs = None
         if by_row:  # A row keeps its signs, so that the Gauss-Newton matrix is smooth in θ.
-            size, width = rows.x.shape
+            size, width = self.size, self.problem.directions
             signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], (size, 1, width)))
             if self.problem.exact and width <= _EXACT_WIDTH:
                 signs = signs * np.eye(width, dtype=signs.dtype)
