@@ -14,9 +14,11 @@ from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
 from sm_latent.sampling.completion import Completion
-from sm_latent.sampling.row_laws import IN_DOUBT, INFINITE, RowLaws
+from sm_latent.sampling.row_laws import IN_DOUBT, INFINITE, SOUND, RowLaws
 from sm_latent.sampling.row_marginals import ERROR
 from sm_latent.sampling.tempered import IMPROPER, NORMALISER_ERROR, UNRELIABLE
+
+__all__ = ["INFINITE", "SOUND", "Conditional", "complaints"]
 
 
 class Normalisers(NamedTuple):

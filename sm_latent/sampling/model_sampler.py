@@ -22,6 +22,7 @@ from sm_latent.sampling.tempered import (
 
 __all__ = ["Estimate", "ModelSampler", "SamplingReport"]
 
+_RUNS = 8
 _PROBLEMS = {
     INFINITE: no_normaliser("its mass does not fall off far from the data, or it has none"),
     IN_DOUBT: Finding(
@@ -48,6 +49,10 @@ class ModelSampler:
         """Rows in the model's units. They are NaN if there is no finite normaliser."""
         return self._sampler.draw(count)
 
+    def draws_by_run(self, count: int) -> np.ndarray:
+        """At least so many, with the axes (independent runs, rows, columns)."""
+        return self._sampler.draws_by_run(count)
+
     def log_normaliser(self, *, quadrature: bool) -> Estimate:
         return self._sampler.log_normaliser(quadrature=quadrature)
 
@@ -67,13 +72,17 @@ class _EmptyRow:
         return SamplingReport(_PROBLEMS.get(self._status or 0), escaped=self._status == INFINITE)
 
     def draw(self, count: int) -> np.ndarray:
-        found = self._noted(self._completion.draws(self._row, np.array([count]), means=False))
-        return self._completion.bound.units.encode(found.draws)
+        return self.draws_by_run(count, 1)[0]
+
+    def draws_by_run(self, count: int, runs: int = _RUNS) -> np.ndarray:
+        rows, each = Row(*(part.repeat(runs, 0) for part in self._row)), -(-count // runs)
+        found = self._noted(self._completion.draws(rows, np.full(runs, each), means=False))
+        return self._completion.bound.units.encode(found.draws).reshape(runs, each, rows.x.shape[1])
 
     def log_normaliser(self, *, quadrature: bool) -> Estimate:
         found = self._noted(self._completion.masses(self._row, NORMALISER_ERROR, quadrature))
         return Estimate(float(found.values[0]), float(found.errors[0]))
 
     def _noted(self, found: Completed) -> Completed:
-        self._status = int(found.status[0])
+        self._status = int(found.status.max())
         return found
