@@ -18,7 +18,7 @@ from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
-from sm_latent.objectives import Context, Implicit, Objective, Probe, Sliced
+from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe, Sliced
 from sm_latent.objectives.base import Loss, residuals
 from sm_latent.posterior import HMC, Engine, Enumerate
 from sm_latent.posterior.chains import Draws
@@ -28,15 +28,16 @@ from sm_latent.posterior.motion import Motion, choose_motion
 
 
 def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
-    objective = given or bound.model._objective or Implicit()
+    default = Likelihood() if biases_neighbours(bound) else Implicit()
+    objective = given or bound.model._objective or default
     if not isinstance(objective, Objective):
         raise ModelError(f"`objective` must be an objective such as Implicit(), not {given!r}.")
-    if isinstance(objective, Implicit | Sliced) and _biases_neighbours(bound):
+    if isinstance(objective, Implicit | Sliced) and biases_neighbours(bound):
         raise ModelError(NEEDS_LIKELIHOOD)
     return objective
 
 
-def _biases_neighbours(bound: BoundModel) -> bool:
+def biases_neighbours(bound: BoundModel) -> bool:
     """Whether there are discrete columns, and something continuous to be sampled."""
     discrete = bound.columns.discrete
     return discrete.any() and bool(
@@ -159,7 +160,7 @@ class Problem:
         def at(probe: Probe, draws: Draws | None) -> Array:
             marginal = marginal_of(joint, params, probe.point, draws, bend, self.motion, order)
             loss = self.loss(marginal, probe)[None]
-            if signs is None:
+            if signs is None or not len(signs):
                 return loss
             parts = residuals(marginal, probe, np.array(self.continuous, int))
             return jnp.append(loss, (signs * parts).sum(1))

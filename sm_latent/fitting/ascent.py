@@ -34,7 +34,7 @@ def start_objective(bound: BoundModel) -> tuple[Objective, bool]:
         )
     if has_scores(bound):
         return bound.model._objective or Implicit(scale="data"), True
-    if (bound.columns.coordinates == "real").all():
+    if bound.columns.support.real.all():
         return Denoising(_NOISE * bound.columns.spread, scale="data"), True
     return Implicit(scale="data"), False
 
@@ -163,6 +163,8 @@ class Ascent:
         if climb.status == Status.CONVERGED and not climb.verdict.at_edge.any():
             return 0.0
         sweep = self.matching.sweep
+        if sweep.problem.neighbours and sweep.problem.joint.size:  # It has no loss to measure.
+            return 0.0
         request = Request(climb.state.theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
         loss = sweep.measure(request, sweep.new_chains(), climb.state.key)[0].loss
         return self.matching.solver.task.sharpness(loss)

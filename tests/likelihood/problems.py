@@ -61,7 +61,9 @@ def frontier(x, c):
 
 def frontier_rows(rng):
     c = rng.normal(size=ROWS // 2)
-    return np.column_stack([1 + 0.7 * c + abs(rng.normal(0, 2, len(c))) + rng.normal(0, 0.6, len(c)), c])
+    return np.column_stack(
+        [1 + 0.7 * c + abs(rng.normal(0, 2, len(c))) + rng.normal(0, 0.6, len(c)), c]
+    )
 
 
 def gaussian(x):
@@ -73,7 +75,9 @@ def gaussian(x):
 def gaussian_log_likelihood(p, x):
     u = (x - p["m"]) / p["s"]
     second = stats.norm.logpdf(u[:, 1], p["r"] * u[:, 0], np.sqrt(1 - p["r"] ** 2))
-    return stats.norm.logpdf(x[:, 0], p["m"][0], p["s"][0]) + np.nan_to_num(second - np.log(p["s"][1]))
+    return stats.norm.logpdf(x[:, 0], p["m"][0], p["s"][0]) + np.nan_to_num(
+        second - np.log(p["s"][1])
+    )
 
 
 def rows_missing_at_random(rng):
@@ -109,7 +113,9 @@ def spread_rows(rng):
 
 PROBLEMS = {
     **{f"case {name}": case(name) for name in "abc"},
-    "RBM": Problem(boltzmann, exact.rbm_log_likelihood, lambda rng: exact.rbm_simulate(RBM, ROWS, rng)),
+    "RBM": Problem(
+        boltzmann, exact.rbm_log_likelihood, lambda rng: exact.rbm_simulate(RBM, ROWS, rng)
+    ),
     "Student": Problem(
         student,
         lambda p, x: stats.t.logpdf(x, p["nu"], p["m"], p["s"]),
