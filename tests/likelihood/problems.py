@@ -14,7 +14,7 @@ import sm_latent as sml
 from tests import closed_forms as exact
 from tests.example_models import as_closed_form, rectified
 
-ROWS = 1000
+ROWS = 500
 
 
 class Problem(NamedTuple):
@@ -60,7 +60,7 @@ def frontier(x, c):
 
 
 def frontier_rows(rng):
-    c = rng.normal(size=ROWS // 2)
+    c = rng.normal(size=ROWS)
     return np.column_stack(
         [1 + 0.7 * c + abs(rng.normal(0, 2, len(c))) + rng.normal(0, 0.6, len(c)), c]
     )
@@ -91,7 +91,7 @@ def laplace(x, c):
 
 
 def laplace_rows(rng):
-    c = rng.normal(size=ROWS // 2)
+    c = rng.normal(size=ROWS)
     return np.column_stack([3 - c + rng.laplace(0, 0.5, len(c)), c])
 
 
@@ -107,7 +107,7 @@ def spread(x, c):
 
 
 def spread_rows(rng):
-    c = rng.uniform(-1, 1, ROWS // 2)
+    c = rng.uniform(-1, 1, ROWS)
     return np.column_stack([2 + c + np.exp(0.5 * c) * rng.standard_t(8, len(c)), c])
 
 
