@@ -69,7 +69,7 @@ class ClosedForm(_Exact):
 
 
 class Summed(_Exact):
-    """For a model with no continuous latents, and so few columns that `place_nodes` covers them."""
+    """For a model with so few columns and latents that `place_nodes` covers them."""
 
     name = "quadrature or a sum"
 
@@ -122,8 +122,9 @@ def _log_sum(
     """log Z at one value of the covariates, and each node's term of it."""
 
     def terms(theta: Array, x: Array) -> Array:
-        at = jax.vmap(joint.given(nodes.c), (None, 0, None, None))
-        return at(constrain(theta), x, theta[:0], theta[:0]) + log_volumes
+        at = jax.vmap(joint.given(nodes.c), (None, 0, 0, None))
+        x, u = jnp.split(x, [x.shape[1] - joint.size], 1)
+        return at(constrain(theta), x, u, jnp.ones(joint.size, u.dtype)) + log_volumes
 
     values = terms(jax.lax.stop_gradient(theta), nodes.x)
     values = jnp.where(jnp.isfinite(values), values, -jnp.inf)

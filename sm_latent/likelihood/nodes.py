@@ -14,26 +14,30 @@ from sm_latent.sampling.quadrature import Grid
 # Nodes along each axis, and their reach and finest spacing in deviations of the data. Given its
 # covariates a column may be far narrower than that, so its nodes crowd about the row's own value.
 _ONE, _TWO, _GIVEN = (8192, 1e6, 1.0), (320, 300.0, 0.5), (384, 1e4, 0.01)
-_STATES = 1 << 16, 1024  # The most that are summed: in all, and at each value of the covariates.
+_LATENTS = {1: (128, 100.0, 1.0), 2: (48, 20.0, 1.0)}  # The same, beside discrete columns.
+_STATES = 1 << 18, 4096  # The most nodes of those: in all, and at each value of the covariates.
+_FAR_END = 0.875  # The share of a count's list within which its mass must lie.
 
 
 class Nodes(NamedTuple):
     """Arrays with the axes (rows, nodes, …). `hidden` marks those that should have no mass.
 
-    They lie within rounding of a boundary, or at the far end of a sum over counts.
+    They lie within rounding of a boundary, or at the far end of a sum over counts. Any latents
+    follow the columns in `x`.
     """
 
     x: np.ndarray
     log_volumes: np.ndarray
     hidden: np.ndarray
-    grid: Grid | None  # None if the nodes are the states of discrete columns.
+    grid: Grid | None  # Each state of discrete columns has a copy of it, if there is one.
 
     def integrate(self, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """log Z and its error, from the sum of each node's log density and `log_volumes`."""
         with np.errstate(all="ignore"):
             log_z, errors = logsumexp(terms, 1), np.zeros(len(terms))
             if self.grid:
-                log_z, errors = self.grid.integrate(terms - self.grid.log_volumes)
+                by_node = logsumexp(terms.reshape(len(terms), -1, len(self.grid.nodes)), 1)
+                errors = self.grid.integrate(by_node - self.grid.log_volumes)[1]
             return log_z, errors + 10 * (softmax(terms, 1) * self.hidden).sum(1)
 
 
@@ -55,16 +59,25 @@ def place_nodes(bound: BoundModel, near: np.ndarray) -> Nodes | None:
 
 
 def _states(bound: BoundModel, copies: int) -> Nodes | None:
-    """Every row of discrete columns. A search may stretch a count, so its list is doubled."""
-    columns = bound.columns
+    """Every row of discrete columns, at each node of a grid over any latents.
+
+    A search may stretch a count, so its list is doubled.
+    """
+    columns, joint = bound.columns, bound.joint()
+    if not columns.discrete.all() or joint.size > max(_LATENTS):
+        return None
+    grid, u, log_volumes = None, np.zeros((1, 0)), np.zeros(1)
+    if joint.size:
+        (points, reach, scale), periodic = _LATENTS[joint.size], np.array(joint.periodic)
+        grid, scales = Grid.of(periodic, points, reach / scale), np.where(periodic, 1, scale)
+        u, log_volumes = scales * grid.nodes, grid.log_volumes + np.log(scales).sum()
     whole = columns.support.upper - columns.support.lower + 1
     sizes = np.minimum(2 * columns.reach, whole)
-    if bound.joint().size or not columns.discrete.all():
-        return None
-    if np.log(sizes).sum() > np.log(_STATES[bool(bound.layout.given)] + 0.5):
+    if np.log(sizes).sum() > np.log((_STATES[bool(bound.layout.given)] + 0.5) / len(u)):
         return None
     codes = np.indices(sizes.astype(int)).reshape(len(sizes), -1).T
-    hidden = ((sizes < whole) & (codes >= 0.875 * sizes)).any(1)
-    parts = codes + columns.support.lower, np.zeros(len(codes)), hidden
+    x = np.hstack([(codes + columns.support.lower).repeat(len(u), 0), np.tile(u, (len(codes), 1))])
+    hidden = ((sizes < whole) & (codes >= _FAR_END * sizes)).any(1).repeat(len(u))
+    parts = x, np.tile(log_volumes, len(codes)), hidden
     x, log_volumes, hidden = (np.broadcast_to(one, (copies, *one.shape)) for one in parts)
-    return Nodes(x, log_volumes, hidden, None)
+    return Nodes(x, log_volumes, hidden, grid)

@@ -5,5 +5,15 @@ from sm_latent.plots._contours import contours
 from sm_latent.plots._graph import graph
 from sm_latent.plots._history import history
 from sm_latent.plots._predictions import predictions
+from sm_latent.plots._surfaces import sphere, ternary
 
-__all__ = ["contours", "graph", "history", "predictions", "repeated_distances", "total_variation"]
+__all__ = [
+    "contours",
+    "graph",
+    "history",
+    "predictions",
+    "repeated_distances",
+    "sphere",
+    "ternary",
+    "total_variation",
+]

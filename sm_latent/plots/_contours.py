@@ -11,13 +11,11 @@ from scipy.ndimage import gaussian_filter
 
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
-from sm_latent.inference.total_variation import CONDITIONAL_ROWS
-from sm_latent.plots._rows import draws_like, labelled
+from sm_latent.plots._rows import complete_rows, labelled, named_sources
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
 from sm_latent.sampling import Density
 
 _CELLS = 64
-_DRAWS = 40_000
 
 
 def contours(
@@ -44,17 +42,11 @@ def contours(
         seed: Fixes the random draws.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    if not isinstance(learned, Density):
-        raise ModelError(f"`learned` must be a Fit or a Density, not {type(learned).__name__}.")
-    if not (len(masses) and all(0 < mass < 1 for mass in masses)):
-        raise ModelError(f"`masses` must lie between 0 and 1, not {masses!r}.")
+    sources = named_sources(learned, true, masses)
     layout = learned._bound.layout
     pair = _positions(layout, columns)
     _require_area(learned, pair)
-    sources = {"learned": learned}
-    if true is not None:
-        sources = {"true" if isinstance(true, Density) else "data": true} | sources
-    samples = {name: _pairs(learned, one, true, pair, seed) for name, one in sources.items()}
+    samples = {name: complete_rows(learned, one, true, pair, seed) for name, one in sources.items()}
     pooled = np.concatenate(list(samples.values()))
     sides = [_Side.of(learned, column, pooled[:, i]) for i, column in enumerate(pair)]
     fewest = min(map(len, samples.values()))
@@ -72,7 +64,7 @@ def contours(
             density = _smoothed(samples[name], sides, fewest)
         colour = GREEN if name == "learned" else BLUE
         style: Literal["dashed", "solid"] = "dashed" if name == "learned" else "solid"
-        points, levels = [side.centres for side in sides], _levels(density, masses)
+        points, levels = [side.centres for side in sides], levels_holding(density, masses)
         ax.contour(*points, density.T, levels, colors=colour, linestyles=style)
         handles.append(Line2D([], [], color=colour, linestyle=style, label=name))
     x_label, y_label = (layout.names[column] for column in pair)
@@ -133,23 +125,6 @@ def _require_area(density: Density, pair: list[int]) -> None:
         )
 
 
-def _pairs(learned: Density, source: Any, true: Any, pair: list[int], seed: int) -> np.ndarray:
-    """Complete pairs from `source`, with angles on the turn that `learned` uses."""
-    bound = learned._bound
-    if not isinstance(source, Density):
-        rows = bound.read(source, missing=True).rows()
-    elif bound.layout.given and not (true is None or isinstance(true, Density)):
-        table = bound.read_covariates(true).subset(CONDITIONAL_ROWS)
-        rows = learned._replicate(table, -(-_DRAWS // len(table)), seed).told().draws
-    else:
-        rows = draws_like(learned, source, _DRAWS, seed)
-    rows = bound.units.turn(rows.reshape(-1, bound.layout.width))[:, pair]
-    rows = rows[~np.isnan(rows).any(axis=1)]
-    if len(rows) < 2:
-        raise DataError("Contours need rows in which both columns are present, or valid draws.")
-    return rows
-
-
 def _evaluated(
     learned: Density, source: Density, sides: list[_Side], pair: list[int], seed: int
 ) -> np.ndarray:
@@ -169,7 +144,7 @@ def _smoothed(rows: np.ndarray, sides: list[_Side], count: int) -> np.ndarray:
     )
 
 
-def _levels(density: np.ndarray, masses: Sequence[float]) -> np.ndarray:
+def levels_holding(density: np.ndarray, masses: Sequence[float]) -> np.ndarray:
     """The densities above which each of `masses` lies."""
     descending = np.sort(density.ravel())[::-1]
     return np.unique(np.interp(masses, descending.cumsum() / descending.sum(), descending))

@@ -52,10 +52,10 @@ def draw_cells(rows: Conditioned, draws: int) -> tuple[Cells, np.ndarray]:
 
 def mean_row(bound: BoundModel, x: np.ndarray) -> np.ndarray:
     """The mean along the first axis, in the user's units. For angles it is the circular mean."""
-    centre = weighted_centres(
-        bound, bound.columns.embed(x)[0], np.ones(len(x)), np.zeros(len(x), int), 1
-    )
-    return bound.units.turn(bound.columns.project(centre[0]))
+    points, count = bound.columns.embed(x.reshape(-1, x.shape[-1]))[0], x[0].size // x.shape[-1]
+    owner = np.arange(len(points)) % count
+    centres = weighted_centres(bound, points, np.ones(len(points)), owner, count)
+    return bound.units.turn(bound.columns.project(centres)).reshape(x.shape[1:])
 
 
 def weighted_centres(

@@ -179,7 +179,7 @@ class TrustRegion(Solver):
         """The anchor's gradient, and the entries that no kink, floor or edge holds."""
         gradient = self.task.gradient(memory.anchor, memory.seen)
         at_edge = faint(memory.seen, self.task.bounded, self.task.exact)
-        at_edge &= (gradient * memory.outward < 0)
+        at_edge &= gradient * memory.outward < 0
         return gradient, ~(at_edge | self.task.held(memory.anchor, gradient))
 
     def _propose(self, search: Search, visits: int) -> Search:
