@@ -69,7 +69,7 @@ class ClosedForm(_Exact):
 
 
 class Summed(_Exact):
-    """For a model with so few columns and latents that `place_nodes` covers them."""
+    """For a joint of so few dimensions that `place_nodes` covers it."""
 
     name = "quadrature or a sum"
 
@@ -124,7 +124,7 @@ def _log_sum(
     def terms(theta: Array, x: Array) -> Array:
         at = jax.vmap(joint.given(nodes.c), (None, 0, 0, None))
         x, u = jnp.split(x, [x.shape[1] - joint.size], 1)
-        return at(constrain(theta), x, u, jnp.ones(joint.size, u.dtype)) + log_volumes
+        return at(constrain(theta), x, u, jnp.ones(joint.size)) + log_volumes
 
     values = terms(jax.lax.stop_gradient(theta), nodes.x)
     values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
