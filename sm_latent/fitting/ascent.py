@@ -9,11 +9,12 @@ import pandas as pd
 from sm_latent._numbers import random_key
 from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating import Curvature, Request
+from sm_latent.estimating.problem import biases_neighbours
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.verdict import after_fitting
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings import has_scores
-from sm_latent.likelihood import LikelihoodSweep
+from sm_latent.likelihood import likelihood_sweeps
 from sm_latent.objectives import Denoising, Implicit, Objective
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.check import TOLERANCE
@@ -34,7 +35,7 @@ def start_objective(bound: BoundModel) -> tuple[Objective, bool]:
             f"Likelihood is limited to {PARAMETER_LIMIT:,} parameters, and this model has "
             f"{size:,}. Use score matching."
         )
-    if has_scores(bound):
+    if has_scores(bound) and not biases_neighbours(bound):
         return bound.model._objective or Implicit(scale="data"), True
     if bound.columns.support.real.all():
         return Denoising(_NOISE * bound.columns.spread, scale="data"), True
@@ -56,7 +57,7 @@ class Ascent:
     def after(cls, run: Run, seed: int, max_steps: int | None) -> "Ascent":
         rows, runs = run.sweep, []
         settings = rows.problem.engine, seed, has_scores(rows.bound), rows.devices
-        for sweep in LikelihoodSweep.each(rows.bound, rows.table, *settings):
+        for sweep in likelihood_sweeps(rows.bound, rows.table, *settings):
             # Every step takes all rows. How sharp the density is shows in score matching's loss.
             task = replace(run.solver.task, exact=sweep.exact, batch=sweep.count, unit_loss=np.inf)
             title = f"Gauss-Newton, with the normaliser from {sweep.normaliser.name},"

@@ -9,7 +9,7 @@ from sm_latent.estimating import Curvature, Request, Sweep, commit
 from sm_latent.estimating.sweep import nudged
 from sm_latent.inference.findings import has_scores
 from sm_latent.inference.replicates import WARM_UP, Replicates, by_row
-from sm_latent.likelihood import LikelihoodSweep
+from sm_latent.likelihood import likelihood_sweeps
 from sm_latent.likelihood.hessian import rows_hessian
 from sm_latent.likelihood.normaliser import Pool
 from sm_latent.likelihood.particles import LEAST
@@ -24,7 +24,7 @@ class LikelihoodReplicates(Replicates):
         self._theta, self._free, self._key, self.visits = theta, free, key, 0
         visits = max(_VISITS if sweep.bound.layout.given else 1, -(-4 * LEAST // sweep.count))
         settings = sweep.problem.engine, 0, has_scores(sweep.bound)
-        for sweep in LikelihoodSweep.each(sweep.bound, sweep.table, *settings):  # noqa: B020
+        for sweep in likelihood_sweeps(sweep.bound, sweep.table, *settings):  # noqa: B020
             with np.errstate(all="ignore"):
                 found = sweep.normaliser.slopes(theta, sweep.rows, visits, Pool.empty(), key)
             if not found.obstacle:

@@ -20,7 +20,7 @@ from sm_latent.likelihood.nodes import Nodes, place_nodes
 from sm_latent.likelihood.normaliser import IMPROPER, Normaliser, Pool, Slopes
 from sm_latent.model import Joint
 
-_BATCH_NUMBERS = 1 << 23
+BATCH_NUMBERS = 1 << 23
 _ERROR = 0.1  # The mean error of log Z that is allowed, in units of 1 / √rows,
 _WORST = 0.05  # and the largest at any covariates, in nats.
 _NEGLIGIBLE = 30  # A node this many nats below the heaviest is dropped, with its overflows.
@@ -82,7 +82,7 @@ class Summed(_Exact):
             slopes, log_values = (np.asarray(one, float) for one in _slopes(*inputs))
             parts.append([one[: len(places)] for one in (slopes, *nodes.integrate(log_values))])
         slopes, log_z, errors = (np.concatenate(one)[groups] for one in zip(*parts, strict=True))
-        if not (errors.mean() < _ERROR / np.sqrt(len(rows.x)) and errors.max() < _WORST):
+        if not resolved(errors, len(rows.x)):
             return Slopes.blocked(theta, "quadrature does not resolve the density there")
         return Slopes(slopes, log_z)
 
@@ -99,13 +99,18 @@ class Summed(_Exact):
         bound, count = self.bound, len(rows.x)
         joint, one = bound.joint(), place_nodes(bound, rows.x[:1])
         assert one
-        size = int(np.clip(_BATCH_NUMBERS // (joint.cost * one.x.shape[1]), 1, count))
+        size = int(np.clip(BATCH_NUMBERS // (joint.cost * one.x.shape[1]), 1, count))
         for places in np.array_split(np.arange(count), -(-count // size)):
             padded = np.resize(places, size)
             nodes = place_nodes(bound, rows.x[padded])
             assert nodes
             arrays = as_float((theta, Row(nodes.x, rows.c[padded]), nodes.log_volumes))
             yield places, nodes, (joint, bound.space.constrain, *arrays)
+
+
+def resolved(errors: np.ndarray, rows: int) -> bool:
+    """Whether these errors of quadrature are too small to matter to a fit of so many rows."""
+    return bool(errors.mean() < _ERROR / np.sqrt(rows) and errors.max() < _WORST)
 
 
 def _distinct(rows: Row) -> tuple[Row, np.ndarray]:
@@ -126,11 +131,18 @@ def _log_sum(
         x, u = jnp.split(x, [x.shape[1] - joint.size], 1)
         return at(constrain(theta), x, u, jnp.ones(joint.size)) + log_volumes
 
-    values = terms(jax.lax.stop_gradient(theta), nodes.x)
+    return log_sum_over(terms, theta, nodes.x)
+
+
+def log_sum_over(
+    terms: Callable[[Any, Array], Array], inputs: Any, nodes: Array
+) -> tuple[Array, Array]:
+    """log Σ exp(terms), with derivatives in `inputs` that no far node spoils, and the terms."""
+    values = terms(jax.lax.stop_gradient(inputs), nodes)
     values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
     kept = values > values.max() - _NEGLIGIBLE
-    safe = jnp.where(kept[:, None], nodes.x, nodes.x[values.argmax()])
-    return jax.nn.logsumexp(jnp.where(kept, terms(theta, safe), -jnp.inf)), values
+    safe = jnp.where(kept[:, None], nodes, nodes[values.argmax()])
+    return jax.nn.logsumexp(jnp.where(kept, terms(inputs, safe), -jnp.inf)), values
 
 
 @compiled

@@ -10,12 +10,13 @@ from scipy.special import logsumexp, softmax
 
 from sm_latent.frontends import BoundModel
 from sm_latent.geometry.base import resolution
+from sm_latent.model import Joint
 from sm_latent.sampling.quadrature import Grid
 
 # Nodes along each axis, and their reach and finest spacing in deviations of the data. Given its
 # covariates a column may be far narrower than that, so its nodes crowd about the row's own value.
 _ONE, _TWO, _GIVEN = (8192, 1e6, 1.0), (384, 1e4, 0.5), (384, 1e4, 0.01)
-_LATENTS = {1: (128, 100.0, 1.0), 2: (48, 20.0, 1.0)}  # The same, beside discrete columns.
+LATENT_GRIDS = {1: (128, 100.0), 2: (48, 20.0)}  # Nodes and reach, beside discrete columns.
 _STATES = 1 << 18, 4096  # The most nodes of those: in all, and at each value of the covariates.
 _FAR_END = 0.875  # The share of a count's list within which its mass must lie.
 
@@ -62,26 +63,31 @@ def place_nodes(bound: BoundModel, near: np.ndarray) -> Nodes | None:
     return Nodes(x, grid.log_volumes + np.log(scales).sum() + log_jacobian.sum(2), hidden, grid)
 
 
+def latent_nodes(joint: Joint) -> Nodes:
+    """A grid over the latents alone, with no axis for the rows."""
+    if not joint.size:
+        return Nodes(np.zeros((1, 0)), np.zeros(1), np.zeros(1, bool), None)
+    grid = Grid.of(np.array(joint.periodic), *LATENT_GRIDS[joint.size])
+    hidden = (np.array(joint.bent) & (grid.nodes < np.log(resolution(0)))).any(1)
+    return Nodes(grid.nodes, grid.log_volumes, hidden, grid)
+
+
 def _states(bound: BoundModel, copies: int) -> Nodes | None:
     """Every row of discrete columns, at each node of a grid over any latents.
 
     A search may stretch a count, so its list is doubled.
     """
     columns, joint = bound.columns, bound.joint()
-    if not columns.discrete.all() or joint.size > max(_LATENTS):
+    if not columns.discrete.all() or joint.size > max(LATENT_GRIDS):
         return None
-    grid, u, log_volumes = None, np.zeros((1, 0)), np.zeros(1)
-    if joint.size:
-        (points, reach, scale), periodic = _LATENTS[joint.size], np.array(joint.periodic)
-        grid, scales = Grid.of(periodic, points, reach / scale), np.where(periodic, 1, scale)
-        u, log_volumes = scales * grid.nodes, grid.log_volumes + np.log(scales).sum()
+    u, log_volumes, rounded, grid = latent_nodes(joint)
     whole = columns.support.upper - columns.support.lower + 1
     sizes = np.minimum(2 * columns.reach, whole)
     if np.log(sizes).sum() > np.log((_STATES[bool(bound.layout.given)] + 0.5) / len(u)):
         return None
     codes = np.indices(sizes.astype(int)).reshape(len(sizes), -1).T
     x = np.hstack([(codes + columns.support.lower).repeat(len(u), 0), np.tile(u, (len(codes), 1))])
-    hidden = ((sizes < whole) & (codes >= _FAR_END * sizes)).any(1).repeat(len(u))
-    parts = x, np.tile(log_volumes, len(codes)), hidden
+    hidden = ((sizes < whole) & (codes >= _FAR_END * sizes)).any(1)
+    parts = x, np.tile(log_volumes, len(codes)), (hidden[:, None] | rounded).ravel()
     x, log_volumes, hidden = (np.broadcast_to(one, (copies, *one.shape)) for one in parts)
     return Nodes(x, log_volumes, hidden, grid)

@@ -17,7 +17,8 @@ from sm_latent.likelihood.exact import ClosedForm, Summed
 from sm_latent.likelihood.nodes import place_nodes
 from sm_latent.likelihood.normaliser import Normaliser, Pool, Slopes
 from sm_latent.likelihood.particles import Particles, without_directions
-from sm_latent.objectives import Implicit, Likelihood
+from sm_latent.objectives import Likelihood
+from sm_latent.objectives.likelihood import Control
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains
 
@@ -63,7 +64,7 @@ class LikelihoodSweep(Sweep):
         sweep = Sweep.of(bound, table, Likelihood(), engine, seed, devices)
         whole = replace(table, incomplete=False)
         drawn = Sweep.of(bound, whole, Likelihood(), engine, seed, least_rows=_LEAST_BATCH)
-        control = Problem.of(bound, whole, Implicit(scale="data"), engine) if controlled else None
+        control = Problem.of(bound, whole, Control(scale="data"), engine) if controlled else None
         normalisers: list[Normaliser] = [Particles(drawn, control)]
         if place_nodes(bound, bound.typical_rows(np.zeros(1, int))):
             normalisers.insert(0, Summed(bound))

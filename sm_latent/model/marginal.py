@@ -30,6 +30,9 @@ class Marginal(Protocol):
     def log_ratios(self, others: Array) -> Array:
         """log p̃(x′) - log p̃(x) for each row x′ of `others`. Draws cannot give it without bias."""
 
+    def joint_log_ratios(self, others: Array) -> Array:
+        """ℓ(x′, z) - ℓ(x, z), with an axis in front for draws of z | x that stay as θ moves."""
+
     def squared_curvature(self) -> Array:
         """cᵢ²."""
 

@@ -121,9 +121,13 @@ def distance_loss(marginal: Marginal, probe: Probe) -> Array:
 
 def implicit_loss(marginal: Marginal, probe: Probe) -> Array:
     """Σ h(½s² + c) + s ∂h, which is the distance to the data's score up to a constant."""
+    return smooth_term(marginal, probe) + neighbour_term(marginal, probe)
+
+
+def smooth_term(marginal: Marginal, probe: Probe) -> Array:
+    """The part of that loss which comes from the continuous columns."""
     inside = marginal.squared_error(0.0) / 2 + marginal.curvature()
-    smooth = (probe.weight * inside).sum() + boundary_term(marginal, probe)
-    return smooth + neighbour_term(marginal, probe)
+    return (probe.weight * inside).sum() + boundary_term(marginal, probe)
 
 
 def boundary_term(marginal: Marginal, probe: Probe) -> Array | float:
@@ -139,9 +143,8 @@ class Neighbours(NamedTuple):
     value: Array
     weight: Array
 
-    def log_ratios(self, marginal: Marginal, x: Array) -> Array:
-        changed = self.column[:, None] == jnp.arange(len(x))
-        return marginal.log_ratios(jnp.where(changed, self.value[:, None], x))
+    def rows(self, x: Array) -> Array:
+        return jnp.where(self.column[:, None] == jnp.arange(len(x)), self.value[:, None], x)
 
 
 def neighbours_of(probe: Probe) -> Neighbours | None:
@@ -152,7 +155,7 @@ def neighbour_term(marginal: Marginal, probe: Probe) -> Array | float:
     """Σ log(1 + p̃(x′) / p̃(x)). For binary columns it is Besag's (1975) pseudo-likelihood."""
     if (near := neighbours_of(probe)) is None:
         return 0.0
-    return (near.weight * softplus(near.log_ratios(marginal, probe.point))).sum()
+    return (near.weight * softplus(marginal.log_ratios(near.rows(probe.point)))).sum()
 
 
 def residuals(marginal: Marginal, probe: Probe, continuous: np.ndarray) -> Array:
@@ -164,5 +167,5 @@ def residuals(marginal: Marginal, probe: Probe, continuous: np.ndarray) -> Array
     scores = jnp.sqrt(probe.weight) * marginal.score()
     if (near := neighbours_of(probe)) is None:
         return scores
-    half = near.log_ratios(marginal, probe.point).clip(max=_LARGEST_LOG_RATIO) / 2
+    half = marginal.log_ratios(near.rows(probe.point)).clip(max=_LARGEST_LOG_RATIO) / 2
     return jnp.append(scores[continuous], jnp.sqrt(near.weight) * 2 * jnp.arctan(jnp.exp(half)))

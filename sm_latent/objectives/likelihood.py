@@ -7,8 +7,9 @@ import jax
 from jax import Array
 
 from sm_latent.errors import ModelError
+from sm_latent.geometry import softplus
 from sm_latent.model import Marginal
-from sm_latent.objectives.base import Context, Loss, Objective, Probe
+from sm_latent.objectives.base import Context, Loss, Objective, Probe, neighbours_of, smooth_term
 from sm_latent.objectives.matching import Implicit
 
 
@@ -42,6 +43,17 @@ class Likelihood(Objective):
         return _log_loss
 
 
+class Control(Implicit):
+    """Not a loss to minimise: all that matters is that its gradient has mean zero under the model.
+
+    It takes the neighbours' score given draws of the latents, where `Implicit` needs the marginal.
+    """
+
+    @property
+    def _loss(self) -> Loss:
+        return _control_loss
+
+
 def row_by_row(objective: Objective, caller: str) -> Objective:
     """`objective`, if the rows alone determine it."""
     if isinstance(objective, Likelihood):
@@ -50,6 +62,13 @@ def row_by_row(objective: Objective, caller: str) -> Objective:
             "Maximise it with `fit`, and evaluate it with `Density.log_prob`."
         )
     return objective
+
+
+def _control_loss(marginal: Marginal, probe: Probe) -> Array:
+    if (near := neighbours_of(probe)) is None:
+        return smooth_term(marginal, probe)
+    scores = softplus(marginal.joint_log_ratios(near.rows(probe.point))).mean(0)
+    return smooth_term(marginal, probe) + near.weight @ scores
 
 
 def _log_loss(marginal: Marginal, _: Probe) -> Array:

@@ -48,6 +48,9 @@ class ExactMarginal:
         values = jax.vmap(self._log_density)(jnp.vstack([self.x, others]))
         return values[1:] - values[0]
 
+    def joint_log_ratios(self, others: Array) -> Array:
+        return self.log_ratios(others)[None]
+
     def squared_curvature(self) -> Array:
         return self.curvature() ** 2
 
@@ -162,6 +165,12 @@ class SampledMarginal:
 
     def log_ratios(self, others: Array) -> Array:
         raise ModelError(NEEDS_LIKELIHOOD)
+
+    def joint_log_ratios(self, others: Array) -> Array:
+        u, bend = stop_gradient((self.u.reshape(-1, self.u.shape[-1]), self.bend))
+        at = jax.vmap(lambda x, u: self.joint(self.params, x, u, bend), (0, None))
+        values = jax.vmap(at, (None, 0))(jnp.vstack([self.x, others]), u)
+        return values[:, 1:] - values[:, :1]
 
     def squared_curvature(self) -> Array:
         half = len(self.u) // 2

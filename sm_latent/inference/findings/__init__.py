@@ -9,7 +9,6 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from sm_latent.errors import Finding
-from sm_latent.estimating.problem import biases_neighbours
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings.discontinuities import discontinuities, kinks
 from sm_latent.inference.findings.edges import cut_data, hard_edges, low_edges
@@ -41,8 +40,8 @@ def before_fitting(bound: BoundModel, objective: Objective) -> list[Finding]:
 
 
 def has_scores(bound: BoundModel) -> bool:
-    """Whether Hyvärinen's objective is right for this model."""
-    return not (biases_neighbours(bound) or any(kinks(bound)))
+    """Whether Hyvärinen's objective is right for this model's continuous columns."""
+    return not any(kinks(bound))
 
 
 def data_failures(bound: BoundModel, objective: Objective, draws: np.ndarray) -> Iterator[Finding]:
