@@ -10,6 +10,7 @@ from sm_latent._numbers import float_type, random_key
 from sm_latent.data import Row, Table
 from sm_latent.estimating import Info, Problem, Request, Stats, Sweep, commit
 from sm_latent.estimating.devices import Devices
+from sm_latent.estimating.problem import biases_neighbours
 from sm_latent.estimating.sweep import Halves
 from sm_latent.frontends import BoundModel
 from sm_latent.likelihood.coverage import missed_rows
@@ -17,7 +18,7 @@ from sm_latent.likelihood.exact import ClosedForm, Summed
 from sm_latent.likelihood.nodes import place_nodes
 from sm_latent.likelihood.normaliser import Normaliser, Pool, Slopes
 from sm_latent.likelihood.particles import Particles, without_directions
-from sm_latent.objectives import Likelihood
+from sm_latent.objectives import Implicit, Likelihood
 from sm_latent.objectives.likelihood import Control
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains
@@ -64,7 +65,8 @@ class LikelihoodSweep(Sweep):
         sweep = Sweep.of(bound, table, Likelihood(), engine, seed, devices)
         whole = replace(table, incomplete=False)
         drawn = Sweep.of(bound, whole, Likelihood(), engine, seed, least_rows=_LEAST_BATCH)
-        control = Problem.of(bound, whole, Control(scale="data"), engine) if controlled else None
+        matching = (Control if biases_neighbours(bound) else Implicit)(scale="data")
+        control = Problem.of(bound, whole, matching, engine) if controlled else None
         normalisers: list[Normaliser] = [Particles(drawn, control)]
         if place_nodes(bound, bound.typical_rows(np.zeros(1, int))):
             normalisers.insert(0, Summed(bound))

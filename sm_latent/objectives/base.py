@@ -167,5 +167,6 @@ def residuals(marginal: Marginal, probe: Probe, continuous: np.ndarray) -> Array
     scores = jnp.sqrt(probe.weight) * marginal.score()
     if (near := neighbours_of(probe)) is None:
         return scores
-    half = marginal.log_ratios(near.rows(probe.point)).clip(max=_LARGEST_LOG_RATIO) / 2
+    ratios = marginal.joint_log_ratios(near.rows(probe.point)).mean(0)
+    half = ratios.clip(max=_LARGEST_LOG_RATIO) / 2
     return jnp.append(scores[continuous], jnp.sqrt(near.weight) * 2 * jnp.arctan(jnp.exp(half)))

@@ -65,8 +65,8 @@ def row_by_row(objective: Objective, caller: str) -> Objective:
 
 
 def _control_loss(marginal: Marginal, probe: Probe) -> Array:
-    if (near := neighbours_of(probe)) is None:
-        return smooth_term(marginal, probe)
+    near = neighbours_of(probe)
+    assert near is not None
     scores = softplus(marginal.joint_log_ratios(near.rows(probe.point))).mean(0)
     return smooth_term(marginal, probe) + near.weight @ scores
 

@@ -6,7 +6,7 @@ count's list grows until its far end has no mass. Other rows are annealed, by `W
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from sm_latent.sampling.walks import Walks
 _LISTED, _INTEGRATED = (4096, 1 << 18), (8, 2048)
 _CHUNK = 1 << 18  # States that are held at once.
 _UNSEEN = 1e-6  # The most mass in the last quarter of a count's list.
+_MASS_NOISE = 0.25  # The error of a state's mass, over the chance scatter of its number of draws.
 _SLIGHT = 1e-4  # A state with less mass is left out of a continuous mean, and raises no doubt.
 _FAR = np.array([1e5, 1e6])  # Counts at which tails are probed. float32 is exact up to 1.6e7.
 _RAYS = 32  # Random sets of counts that grow together, beside each one alone.
@@ -87,7 +88,7 @@ class Completion:
             places = np.repeat(starts[chosen] - own.cumsum() + own, own) + np.arange(own.sum())
             result.centres[chosen], result.draws[places], waiting[chosen] = centres, draws, False
 
-        for chosen, listed in self._lists(rows, result, allowed or ERROR) if exact else ():
+        for chosen, listed in self._lists(rows, counts, result, allowed or ERROR) if exact else ():
             keep(chosen, *self._from_list(rng, listed, counts[chosen], means))
         left = np.flatnonzero(waiting & (result.status != INFINITE))
         for start in counted(range(0, len(left), _WALKED), "batch"):
@@ -102,7 +103,7 @@ class Completion:
         return result
 
     def _lists(
-        self, rows: Row, result: Completed, allowed: float
+        self, rows: Row, counts: np.ndarray, result: Completed, allowed: float
     ) -> Iterator[tuple[np.ndarray, _Listed]]:
         """The rows that can be summed, with their completions. It fills in their marginals."""
         columns = self.bound.columns
@@ -119,7 +120,14 @@ class Completion:
             own = _take(rows, chosen[owner])
             x = np.where(gaps[chosen][owner], columns.support.lower + digits, own.x)
             states, first = Row(as_float(x), own.c), np.flatnonzero(np.diff(owner, prepend=-1))
-            values, errors, status = self._masses(states, holes[chosen].all(), allowed)
+            empty = holes[chosen].all()
+            values, errors, status = self._masses(states, empty, allowed)
+            # A state's mass must be known better than the number of its draws would tell it.
+            shares = np.exp(values - np.logaddexp.reduceat(values, first)[owner])
+            needed = _MASS_NOISE / np.sqrt(counts[chosen][owner] * shares)
+            if empty and (rough := errors > needed).any():
+                better = self._masses(_take(states, rough), empty, needed[rough])
+                values[rough], errors[rough], status[rough] = better
 
             totals = np.logaddexp.reduceat(values, first)
             shares = np.nan_to_num(np.exp(values - totals[owner]))
@@ -140,7 +148,7 @@ class Completion:
                 owners = (sound.cumsum() - 1)[owner[kept]]
                 yield chosen[sound], _Listed(_take(states, kept), owners, shares[kept])
 
-    def _masses(self, states: Row, empty: bool, allowed: float) -> tuple[np.ndarray, ...]:
+    def _masses(self, states: Row, empty: bool, allowed: Any) -> tuple[np.ndarray, ...]:
         """log p̃ of rows without discrete holes. Those of `empty` rows may have no finite value."""
         values = at_zero(self.bound, self.params, states)
         errors, status = np.zeros(len(values)), np.full(len(values), SOUND)
@@ -148,6 +156,7 @@ class Completion:
         if (holes or self.bound.joint().size) and (possible := ~np.isneginf(values)).any():
             some = _take(states, possible)
             if holes and empty:
+                allowed = np.broadcast_to(allowed, len(values))[possible]
                 found = RowLaws(**vars(self)).masses(some, allowed, True, some.x)
             else:
                 plain = log_marginals(self.bound, self.params, some, self.seed, quadrature=True)

@@ -49,14 +49,15 @@ class RowLaws:
 
     @np.errstate(all="ignore")
     def masses(
-        self, rows: Row, allowed: float, quadrature: bool, near: np.ndarray
+        self, rows: Row, allowed: Any, quadrature: bool, near: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's log marginal within about `allowed`, its error, and its status."""
         count = len(rows.x)
         values, errors, status = np.empty(count), np.empty(count), np.empty(count, int)
         for chosen, paths, found, status[chosen] in self._fitted(rows, near, quadrature):
             # The draws are made afresh: those that happened to show a small error are too low.
-            wanted = np.fmax((found.errors / allowed) ** 2, 1) * found.rounds
+            excess = found.errors / np.broadcast_to(allowed, count)[chosen]
+            wanted = np.fmax(excess**2, 1) * found.rounds
             rounds = np.fmin(2 ** np.ceil(np.log2(wanted)), _MOST_ROUNDS // found.temperatures)
             sampled = (found.temperatures > 0) & (status[chosen] == SOUND)
             for own, plan in by_plan(found.temperatures, rounds, np.flatnonzero(sampled)):
