@@ -25,6 +25,7 @@ _MAX_STEPS = 300
 _AIM = TOLERANCE / 4  # Noise gathers in the few directions that the controls do not reach.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _RETREATS = 0, 1 / 8, 1 / 2, 1  # Shares of the way back to the first parameters.
+_RAN_OFF = "collapsing scale", "separation"
 _CLAIMED = Status.ARRIVED, Status.SETTLED, Status.RUNNING
 
 
@@ -106,7 +107,7 @@ class Ascent:
         sharpness = 0.0 if climb.status == Status.INTERRUPTED else self._sharpness(climb)
         findings = [*after_fitting(run, start, climb, sharpness)] if len(climb.history) else []
         why = "" if len(climb.history) else "no step of it was taken"
-        if climb.status in failed and not any(one.name == "collapsing scale" for one in findings):
+        if climb.status in failed and not any(one.name in _RAN_OFF for one in findings):
             noisy = climb.status == Status.NOISY and not run.sweep.normaliser.exact  # type: ignore[attr-defined]
             why = self._obstacle(climb) or noisy * "the noise of its draws hides the maximum"
         if not why:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from sm_latent._numbers import random_key
-from sm_latent.errors import FitWarning, ModelError
+from sm_latent.errors import DataError, FitWarning, ModelError
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
 from sm_latent.model.parameters import flatten, unflatten
@@ -84,5 +84,5 @@ def _log_likelihood(bound: BoundModel, end: Progress, seed: int) -> float:
         warnings.simplefilter("ignore", FitWarning)
         try:
             return float(np.nan_to_num(density.log_prob(rows, seed=seed).mean(), nan=-np.inf))
-        except ModelError:
+        except (ModelError, DataError):  # Rows that a margin hides may have no density.
             return -np.inf

@@ -15,6 +15,7 @@ from sm_latent.estimating import Sweep
 from sm_latent.estimating.batch import draw
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
+from sm_latent.inference.findings.separation import separation
 from sm_latent.likelihood import LikelihoodSweep
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
@@ -24,7 +25,7 @@ from sm_latent.solvers.check import Outcome
 
 # Findings under which `converged` is false. With the last three, the objective itself is wrong.
 FATAL = frozenset(
-    {"not converged", "collapsing scale", "stuck chains", "kinks", "jumps", "precision"}
+    {"not converged", "separation", "collapsing scale", "stuck chains", "kinks", "jumps", "precision"}
 )
 UNWARNED = frozenset({"spare weights"})
 _COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
@@ -59,6 +60,9 @@ def after_fitting(
 ) -> Iterator[Finding]:
     space, status, verdict = run.sweep.bound.space, progress.status, progress.verdict
     theta, names = progress.state.theta, np.array(entry_names(space.free_shapes), object)
+    if separated := [*separation(run.sweep.bound, theta, run.sweep.count)]:
+        yield from separated
+        return
     unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
     rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
     if unfinished and not rounded and sharpness > _COLLAPSING:

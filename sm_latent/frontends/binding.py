@@ -29,8 +29,9 @@ from sm_latent.model.parameters import in_double, override
 
 _NO_DENSITY = (
     "and the model has no finite density where that share is zero, as with log x or a Dirichlet. "
-    "Use Implicit(margin=...), which fits the rows whose shares all exceed the margin, or a model "
-    "that is finite there, such as one of log(x + 0.001)."
+    "Use a model that is finite there, such as one of log(x + 0.001). Or fit with "
+    "Implicit(margin=...), which uses the rows whose shares all exceed the margin, and leave the "
+    "rows with zeros out of likelihoods."
 )
 
 

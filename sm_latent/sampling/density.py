@@ -346,6 +346,7 @@ class Density:
     def _likelihood(self, table: Table, seed: int, *, exact: bool = True) -> Likelihood:
         require_count("seed", seed, -(2**63))
         bound, cells = self._bound, table.rows()
+        bound.require_density_at_zeros(table)
         rows = self._rows(table, inside=bool(table.incomplete or bound.joint().size))
         if bound.layout.given:
             model = Conditional(bound, self._params, seed)

@@ -2,24 +2,28 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
+from jax.flatten_util import ravel_pytree
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 from sm_latent import Latent, Model
 
 
-def ising(size):
+def ising(size, support=constraints.boolean):
     upper = np.triu_indices(size, 1)
 
     def log_joint(p, x, z):
         return p["field"] @ x + p["coupling"] @ jnp.outer(x, x)[upper]
 
     start = {"field": np.zeros(size), "coupling": np.zeros(len(upper[0]))}
-    return Model.from_log_joint(log_joint, start, support=constraints.boolean)
+    return Model.from_log_joint(log_joint, start, support=support)
 
 
 def ising_params(size, seed=0):
@@ -139,3 +143,40 @@ def assert_same_mean(drawn, exact):
     """Each column of `drawn` has the mean `exact`. Draws may be worth only half their number."""
     error = drawn.std(0) * np.sqrt(2 / len(drawn))
     np.testing.assert_array_less(np.abs(drawn.mean(0) - exact), 4.5 * error + 1e-9)
+
+
+def item_model(count):
+    def model(x):
+        slope = numpyro.param("slope", jnp.ones(count))
+        logits = numpyro.param("bias", jnp.zeros(count)) + slope * numpyro.sample("z", dist.Normal())
+        numpyro.sample("x", dist.Bernoulli(logits=logits).to_event(1), obs=x)
+
+    return model
+
+
+def item_log_prob(p, x):
+    z = np.linspace(-8, 8, 3201)
+    logits = p["bias"] + p["slope"] * z[:, None]
+    given_z = x @ logits.T - np.logaddexp(0, logits).sum(1) + stats.norm.logpdf(z)
+    return special.logsumexp(given_z, axis=1) + np.log(z[1] - z[0])
+
+
+def slopes_of(function, params, step=1e-5):
+    """Central differences in each entry of a dict of arrays."""
+    found = {}
+    for name, value in params.items():
+        moves = step * np.eye(np.size(value)).reshape(-1, *np.shape(value))
+        ends = [[function(params | {name: value + s * move}) for s in (1, -1)] for move in moves]
+        found[name] = np.subtract(*np.transpose(ends)).reshape(np.shape(value)) / (2 * step)
+    return found
+
+
+def maximum_of(function, start):
+    """By BFGS, over a dict of arrays."""
+    with jax.enable_x64(True):
+        flat, unflatten = ravel_pytree(jax.tree.map(np.float64, start))
+
+        def as_dict(vector):
+            return jax.tree.map(np.asarray, unflatten(vector))
+
+        return as_dict(optimize.minimize(lambda v: -function(as_dict(v)), flat, tol=1e-7).x)
