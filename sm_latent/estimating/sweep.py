@@ -229,7 +229,7 @@ class Sweep:
 
     def signs(self, places: np.ndarray) -> np.ndarray:
         """A batch's `signs`. A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
-        width = self.bound.layout.width
+        width = self.problem.directions
         signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], (self.size, 1, width)))
         if self.problem.exact and width <= _EXACT_WIDTH:
             return signs * np.eye(width, dtype=signs.dtype)

@@ -9,12 +9,13 @@ import pandas as pd
 from sm_latent._numbers import random_key
 from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating import Curvature, Request
+from sm_latent.estimating.problem import biases_neighbours
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.restarts import on_trial, starts
 from sm_latent.fitting.verdict import COLLAPSING, after_fitting
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings import has_scores
-from sm_latent.likelihood import LikelihoodSweep
+from sm_latent.likelihood import likelihood_sweeps
 from sm_latent.objectives import Denoising, Implicit, Objective
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.check import TOLERANCE
@@ -24,6 +25,7 @@ _START_STEPS = 100  # The most that the trust region spends on a start.
 _AIM = TOLERANCE / 4  # Noise gathers in the few directions that the controls do not reach.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _RETREATS = 0, 1 / 8, 1 / 2, 1  # Shares of the way back to the first parameters.
+_RAN_OFF = "collapsing scale", "separation"
 _CLAIMED = Status.ARRIVED, Status.SETTLED, Status.RUNNING
 
 
@@ -34,9 +36,9 @@ def start_objective(bound: BoundModel) -> tuple[Objective, bool]:
             f"Likelihood is limited to {PARAMETER_LIMIT:,} parameters, and this model has "
             f"{size:,}. Use score matching."
         )
-    if has_scores(bound):
+    if has_scores(bound) and not biases_neighbours(bound):
         return bound.model._objective or Implicit(scale="data"), True
-    if (bound.columns.coordinates == "real").all():
+    if bound.columns.support.real.all():
         return Denoising(_NOISE * bound.columns.spread, scale="data"), True
     return Implicit(scale="data"), False
 
@@ -58,7 +60,7 @@ class Ascent:
     def after(cls, run: Run, max_steps: int | None, seed: int, restarts: int) -> "Ascent":
         rows, runs = run.sweep, []
         settings = rows.problem.engine, seed, has_scores(rows.bound), rows.devices
-        for sweep in LikelihoodSweep.each(rows.bound, rows.table, *settings):
+        for sweep in likelihood_sweeps(rows.bound, rows.table, *settings):
             # Every step takes all rows. How sharp the density is shows in score matching's loss.
             task = replace(run.solver.task, exact=sweep.exact, batch=sweep.count, unit_loss=np.inf)
             title = f"Gauss-Newton, with the normaliser from {sweep.normaliser.name},"
@@ -107,7 +109,7 @@ class Ascent:
         sharpness = 0.0 if climb.status == Status.INTERRUPTED else self._sharpness(climb)
         findings = [*after_fitting(run, start, climb, sharpness)] if len(climb.history) else []
         why = "" if len(climb.history) else "no step of it was taken"
-        if climb.status in failed and not any(one.name == "collapsing scale" for one in findings):
+        if climb.status in failed and not any(one.name in _RAN_OFF for one in findings):
             noisy = climb.status == Status.NOISY and not run.sweep.normaliser.exact  # type: ignore[attr-defined]
             why = self._obstacle(climb) or noisy * "the noise of its draws hides the maximum"
         if not why:
@@ -186,6 +188,8 @@ class Ascent:
         if climb.status == Status.CONVERGED and not climb.verdict.at_edge.any():
             return 0.0
         sweep = self.matching.sweep
+        if sweep.problem.neighbours and sweep.problem.joint.size:  # It has no loss to measure.
+            return 0.0
         request = Request(climb.state.theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
         loss = sweep.measure(request, sweep.new_chains(), climb.state.key)[0].loss
         # After finite steps, only a density too sharp for the floats makes its score overflow.

@@ -29,7 +29,7 @@ def bulk(bound: BoundModel) -> tuple[np.ndarray, np.ndarray]:
 def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray:
     """θ as it is if it already suits the table, or if the carried one does not."""
     columns, bounded = sweep.bound.columns, sweep.bound.space.bounded
-    free = ~(columns.support.bounded | columns.support.circular)
+    free = columns.support.real
     centre, spread = bulk(sweep.bound)
     shift, log_scale = free * centre, free * np.log(spread)
     ordinary = (np.abs(log_scale) < np.log(_ORDINARY)) & (np.abs(shift) < _ORDINARY * spread)
@@ -67,7 +67,8 @@ def _follow(
     def terms(theta: np.ndarray, stretch: float = 0, offset: float = 0) -> tuple[np.ndarray, ...]:
         """The scores of the density after a small stretch or shift, and their slopes in θ."""
         scale = np.exp(-stretch * log_scale / sizes[0])
-        own = as_float((scale * x - offset * shift / sizes[1], scale * signs))
+        each = np.append(scale[list(sweep.problem.continuous)], np.ones(sweep.problem.neighbours))
+        own = as_float((scale * x - offset * shift / sizes[1], each * signs))
         rows, directions = sweep.devices.place((batch.rows._replace(x=own[0]), own[1]))
         changed = batch._replace(rows=rows, signs=directions)
         found = evaluate(sweep.problem, as_float(theta), changed, chains, random_key(0))[0]

@@ -12,8 +12,10 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from sm_latent.errors import ModelError
 from sm_latent.model import Joint, Marginal, Params
 from sm_latent.model.joint import second_derivative
+from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import times
 from sm_latent.posterior.motion import Motion, follow
@@ -41,6 +43,13 @@ class ExactMarginal:
 
     def curvature(self, directions: Array | None = None) -> Array:
         return _curvatures(self._log_density, self.x, directions)
+
+    def log_ratios(self, others: Array) -> Array:
+        values = jax.vmap(self._log_density)(jnp.vstack([self.x, others]))
+        return values[1:] - values[0]
+
+    def joint_log_ratios(self, others: Array) -> Array:
+        return self.log_ratios(others)[None]
 
     def squared_curvature(self) -> Array:
         return self.curvature() ** 2
@@ -154,6 +163,15 @@ class SampledMarginal:
     def curvature(self, directions: Array | None = None) -> Array:
         return self._curvature(directions, slice(None))
 
+    def log_ratios(self, others: Array) -> Array:
+        raise ModelError(NEEDS_LIKELIHOOD)
+
+    def joint_log_ratios(self, others: Array) -> Array:
+        u, bend = stop_gradient((self.u.reshape(-1, self.u.shape[-1]), self.bend))
+        at = jax.vmap(lambda x, u: self.joint(self.params, x, u, bend), (0, None))
+        values = jax.vmap(at, (None, 0))(jnp.vstack([self.x, others]), u)
+        return values[:, 1:] - values[:, :1]
+
     def squared_curvature(self) -> Array:
         half = len(self.u) // 2
         return self._curvature(None, slice(half)) * self._curvature(None, slice(half, None))
@@ -200,6 +218,7 @@ def marginal_of(
     order: int = 1,
 ) -> Marginal:
     """The marginal at x, from `draws` if anything is sampled."""
+    joint = joint.along_fields()
     if draws is None:
         return ExactMarginal(joint, params, x)
     return SampledMarginal(joint, params, x, draws, bend, motion, order)
