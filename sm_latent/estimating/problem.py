@@ -116,6 +116,8 @@ class Problem:
         key = jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0))
         program, joint = stage(stacked, key, row.x), bound.joint_for(table)
         bound.require_density_at_zeros(table, context.distances("margin", margin))
+        if isinstance(objective, Likelihood):
+            bound.require_density_on_edges(table)
         motion = choose_motion(joint, as_float(bound.description.params), row, engine.frame)
         settings = objective._loss, motion, engine, objective._random, objective._noisy
         parts = (

@@ -25,7 +25,15 @@ from sm_latent.solvers.check import Outcome
 
 # Findings under which `converged` is false. With the last three, the objective itself is wrong.
 FATAL = frozenset(
-    {"not converged", "separation", "collapsing scale", "stuck chains", "kinks", "jumps", "precision"}
+    {
+        "not converged",
+        "separation",
+        "collapsing scale",
+        "stuck chains",
+        "kinks",
+        "jumps",
+        "precision",
+    }
 )
 UNWARNED = frozenset({"spare weights"})
 COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,

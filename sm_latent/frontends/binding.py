@@ -33,6 +33,10 @@ _NO_DENSITY = (
     "Implicit(margin=...), which uses the rows whose shares all exceed the margin, and leave the "
     "rows with zeros out of likelihoods."
 )
+_NO_LIKELIHOOD = (
+    "on the boundary, where the model has no finite density, so the likelihood has no maximum. "
+    "Use a model that is finite there, or score matching, which gives that cell no weight."
+)
 
 
 @dataclass(frozen=True)
@@ -179,11 +183,22 @@ class BoundModel:
     def require_density_at_zeros(self, table: Table, margin: np.ndarray | None = None) -> None:
         """Refuse shares of exactly 0 at which ℓ is not finite, unless a `margin` hides them."""
         shares = self.columns.together & self.columns.support.bounded
-        if margin is not None:
-            shares &= np.isnan(margin)
-        for start, rows in table.chunks() if shares.any() else ():
-            zeros = shares & (rows <= 0)
-            chosen = np.unique(zeros.argmax(0)[zeros.any(0)])
+        hidden = np.zeros_like(shares) if margin is None else ~np.isnan(margin)
+        self._require_density(table, shares & ~hidden, _NO_DENSITY)
+
+    def require_density_on_edges(self, table: Table) -> None:
+        """Refuse values on a boundary at which ℓ is not finite, as a likelihood must."""
+        own = self.columns.support.bounded & ~self.columns.together & ~self.columns.discrete
+        self._require_density(table, own, _NO_LIKELIHOOD)
+
+    def _require_density(self, table: Table, columns: np.ndarray, complaint: str) -> None:
+        support = self.columns.support
+        for start, rows in table.chunks() if columns.any() else ():
+            coded = self.encode(rows)
+            edge = columns & (
+                (coded <= as_float(support.lower)) | (coded >= as_float(support.upper))
+            )
+            chosen = np.unique(edge.argmax(0)[edge.any(0)])
             if not len(chosen):
                 continue
             x, c = self.rows(table, start + chosen)
@@ -199,7 +214,7 @@ class BoundModel:
             on_face, beside = np.split(np.isfinite(found), 2, axis=1)
             lost = np.zeros(len(rows), bool)
             lost[chosen] = (beside & ~on_face).any(0)
-            table.refuse(start, rows, zeros & lost[:, None], _NO_DENSITY)
+            table.refuse(start, rows, edge & lost[:, None], complaint)
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """Flat rows as the joint takes them."""

@@ -24,15 +24,15 @@ class LikelihoodReplicates(Replicates):
         self._theta, self._free, self._key, self.visits = theta, free, key, 0
         visits = max(_VISITS if sweep.bound.layout.given else 1, -(-4 * LEAST // sweep.count))
         settings = sweep.problem.engine, 0, has_scores(sweep.bound)
-        for sweep in likelihood_sweeps(sweep.bound, sweep.table, *settings):  # noqa: B020
+        for own in likelihood_sweeps(sweep.bound, sweep.table, *settings):
             with np.errstate(all="ignore"):
-                found = sweep.normaliser.slopes(theta, sweep.rows, visits, Pool.empty(), key)
+                found = own.normaliser.slopes(theta, own.rows, visits, Pool.empty(), key)
             if not found.obstacle:
                 break
-        self._sweep, self._normaliser, self._rows = sweep, sweep.normaliser, sweep.rows
-        self.rows, self.exact = sweep.count, sweep.exact
+        self._sweep, self._normaliser, self._rows = own, own.normaliser, own.rows
+        self.rows, self.exact = own.count, own.exact
         self._slopes = np.empty((self.rows, int(free.sum())))
-        self._slopes[sweep.order] = found.slopes[:, free]
+        self._slopes[own.order] = found.slopes[:, free]
         noise = np.broadcast_to(found.noise, (len(theta),) * 2)[np.ix_(free, free)]
         self.shared_noise = noise * visits * self.rows
         self._requests = [

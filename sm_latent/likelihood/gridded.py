@@ -37,8 +37,9 @@ def likelihood_sweeps(bound: BoundModel, table: Table, *settings: Any) -> list[L
         return sweeps
     gridded = _Gridded(*(getattr(bound, one.name) for one in fields(bound)))
     first = LikelihoodSweep.each(gridded, table, *settings)[0]
-    changes = {"bound": bound, "normaliser": _Checked(first.normaliser, joint, bound)}
-    return [_GriddedSweep(**vars(first) | changes, successor=sweeps[0]), *sweeps]
+    checked = _Checked(first.normaliser, joint, bound)
+    settings_of_first: dict[str, Any] = vars(first) | {"bound": bound, "normaliser": checked}
+    return [_GriddedSweep(**settings_of_first, successor=sweeps[0]), *sweeps]
 
 
 class _Gridded(BoundModel):

@@ -187,7 +187,8 @@ class Particles(Normaliser):
     def _over(self, x: np.ndarray, c: np.ndarray) -> _Drawn:
         x = x.reshape(-1, x.shape[-1])
         rows = Row(x, np.tile(c, (len(x) // len(c), 1)))
-        return _Drawn(**vars(self.sweep) | {"count": len(x)}, rows=rows)
+        fields: dict[str, Any] = vars(self.sweep) | {"count": len(x), "rows": rows}
+        return _Drawn(**fields)
 
 
 def _calibrated(g: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -56,10 +56,10 @@ def ternary(
         for share in (0.2, 0.4, 0.6, 0.8):
             ends = share * here + (1 - share) * np.array([first, second])
             ax.plot(*ends.T, **_GRID)
-            place = ends[0] + 0.04 * (first - second)
-            ax.text(*place, f"{share:g}", ha="center", va="center", size="x-small", color="0.4")
-        outside = here + np.array([0, 0.04 if corner == 2 else -0.07])
-        ax.text(*outside, name, ha="center", **verbatim([name]))
+            x, y = ends[0] + 0.04 * (first - second)
+            ax.text(x, y, f"{share:g}", ha="center", va="center", size="x-small", color="0.4")
+        x, y = here + np.array([0, 0.04 if corner == 2 else -0.07])
+        ax.text(x, y, name, ha="center", **verbatim([name]))
     ax.plot(*_CORNERS[[0, 1, 2, 0]].T, color="black", linewidth=1)
     edges = np.linspace(0, 1, _CELLS + 1)
     x, y = np.meshgrid(*[(edges[1:] + edges[:-1]) / 2] * 2, indexing="ij")
@@ -188,7 +188,7 @@ def _draw(
         own = own[~np.isnan(own).any(1)]
         if name == "data":
             shown = np.random.default_rng(0).permutation(own)[:_POINTS]
-            ax.scatter(*shown.T, 6, BLUE, alpha=0.45, linewidths=0)
+            ax.scatter(shown[:, 0], shown[:, 1], 6, BLUE, alpha=0.45, linewidths=0)
             handles.append(Line2D([], [], color=BLUE, marker=".", linestyle="", label=name))
             continue
         # Scott's bandwidth, from the narrower side.

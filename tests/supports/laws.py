@@ -148,7 +148,9 @@ def assert_same_mean(drawn, exact):
 def item_model(count):
     def model(x):
         slope = numpyro.param("slope", jnp.ones(count))
-        logits = numpyro.param("bias", jnp.zeros(count)) + slope * numpyro.sample("z", dist.Normal())
+        logits = numpyro.param("bias", jnp.zeros(count)) + slope * numpyro.sample(
+            "z", dist.Normal()
+        )
         numpyro.sample("x", dist.Bernoulli(logits=logits).to_event(1), obs=x)
 
     return model

@@ -74,7 +74,10 @@ def test_ising_with_too_many_states_to_list():
 def test_counts_far_beyond_the_rows_that_were_seen():
     params, c = {"a": 1.0, "b": 0.8, "nu": 0.7}, np.array([-2.0, 0, 3])
     like = pd.DataFrame({"y": [0, 1, 2], "c": c})
-    density, law = sml.Density(laws.CONWAY, params, like=like, given=["c"]), laws.conway_law(params, c)
+    density, law = (
+        sml.Density(laws.CONWAY, params, like=like, given=["c"]),
+        laws.conway_law(params, c),
+    )
     np.testing.assert_allclose(density.log_prob(like), law[[0, 1, 2], like.y], rtol=1e-5)
     found, means = density.predict(like, draws=2000), np.exp(law) @ laws.COUNTS
     assert means[-1] > 100
@@ -88,7 +91,9 @@ def test_counts_with_no_finite_sum_are_reported():
     density = sml.Density(laws.CONWAY, {"a": -1.0, "b": 1.0, "nu": 0.0}, like=like, given=["c"])
     with pytest.warns(sml.FitWarning, match=r"1 of 3 rows \(2\).*no finite normaliser"):
         values = density.log_prob(like)
-    np.testing.assert_allclose(values, [*stats.geom.logpmf([1, 2], 1 - np.exp([-3, -1])), np.nan], 1e-4)
+    np.testing.assert_allclose(
+        values, [*stats.geom.logpmf([1, 2], 1 - np.exp([-3, -1])), np.nan], 1e-4
+    )
 
 
 @pytest.mark.slow

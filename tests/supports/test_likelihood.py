@@ -16,7 +16,9 @@ def assert_at_maximum(fit, log_likelihood, start):
     """Within 0.3 standard errors, which is several times the Monte Carlo error that it aims at."""
     assert fit.converged
     best = laws.maximum_of(log_likelihood, start)
-    gaps = jax.tree.map(lambda a, b, error: abs(a - b) / error, fit.params, best, fit.standard_errors)
+    gaps = jax.tree.map(
+        lambda a, b, error: abs(a - b) / error, fit.params, best, fit.standard_errors
+    )
     assert np.hstack(jax.tree.leaves(gaps)).max() < 0.3
 
 

@@ -120,11 +120,15 @@ def test_counts_under_a_continuous_model_are_pointed_to_the_discrete_supports():
     assert "nonnegative_integer" in str(diagnosis)
 
 
-@pytest.mark.parametrize("objective", [None, pytest.param(sml.Likelihood(), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "objective", [None, pytest.param(sml.Likelihood(), marks=pytest.mark.slow)]
+)
 def test_an_empty_cell_has_no_finite_estimate_and_one_row_in_it_gives_one(objective):
     rows = ITEMS.copy()
     rows[:, 1] *= rows[:, 0]
-    with pytest.warns(sml.FitWarning, match=r"no finite optimum: 'coupling\[0\]', 'field\[1\]' can"):
+    with pytest.warns(
+        sml.FitWarning, match=r"no finite optimum: 'coupling\[0\]', 'field\[1\]' can"
+    ):
         assert not fit(laws.ising(4), rows, objective=objective).converged
     rows[0, :2] = 0, 1
     assert fit(laws.ising(4), rows, objective=objective).converged

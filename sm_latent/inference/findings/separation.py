@@ -7,6 +7,7 @@ is sought among the directions that change only such neighbours.
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from sm_latent.inference.findings._shared import some, thinned
 from sm_latent.model import Joint
 from sm_latent.model.parameters import entry_names
 
-# A candidate direction changes neighbours whose chances, over the whole table, sum to less than this.
+# A candidate direction changes neighbours whose chances over the table sum to less than this.
 _UNLIKELY = 1e-1, 1e-4, 1e-7
 _SLACK = 0.01  # The share of the largest change that counts as none.
 _MOST_ENTRIES, _MOST_NUMBERS = 2000, 1 << 26  # Of θ, and in one evaluation of all neighbours.
@@ -87,17 +88,17 @@ def _ratios(
 
 
 @compiled
-def _changes(joint: Joint, constrain: Program, column: Array, theta: Array, *rest: Array) -> tuple:
+def _changes(joint: Joint, constrain: Program, column: Array, theta: Array, *rest: Any) -> tuple:
     """The ratios of all rows, and their slopes along a direction, which is the last argument."""
     each = jax.vmap(partial(_ratios, joint, constrain, column), (None, 0, 0, 0))
     return jax.jvp(lambda theta: each(theta, *rest[:-1]), (theta,), (rest[-1],))
 
 
 @compiled
-def _slopes(joint: Joint, constrain: Program, column: Array, theta: Array, *rest: Array) -> Array:
+def _slopes(joint: Joint, constrain: Program, column: Array, theta: Array, *rest: Any) -> Array:
     """For each row, the gradient of the sum of its ratios, with the last argument as weights."""
 
-    def total(theta: Array, *own: Array) -> Array:
+    def total(theta: Array, *own: Any) -> Array:
         ratios = _ratios(joint, constrain, column, theta, *own[:-1])
         return jnp.where(own[-1] != 0, ratios, 0) @ own[-1]
 
