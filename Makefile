@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXPERIMENTS := demo dependent_checks pollution equivalence checkerboard digits missing imputation \
-	experts coverage wind edges likelihood tables random_problems stein_calibration engines scaling
+	experts coverage wind edges likelihood tables personality budgets surfaces \
+	random_problems stein_calibration engines scaling
 
 .PHONY: test test-slow test-all demo lint figures benchmark
 

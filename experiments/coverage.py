@@ -7,6 +7,7 @@ import argparse
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from scipy.signal import lfilter
 
 import sm_latent as sml
 from experiments._output import new_figure, save
+from models import compositions, directions, ising
 from tests import closed_forms
 
 ROWS = 1000
@@ -199,6 +201,27 @@ def derived() -> Case:
     )
 
 
+def network() -> Case:
+    return Case("Ising network", ising.model, partial(ising.simulate, ROWS), ising.TRUTH, 200)
+
+
+def sphere() -> Case:
+    """The sign of the latent is arbitrary, so that of `swing` is fixed here."""
+    return Case(
+        "Sphere, with a latent",
+        directions.model,
+        partial(directions.simulate, ROWS),
+        directions.TRUTH,
+        100,
+        quantities=lambda p: p | {"swing": p["swing"] * jnp.sign(p["swing"][0])},
+    )
+
+
+def shares() -> Case:
+    simulate = partial(compositions.simulate, ROWS)
+    return Case("Shares with interactions", compositions.model, simulate, compositions.TRUTH, 200)
+
+
 def calibrate(case: Case, share: float) -> dict[str, Any]:
     """A fit that gives no interval counts as a miss, and one with no test as a rejection."""
 
@@ -236,7 +259,7 @@ def calibrate(case: Case, share: float) -> dict[str, Any]:
 
 
 def draw(cases: dict[str, Case], results: dict[str, dict[str, Any]]) -> Figure:
-    figure = new_figure(10, 4.2)
+    figure = new_figure(10, 5.2)
     panels = figure.subplots(1, 2, sharey=True)
     titles = [f"{case.title} ({results[name]['data_sets']})" for name, case in cases.items()]
     measures = [
@@ -266,8 +289,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("share", nargs="?", type=float, default=1.0)
     share = parser.parse_args().share
-    makers = observed, bounded, misspecified, derived, series, latent, heavy_tails, clustered
-    cases = {make.__name__: make() for make in makers}
+    exact = observed, bounded, misspecified, derived, series, network, shares
+    cases = {make.__name__: make() for make in (*exact, latent, heavy_tails, clustered, sphere)}
     results = {}
     for name, case in cases.items():
         results[name] = found = calibrate(case, share)
