@@ -29,7 +29,7 @@ model = sml.Model.from_numpyro(joint, support=constraints.sphere)
 
 
 def simulate(rows, seed=0):
-    """By rejection from the law at z = 0, which integrating z out multiplies by exp((swing·x)²/2)."""
+    """By rejection: the marginal is the law at z = 0 times exp((swing·x)²/2)."""
     rng, size = np.random.default_rng(seed), np.linalg.norm(TRUTH["pull"])
     x = vonmises_fisher(TRUTH["pull"] / size, size).rvs(100 * rows, random_state=rng)
     log_chance = ((x @ TRUTH["swing"]) ** 2 - TRUTH["swing"] @ TRUTH["swing"]) / 2

@@ -14,6 +14,7 @@ from sm_latent.estimating import Curvature, Info, Request, Stats, Sweep, commit
 from sm_latent.estimating.sweep import Update
 from sm_latent.fitting.plateaus import dead_entries, revive, weighs_modes
 from sm_latent.fitting.state import FitState, step
+from sm_latent.posterior.agreement import R_HAT
 from sm_latent.posterior.chains import Chains
 from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
 from sm_latent.solvers.check import Outcome, Verdict, check
@@ -21,6 +22,7 @@ from sm_latent.solvers.check import Outcome, Verdict, check
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
 _HELD_OUT_ROWS = 4096  # The history's held-out objective is taken on this many at most.
 _OVERFITTED = 0.1  # The share by which it must rise, in three measurements, to end a large fit.
+_MIXED_BY = 128  # Visits to a row, after which chains that still disagree are stuck.
 
 
 class Progress(NamedTuple):
@@ -108,7 +110,9 @@ class Run:
 
     def _advance(self, progress: Progress) -> Progress:
         state, info = step(self.solver.step, self._measure, progress.state, self.sweep.commit)
-        progress = progress._replace(state=state)
+        visits, progress = progress.state.search.request.visits, progress._replace(state=state)
+        if visits >= _MIXED_BY and info.r_hat > R_HAT:  # More visits would not mend stuck chains.
+            progress = progress.with_search(status=Status.NOISY)
         if not state.search.accepted and len(progress.history):
             info = info._replace(objective=progress.history[-1, 0])
         while self.checked and progress.status in (Status.ARRIVED, Status.SETTLED):
@@ -153,6 +157,8 @@ class Run:
                 theta = revive(self.sweep.bound.space, search.theta, dead, key)
                 search = self.solver.init(theta)._replace(steps=search.steps)
                 progress = progress._replace(revived=True)
+        elif verdict.outcome == Outcome.SPIKE:
+            search = search._replace(status=Status.COLLAPSED)
         elif verdict.outcome == Outcome.ROUNDING and np.isnan(verdict.distance):
             search = search._replace(status=Status.STALLED)  # No further step could be judged.
         else:

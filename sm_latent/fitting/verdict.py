@@ -44,8 +44,8 @@ _WHY = {
     Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
     Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
     "standard errors away. {remedy}",
-    Status.NOISY: "Monte Carlo noise hides the minimum, even after thousands of visits to each "
-    "row. Give the engine more `draws`, write funnels in non-centred form, or integrate a latent "
+    Status.NOISY: "Monte Carlo noise hides the minimum, even after many visits to each row. "
+    "Give the engine more `draws`, write funnels in non-centred form, or integrate a latent "
     "out by hand.",
     Status.NOT_FINITE: "the gradient turned non-finite at step {steps}. Constrain any parameter "
     "that must stay positive or in a range, or take smaller steps.",
@@ -73,8 +73,8 @@ def after_fitting(
         return
     unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
     rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
-    if unfinished and not rounded and sharpness > COLLAPSING:
-        shrunk = space.owners[space.bounded & (np.abs(theta - start) > _SHRUNK)]
+    if status == Status.COLLAPSED or (unfinished and not rounded and sharpness > COLLAPSING):
+        shrunk = space.owners[verdict.dead | space.bounded & (np.abs(theta - start) > _SHRUNK)]
         named = f" ({_list(shrunk)})" if len(shrunk) else ""
         yield Finding(
             "collapsing scale",

@@ -26,7 +26,7 @@ _FALLING = 6  # Transitions in which new chains fall from their dispersed starts
 _STALENESS = 0.1, 100.0  # What a warm-up may leave in the worst row, and that of new chains.
 _AUTOCORRELATION = 0.3, 0.9  # The range in which the measured one is believed.
 _THINNED = 0.35  # The autocorrelation that is left between two draws.
-_REFINEMENTS = 8, 30  # Of the frames: while any does not fit, and while a tenth do not.
+_REFINEMENTS = 8, 30  # Of the frames: in a row that bring no more of them to fit, and in all.
 _FITS = 0.5  # The misfit below which a frame needs no more refinement.
 _BEND_ROWS = 8  # The bend is shared, so a few rows can choose it.
 
@@ -194,20 +194,28 @@ def _staleness(old: RowState, log_density: Array) -> Array:
     return jnp.where(old.used & (deviation < _STALENESS[1]), deviation, _STALENESS[1])
 
 
+class _Refining(NamedTuple):
+    steps: Array
+    idle: Array  # Steps since another frame came to fit.
+    frame: Frame
+    bend: Array
+    misfit: Array
+
+
 def _fit_frames(
     joint: Joint, log_joint: LogJoint, rows: Row, chains: Chains, changed: Array
 ) -> tuple[Frame, Array, Array]:
     """The refined frames, their bend, and which of them fit."""
     old, tuning = chains
 
-    def unfinished(state: tuple[Array, Frame, Array, Array]) -> Array:
-        count, _, _, misfit = state
-        tolerated = jnp.where(count < _REFINEMENTS[0], 0, 0.1)
-        return changed & (count < _REFINEMENTS[1]) & ((misfit > _FITS).mean() > tolerated)
+    def unfinished(state: _Refining) -> Array:
+        unfit = (state.misfit > _FITS).mean()
+        hopeful = (state.idle < _REFINEMENTS[0]) | (unfit > 0.1)
+        return changed & (unfit > 0) & hopeful & (state.steps < _REFINEMENTS[1])
 
     @inlined
-    def improve(state: tuple[Array, Frame, Array, Array]) -> tuple[Array, Frame, Array, Array]:
-        count, frame, bend, misfit = state
+    def improve(state: _Refining) -> _Refining:
+        count, idle, frame, bend, misfit = state
         done = misfit <= _FITS
         if any(joint.bent):
             few = jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
@@ -226,11 +234,13 @@ def _fit_frames(
             lambda row, frame: refine(joint, lambda u: log_joint(row, u, bend), frame, damping)
         )(rows, frame)
         frame, misfit = jax.tree.map(partial(_pick, done), (frame, misfit), refined)
-        return count + 1, frame, bend, misfit
+        gained = (misfit <= _FITS).sum() > (state.misfit <= _FITS).sum()
+        return _Refining(count + 1, ~gained * (idle + 1), frame, bend, misfit)
 
     frame = jax.tree.map(partial(_pick, ~old.used), tuning.typical, old.frame)
-    start = jnp.array(0), frame, tuning.bend, jnp.full_like(old.pace, jnp.inf)
-    _, frame, bend, misfit = jax.lax.while_loop(unfinished, improve, start)
+    zero = jnp.zeros((), int)
+    start = _Refining(zero, zero, frame, tuning.bend, jnp.full_like(old.pace, jnp.inf))
+    *_, frame, bend, misfit = jax.lax.while_loop(unfinished, improve, start)
     return frame, bend, jnp.where(changed, misfit < 2 * _FITS, old.fits)
 
 

@@ -69,7 +69,8 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     """A Newton step on the mean and the precision, from secants along each axis.
 
     There is none if the posterior falls along some axis by under a quarter, or over four times,
-    what a Gaussian would, or if the frame does not whiten it. Moving the frame there adds noise.
+    what a Gaussian would, if it rises on one side, as towards a higher mode, or if the frame does
+    not whiten it. Moving the frame there adds noise.
     """
     size = len(frame.mean)
     points = frame.position(sigma_points(size))
@@ -79,6 +80,7 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     precision = -secants(gradients)
     precision = (precision + precision.T) / 2
     fits = ((falls > 0.25) & (falls < 4)).all() & (distance_from_identity(precision) < 1.5)
+    fits &= (log_densities[1:] < log_densities[0]).all()
     x_gradients, gradients, precision = fits * x_gradients, fits * gradients, fits * precision
     covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
 

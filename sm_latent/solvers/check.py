@@ -8,7 +8,14 @@ import numpy as np
 
 from sm_latent.estimating import Request, Stats
 from sm_latent.solvers.base import Task
-from sm_latent.solvers.distance import Distance, faint, measure_distance, outward, rounding_share
+from sm_latent.solvers.distance import (
+    Distance,
+    faint,
+    measure_distance,
+    outward,
+    rounding_share,
+    spikes,
+)
 
 TOLERANCE = 0.25  # Standard errors that Newton's step may be long.
 NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
@@ -24,10 +31,11 @@ class Outcome(IntEnum):
     NOISE = 4
     PLATEAU = 5
     UNCHECKED = 6
+    SPIKE = 7
 
 
 class Verdict(NamedTuple):
-    """The outcome, the step left in standard errors, and the entries on an edge or a plateau."""
+    """The outcome, the step left in standard errors, and the entries on an edge or of no score."""
 
     outcome: int
     distance: float
@@ -52,6 +60,8 @@ def check(
         if not stats.finite:
             return Verdict(Outcome.SHORT, np.inf, at_edge, none), stats
         gradient = task.gradient(theta, stats)
+        if (spiking := spikes(stats, gradient)).any():
+            return Verdict(Outcome.SPIKE, np.inf, at_edge, spiking), stats
         if (candidates := faint(stats, task.bounded, task.exact)).any():
             # A faint entry is at its edge if it fades further downhill, and else on a plateau.
             downhill = candidates * -np.sign(gradient)

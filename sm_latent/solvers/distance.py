@@ -120,9 +120,17 @@ def faint(stats: Stats, bounded: np.ndarray, exact: bool) -> np.ndarray:
     return bounded & (influence(stats) < _FAINT) & (diagonal(stats.variance) > 2 * noise)
 
 
+def spikes(stats: Stats, gradient: np.ndarray) -> np.ndarray:
+    """Entries that lower J and change no row's score: they sharpen peaks on which the rows sit."""
+    if stats.variance.ndim == 1:
+        return np.zeros(len(gradient), bool)
+    unseen = np.diag(stats.curvature + stats.penalty_curvature) == 0
+    return unseen & (np.abs(gradient) > np.sqrt(rounding_share()) * abs(stats.loss))
+
+
 def outward(before: Stats, after: Stats, step: np.ndarray) -> np.ndarray:
     """The direction in which each entry's influence fades exponentially, or 0 if it does not."""
-    rate = np.log((influence(after) + 1e-300) / (influence(before) + 1e-300))
+    rate = np.log(influence(after) + 1e-300) - np.log(influence(before) + 1e-300)
     return np.where(np.abs(rate) > np.abs(step) / 2, -np.sign(rate * step), 0)
 
 

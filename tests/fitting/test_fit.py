@@ -167,6 +167,7 @@ def test_a_collapsing_scale_is_named():
     assert np.isfinite(result.params["scale"])
 
 
+@pytest.mark.slow
 def test_chains_stuck_in_separate_modes_are_reported():
     def model(x):
         z = numpyro.sample("z", dist.Normal().expand([3]))

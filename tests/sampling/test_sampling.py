@@ -108,7 +108,7 @@ def test_mass_hidden_at_a_boundary_is_reported():
 
 
 def test_runs_that_disagree_are_reported():
-    sampler = examples.gaussian([0, 0], np.eye(2))._sampler(0)
+    sampler = examples.gaussian([0, 0], np.eye(2))._sampler(0)._sampler
     assert sampler.report.problem is None
     sampler.runs[0] = sampler.runs[0][0] + 3, sampler.runs[0][1]
     assert sampler._judge(covered=True).problem.name == "unreliable draws"
