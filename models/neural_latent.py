@@ -50,4 +50,4 @@ def simulate(rows, seed=0):
 
 
 if __name__ == "__main__":
-    print(sml.fit(model, simulate(4000), held_out=simulate(1000, seed=1), penalty=weight_decay))
+    print(sml.fit(model, simulate(1000), held_out=simulate(1000, seed=1), penalty=weight_decay))

@@ -10,9 +10,9 @@ from models import double_well, neural_energy, neural_latent, volatility, wind
 ROWS = 4000
 
 
-def fitted(example):
+def fitted(example, rows=ROWS):
     penalty = getattr(example, "weight_decay", None)
-    return sml.fit(example.model, example.simulate(ROWS), penalty=penalty, progress=False)
+    return sml.fit(example.model, example.simulate(rows), penalty=penalty, progress=False)
 
 
 def test_double_well_is_recovered():
@@ -36,14 +36,14 @@ def test_wind_is_recovered():
     np.testing.assert_allclose(params["pull"], truth["pull"], atol=0.07)
 
 
-def assert_far_better_than_a_gaussian(example, centres, log_weights):
+def assert_far_better_than_a_gaussian(example, centres, log_weights, rows=ROWS):
     """The truth is a fine mixture of round Gaussians, whose score is known."""
     x = example.simulate(500, seed=1)
     offsets = (centres - x[:, None]) / example.WIDTH
     shares = softmax(log_weights - 0.5 * (offsets**2).sum(axis=2), axis=1)
     truth = (shares[..., None] * offsets).sum(axis=1) / example.WIDTH
     gaussian = (x.mean(axis=0) - x) @ np.linalg.inv(np.cov(x.T))
-    error = ((fitted(example).score(x) - truth) ** 2).mean()
+    error = ((fitted(example, rows).score(x) - truth) ** 2).mean()
     assert error < 0.1 * ((gaussian - truth) ** 2).mean()
 
 
@@ -54,8 +54,9 @@ def test_neural_energy_learns_the_ring():
 
 
 @pytest.mark.filterwarnings("ignore:.*Monte Carlo error")  # It only adds to the measured error.
+@pytest.mark.filterwarnings("ignore:.*noise hides the minimum")  # The density is what is tested.
 @pytest.mark.slow
 def test_neural_latent_learns_the_parabola():
     t = np.linspace(-5, 5, 400)
     parabola = np.column_stack([t, neural_latent.BEND * (t**2 - 1)])
-    assert_far_better_than_a_gaussian(neural_latent, parabola, -0.5 * t**2)
+    assert_far_better_than_a_gaussian(neural_latent, parabola, -0.5 * t**2, 1000)

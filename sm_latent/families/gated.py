@@ -43,7 +43,7 @@ class GatedGaussian(Model):
     _: KW_ONLY
     rank: int = 1
     _objective = Implicit(scale="data")
-    _restarts = 4
+    _restarts = 8
 
     def __post_init__(self) -> None:
         require_count("hidden", self.hidden)

@@ -22,7 +22,7 @@ from sm_latent.solvers.check import TOLERANCE
 
 PARAMETER_LIMIT = 2000  # Each step solves a dense system, and each particle has a dense gradient.
 _START_STEPS = 100  # The most that the trust region spends on a start.
-_AIM = TOLERANCE / 4  # Noise gathers in the few directions that the controls do not reach.
+_AIM = TOLERANCE / 6  # Noise gathers in the few directions that the controls do not reach.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _RETREATS = 0, 1 / 8, 1 / 2, 1  # Shares of the way back to the first parameters.
 _RAN_OFF = "collapsing scale", "separation"

@@ -40,6 +40,7 @@ def skewed():
     return np.random.default_rng(0).gamma(3.0, size=400)
 
 
+@pytest.mark.filterwarnings("ignore:Monte Carlo noise leaves the standard errors")  # Checked here.
 @pytest.mark.parametrize(
     "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SAMPLED)]
 )
