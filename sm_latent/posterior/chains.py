@@ -28,6 +28,8 @@ _AUTOCORRELATION = 0.3, 0.9  # The range in which the measured one is believed.
 _THINNED = 0.35  # The autocorrelation that is left between two draws.
 _REFINEMENTS = 8, 30  # Of the frames: in a row that bring no more of them to fit, and in all.
 _FITS = 0.5  # The misfit below which a frame needs no more refinement.
+_WIDEST = 2  # A deviation of ε beyond this shows modes outside the frames, where moving adds noise.
+_FAR = 10  # No ε counts as further, so that one stranded chain does not decide that.
 _BEND_ROWS = 8  # The bend is shared, so a few rows can choose it.
 
 LogJoint = Callable[[Row, Array, Array], Array]  # Of a row, u and the bend.
@@ -40,6 +42,7 @@ class Tuning(NamedTuple):
     autocorrelation: Any  # Of ε, across one transition.
     bend: Any
     typical: Frame  # Where a new row's frame starts.
+    spread: Any  # The mean of ε², which is 1 if the frames hold the whole posterior.
     untried: Any  # 1 until the first visit, then 0.
 
 
@@ -80,7 +83,7 @@ def new_chains(joint: Joint, engine: Engine, rows: int) -> Chains:
     one = frame, np.zeros((engine.chains, size)), np.zeros(engine.chains), 1.0
     each = jax.tree.map(lambda leaf: np.repeat(leaf[None], rows, 0), as_float(one))
     step_size = 0.6 * min(1, 2 * size**-0.25)  # Leapfrog's error grows with the fourth root.
-    tuning = Tuning(step_size, _AUTOCORRELATION[0], np.ones(size), frame, 1.0)
+    tuning = Tuning(step_size, _AUTOCORRELATION[0], np.ones(size), frame, 1.0, 1.0)
     return Chains(RowState(*each, *np.zeros((2, rows), bool)), as_float(tuning))
 
 
@@ -178,10 +181,12 @@ def visit(
         autocorrelation=(tuning.autocorrelation + walk.correlation.max() / (total - falling)) / 2,
         bend=bend,
         typical=jax.tree.map(lambda *a: _pick(fits, *a).mean(0), frame, tuning.typical),
+        spread=(tuning.spread + jnp.minimum(drawn**2, _FAR**2).mean()) / 2,
         untried=0 * tuning.untried,
     )
     state = RowState(frame, walk.epsilon, walk.log_density, walk.pace[:, 0], fits, new | True)
-    return Chains(state, after), Draws(frame, drawn, fits), Health(*health)
+    trusted = fits & ((after.spread < _WIDEST**2) | joint.separable)
+    return Chains(state, after), Draws(frame, drawn, trusted), Health(*health)
 
 
 def _staleness(old: RowState, log_density: Array) -> Array:

@@ -49,6 +49,7 @@ def assert_resumes(model, path, **options):
     return steps
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path):
     path = tmp_path / "run.nc"
     command = [sys.executable, "-c", KILLED_AT_STEP_4, path]

@@ -43,10 +43,12 @@ def assert_agrees_with_one_device(report):
         np.testing.assert_allclose(report[name], value, atol=0.003)
 
 
+@pytest.mark.slow
 def test_three_devices(tmp_path):
     assert_agrees_with_one_device(*run(tmp_path, 0, []))
 
 
+@pytest.mark.slow
 def test_a_lost_process_ends_the_other_and_the_fit_resumes(tmp_path):
     survivor, lost = run(tmp_path, free_port(), [], ["4"])
     assert lost is None

@@ -61,6 +61,7 @@ def kalman_filter(x):
         mean, variance = mean + gain * (value - mean), (1 - gain) * variance
 
 
+@pytest.mark.slow
 def test_a_state_space_model_in_scan_equals_its_kalman_filter():
     rng, lags = np.random.default_rng(1), np.subtract.outer(np.arange(5), np.arange(5))
     x = rng.normal(size=(1000, 5)) @ np.tril(0.8 ** np.abs(lags)).T + rng.normal(0, 0.5, (1000, 5))

@@ -134,6 +134,7 @@ def test_scaling_is_the_remedy_for_units():
     assert fit(gaussian, NORMAL * [100, 1], objective=sml.Implicit(scale="data")).diagnose().ok
 
 
+@pytest.mark.slow
 def test_entries_that_are_not_missing_at_random():
     def diagnosis(lost):
         rows = beside_normal(np.where(lost, np.nan, NORMAL[:, 0]))

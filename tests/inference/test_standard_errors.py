@@ -83,6 +83,7 @@ def test_added_noise_does_not_inflate_the_errors(objective):
     assert (table.monte_carlo_error < table.standard_error / 2).all()
 
 
+@pytest.mark.slow
 def test_noisy_chains_do_not_inflate_the_errors():
     """Without the moving frame, one visit's gradient is mostly noise."""
     result = fit(linear, X)
@@ -93,6 +94,7 @@ def test_noisy_chains_do_not_inflate_the_errors():
     assert (table.monte_carlo_error > 0.7 * table.standard_error).any()
 
 
+@pytest.mark.slow
 def test_a_quiet_factor_in_clusters_gets_exact_errors_in_single_precision():
     """The frame follows a Gaussian posterior exactly, so not even the Hessian is noisy."""
     rng, labels = np.random.default_rng(1), np.arange(ROWS) % 25

@@ -101,7 +101,9 @@ def answer(value, params, marginal):
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
-        *((name, engine) for name in OBJECTIVES for engine in (sml.HMC, sml.Enumerate)),
+        *((name, sml.Enumerate) for name in OBJECTIVES),
+        ("implicit, scaled", sml.HMC),
+        *(slow(name, sml.HMC) for name in OBJECTIVES if name != "implicit, scaled"),
         *(slow(name, sml.NUTS) for name in ("implicit, scaled", "denoising")),
     ],
 )
@@ -138,6 +140,7 @@ def test_any_noise_distribution_gives_the_smoothed_density():
     np.testing.assert_allclose(1 / result.params["theta"][2:], x.var(0) + np.pi**2 / 12, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_chains_catch_up_with_the_noise():
     """With a frame that does not move, chains left behind would bias σ towards the clean data's."""
     x = exact.linear_simulate(examples.LINEAR | {"sigma": 0.2}, 2000, 0)

@@ -56,6 +56,7 @@ def test_units_that_interact_are_enumerated_even_if_they_start_apart():
     assert value == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_discrete_and_continuous_latents_together():
     def model(x):
         means, a = numpyro.param("means", np.zeros(3)), numpyro.param("a", 1.0)

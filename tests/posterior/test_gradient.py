@@ -170,6 +170,7 @@ def test_value_and_gradient_are_unbiased(case, front_end, engine):
     assert_unbiased(models[front_end], params, x, answer, posterior=engine(draws=2))
 
 
+@pytest.mark.slow
 def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
     models, params, x, objective = rectified_case()
     answer = truth(objective, params)
@@ -188,6 +189,7 @@ def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
     assert scores.max() > 2 * Z_LIMIT
 
 
+@pytest.mark.slow
 def test_the_moving_frame_cuts_the_noise():
     models, params, x, objective = rectified_case()
     answer = truth(objective, params)
