@@ -16,10 +16,11 @@ class Pool(NamedTuple):
     theta: np.ndarray
     x: np.ndarray
     log_density: np.ndarray
+    information: np.ndarray  # The covariance of g among them.
 
     @classmethod
     def empty(cls) -> "Pool":
-        return cls(*np.zeros((3, 0)))
+        return cls(*np.zeros((4, 0)))
 
 
 class Slopes(NamedTuple):

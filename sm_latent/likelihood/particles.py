@@ -75,7 +75,7 @@ class Particles(Normaliser):
         self, theta: np.ndarray, rows: Row, visits: int, pool: Pool, key: np.ndarray
     ) -> Slopes:
         c, copies = self._plan(rows, visits)
-        if pool.x.size >= copies * len(c) * rows.x.shape[1]:
+        if pool.x.size >= copies * len(c) * rows.x.shape[1] and _reaches(pool, theta):
             found, share = self._average(theta, c, pool, key)
             if share >= _KEPT_SHARE:
                 return found
@@ -83,7 +83,7 @@ class Particles(Normaliser):
             x = self._draw(theta, c, copies, key)
         except _Undrawn as obstacle:
             return Slopes.blocked(theta, str(obstacle))
-        return self._average(theta, c, Pool(theta, x, np.zeros(0)), key)[0]
+        return self._average(theta, c, Pool.empty()._replace(theta=theta, x=x), key)[0]
 
     def hessians(
         self, theta: np.ndarray, rows: Row, basis: np.ndarray, key: np.ndarray, sampled: Any
@@ -161,7 +161,8 @@ class Particles(Normaliser):
         residual = _residual(covariance, size)
         noise = _inflated(residual.T @ covariance @ residual, np.array(means) @ residual)
         if not pool.log_density.size:
-            pool = pool._replace(log_density=as_float(np.array(values)))
+            information = covariance[:size, :size] * count
+            pool = pool._replace(log_density=as_float(np.array(values)), information=information)
         return Slopes(total / runs @ residual, None, noise, pool), share
 
     def _runs(
@@ -189,6 +190,13 @@ class Particles(Normaliser):
         rows = Row(x, np.tile(c, (len(x) // len(c), 1)))
         fields: dict[str, Any] = vars(self.sweep) | {"count": len(x), "rows": rows}
         return _Drawn(**fields)
+
+
+def _reaches(pool: Pool, theta: np.ndarray) -> bool:
+    """Whether θ is near, as seen from the pool. Seen from a much wider model, a narrow pool is
+    nearly a point, and weights of the first order are even however wrong it is."""
+    step = theta - pool.theta
+    return bool(np.exp(-step @ pool.information @ step) >= _KEPT_SHARE)
 
 
 def _calibrated(g: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains
 
 _LONGEST_STEP = 1.0  # In the information of one row. It moves the model by about half a nat.
+# Far from the maximum, the rows overstate that information, and a step gains its length in nats.
+_STRIDE = 3  # So it may be this many times as long as the last one's gain.
 _LEAST_BATCH = 512  # Of particles, however few the rows are.
 _MISSED = "its sampler misses a mode at which rows lie"
 
@@ -103,6 +105,8 @@ class LikelihoodSweep(Sweep):
             step = request.theta - state.theta if state.theta.size else state.theta
             fall = (state.gradient + stats.gradient[: len(step)]) @ step / 2
             stats = stats._replace(loss=state.loss + fall, losses=np.zeros(0))
+        gain = state.loss - stats.loss if state.theta.size else 0.0
+        stats = stats._replace(score_square=(np.fmax(_LONGEST_STEP, _STRIDE * gain) / 2) ** 2)
         after = Carried(None, found.pool, request.theta, stats.gradient, stats.loss)
         return stats, (moved, after), info._replace(objective=stats.loss)
 
@@ -131,11 +135,7 @@ class LikelihoodSweep(Sweep):
         # The two means of g cancel only to within rounding.
         rounding = np.diag((10 * np.finfo(float_type()).eps) ** 2 * scale / stats.rows)
         noise = noise / stats.rows + rounding
-        stats = stats._replace(
-            variance=stats.variance + noise,
-            noise=stats.noise + noise,
-            score_square=(_LONGEST_STEP / 2) ** 2,
-        )
+        stats = stats._replace(variance=stats.variance + noise, noise=stats.noise + noise)
         return stats, moved, info, found
 
     def _misses(self, rows: Row, stats: Stats, pool: Pool) -> bool:

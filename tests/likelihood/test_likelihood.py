@@ -163,5 +163,5 @@ def test_a_collapsing_scale_is_reported():
 
 
 def test_a_row_on_an_edge_that_has_no_density_is_refused(skewed):
-    with pytest.raises(sml.DataError, match="Row 400.*no finite density"):
+    with pytest.raises(sml.DataError, match=r"Row 400.*no finite density"):
         sml.fit(gamma, np.append(skewed, 0), **LIKELIHOOD)

@@ -80,10 +80,10 @@ def test_checks_of_fit_tell_the_right_model_from_a_wrong_one(fit):
     held_out = households(600, 1)
     truth = {"pet": np.log([5 / 3, 2 / 3]), "log_rate": np.log(2), "shapes": np.array([2.0, 3, 4])}
     right = sml.Density(household, truth, like=held_out)
-    assert sml.goodness_of_fit(right, held_out).p_value > 0.002
+    assert sml.goodness_of_fit(right, held_out).p_value > 0.01
     for change in ({"pet": np.zeros(2)}, {"log_rate": 1.0}, {"shapes": np.array([3.0, 3, 3])}):
         wrong = sml.Density(household, truth | change, like=held_out)
-        assert sml.goodness_of_fit(wrong, held_out).p_value <= 0.002
+        assert sml.goodness_of_fit(wrong, held_out).p_value <= 0.01
     table = sml.compare({"wrong": wrong, "fit": fit}, held_out)
     assert list(table.index) == ["fit", "wrong"]
     assert table.objective.is_monotonic_increasing

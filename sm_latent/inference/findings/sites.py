@@ -79,6 +79,8 @@ def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
     explained = np.zeros(width, bool)
     for span in free + values:
         explained[span] = True
+    block = bound.columns.support.block  # On a sphere or a simplex, a term in one column will do.
+    explained |= bound.columns.together & np.isin(block, block[explained])
     if not explained.all():
         names = some([bound.layout.describe(i) for i in np.flatnonzero(~explained)])
         fault = f"The model has no density for {names}: no site observes it, and no factor uses it."
