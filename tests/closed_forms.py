@@ -208,10 +208,10 @@ def rectified_gradient(params: Params, x: ArrayLike) -> dict[str, Array]:
     return central_differences(lambda p: rectified_marginal(p, x).objective, params)
 
 
-def rectified_minimiser(start: Params, x: ArrayLike) -> dict[str, Array]:
-    """The minimiser of J that BFGS finds from `start`, with a unit diagonal in Sigma.
+def rectified_minimiser(start: Params, x: ArrayLike, likelihood: bool = False) -> dict[str, Array]:
+    """The minimiser of J, or the maximum of the `likelihood`, that BFGS finds from `start`.
 
-    There is a mean if `start` has one, and sigma keeps its shape.
+    Sigma has a unit diagonal. There is a mean if `start` has one, and sigma keeps its shape.
     """
     W, Sigma, _, mean = _unpack(start)
     sd = np.sqrt(np.diag(Sigma))
@@ -228,13 +228,12 @@ def rectified_minimiser(start: Params, x: ArrayLike) -> dict[str, Array]:
             "sigma": np.exp(log_sigma).reshape(np.shape(start["sigma"])),
         } | ({"mean": shift} if shift.size else {})
 
-    result = optimize.minimize(
-        lambda vector: rectified_marginal(constrain(vector), x).objective,
-        np.concatenate([np.ravel(part) for part in free]),
-        method="BFGS",
-        jac="3-point",
-    )
-    return constrain(result.x)
+    def loss(vector: Array) -> float:
+        marginal = rectified_marginal(constrain(vector), x)
+        return -marginal.log_density.mean() if likelihood else marginal.objective
+
+    first = np.concatenate([np.ravel(part) for part in free])
+    return constrain(optimize.minimize(loss, first, method="BFGS", jac="3-point").x)
 
 
 def rectified_total_variation(first: Params, second: Params, points: int = 160) -> float:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .methods import METHODS
-from .problems import PROBLEMS
+from .problems import OPTIMA, PROBLEMS
 from .results import Run, select
 from .targets import NEAR_MINIMISER
 
@@ -27,21 +27,22 @@ def draw(runs: list[Run]) -> Figure:
         if (own := select(runs, problem=name))
         for measure in own[0].errors
     ]
-    columns = min(len(panels), 4)
+    columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(max(3.7 * columns, 7), 3.3 * rows + 0.7), layout="constrained")
     for index, (problem, measure, own) in enumerate(panels, start=1):
         ax = figure.add_subplot(rows, columns, index)
         _panel(ax, own, measure)
         ax.set(title=problem.title, xlabel="wall time (s)", ylabel=problem.error_label)
+        if measure in OPTIMA:
+            ax.set_ylabel(f"total variation to the\n{OPTIMA[measure]}")
         if measure == "to_minimiser":
-            ax.set_ylabel("total variation to the exact minimiser")
             ax.axhline(NEAR_MINIMISER, color="black", linewidth=0.8, linestyle=":")
 
     shown = [method for name, method in METHODS.items() if select(runs, method=name)]
     handles = [Line2D([], [], color=m.colour, linewidth=3, label=m.label) for m in shown]
     handles += [Line2D([], [], color="black", label=p, **style) for p, style in STYLES.items()]
-    figure.legend(handles=handles, loc="outside upper center", ncols=2 * columns, frameon=False)
+    figure.legend(handles=handles, loc="outside upper center", ncols=columns + 1, frameon=False)
     return figure
 
 

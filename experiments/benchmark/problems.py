@@ -14,6 +14,7 @@ from .measures import Measure
 from .methods import Task
 
 PHASES = ("cold", "warm")
+OPTIMA = {"to_minimiser": "exact minimiser of J", "to_maximum": "exact maximum likelihood"}
 
 
 class Problem(NamedTuple):
@@ -47,15 +48,19 @@ def _plane(name: str, title: str, truth: Params) -> Problem:
 
 
 def _case_a() -> Problem:
-    """Case a also has the stock baseline, and the distance to the exact minimiser of J."""
+    """Case a also has the stock baseline, `Likelihood`, and the distances to both `OPTIMA`."""
     truth = exact.CASES["a"]
     case = _plane("a", "Case a", truth)
 
-    def both(data: Array) -> dict[str, Measure]:
+    def errors(data: Array) -> dict[str, Measure]:
         minimiser = exact.rectified_minimiser(truth, data)
-        return case.measures(data) | {"to_minimiser": measures.total_variation(minimiser)}
+        maximum = exact.rectified_minimiser(truth, data, likelihood=True)
+        return case.measures(data) | {
+            "to_minimiser": measures.total_variation(minimiser),
+            "to_maximum": measures.total_variation(maximum),
+        }
 
-    return case._replace(measures=both, methods=(*case.methods, "stock"))
+    return case._replace(measures=errors, methods=(*case.methods, "likelihood", "stock"))
 
 
 def _wide(columns: int, latents: int, rows: int, seeds: int | None = None) -> Problem:

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import targets
 from .methods import METHODS
-from .problems import PHASES, PROBLEMS
+from .problems import OPTIMA, PHASES, PROBLEMS
 from .results import Run, select
 
 NEAR_BEST = 1.25
@@ -114,8 +114,7 @@ def _memory(runs: list[Run]) -> str:
 
 def _problem_table(runs: list[Run]) -> str:
     header = ["Method", "Fit", "Seeds", "Near best", "Ends", "Peak memory", "Final error"]
-    if "to_minimiser" in runs[0].errors:
-        header.append("Final distance to the minimiser")
+    header += [f"Final distance to the {OPTIMA[name]}" for name in runs[0].errors if name in OPTIMA]
     return _table(header, _problem_rows(runs))
 
 

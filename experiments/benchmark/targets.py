@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
+from .methods import METHODS
 from .problems import PHASES, PROBLEMS
 from .results import Run, select
 
@@ -34,7 +35,7 @@ class Target(NamedTuple):
 
 def speed_targets(runs: list[Run]) -> list[Target]:
     """Every target for which both sides were run."""
-    targets = [*_against_stock(runs)]
+    targets = [*_against_stock(runs), *_of_likelihood(runs)]
     for case in "abc":
         name = f"Case {case}, to the final error of ebmkit's CD"
         race = runs, case, "ebmkit_cd"
@@ -66,15 +67,35 @@ def _against_stock(runs: list[Run]) -> Iterator[Target]:
     yield Target("Case a, the whole fit, against stock NumPyro's", "cold", 4, ends, stock)
 
 
+def _of_likelihood(runs: list[Run]) -> Iterator[Target]:
+    ours, default = (
+        [run.end for run in select(runs, problem="a", method=method, phase="warm")]
+        for method in ("likelihood", "ours")
+    )
+    yield Target(
+        "Case a, the whole `Likelihood` fit, against our default", "warm", 0.2, ours, default
+    )
+    for rival in ("ebmkit_cd", "jax_pcd"):
+        name = f"Case a, `Likelihood` as near the exact maximum as {METHODS[rival].label} ends"
+        times = _race(runs, "a", rival, rival, "warm", "likelihood", "to_maximum")
+        yield Target(name, "warm", 1, *times)
+
+
 def _race(
-    runs: list[Run], problem: str, setter: str, rival: str, phase: str
+    runs: list[Run],
+    problem: str,
+    setter: str,
+    rival: str,
+    phase: str,
+    ours: str = "ours",
+    measure: str = "error",
 ) -> tuple[list[float], list[float]]:
     """Our times and the rival's to the error at which `setter` ends on the same data."""
     runs = select(runs, problem=problem, phase=phase)
-    levels = {run.seed: run.final() for run in select(runs, method=setter)}
+    levels = {run.seed: run.final(measure) for run in select(runs, method=setter)}
 
     def times(method: str) -> list[float]:
         entered = [run for run in select(runs, method=method) if run.seed in levels]
-        return [run.time_to(levels[run.seed]) for run in entered]
+        return [run.time_to(levels[run.seed], measure) for run in entered]
 
-    return times("ours"), times(rival)
+    return times(ours), times(rival)

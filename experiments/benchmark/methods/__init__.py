@@ -33,6 +33,7 @@ class Method(NamedTuple):
 
 METHODS = {
     "ours": Method("sm_latent", "#0072B2"),
+    "likelihood": Method("sm_latent, Likelihood()", "#56B4E9"),
     "jax_pcd": Method("persistent CD, JAX", "#009E73"),
     "ebmkit_cd": Method("CD, ebmkit", "#D55E00", needs=("ebm", "torch")),
     "ebmkit_sm": Method("score matching, ebmkit", "#CC79A7", needs=("ebm", "torch"), warm=False),
