@@ -61,10 +61,18 @@ class TrustRegion(Solver):
     def resume(self, search: Search, stats: Stats) -> Search:
         memory = search.memory
         stalled = memory.rejections and np.array_equal(search.theta, memory.anchor)
-        if stalled or memory.passes > _MOST_PASSES:
+        hidden = self._hides(memory, memory.seen) and self._hides(memory, stats)
+        if stalled or hidden or memory.passes > _MOST_PASSES:
             return search._replace(status=Status.STALLED if stalled else Status.NOISY)
         memory = memory._replace(outward=0 * memory.outward, falls=memory.falls[:0])
         return self._update(search._replace(memory=memory), stats, may_claim=False)
+
+    def _hides(self, memory: _Memory, stats: Stats) -> bool:
+        """Whether noise would fail even the true minimum in a check, at the most visits allowed."""
+        if stats.visits < MOST_VISITS or not stats.finite:
+            return False
+        distance = measure_distance(stats, stats.gradient, self._free(memory)[1], exact=False)
+        return visits_to_check(distance, stats.visits) > MOST_VISITS
 
     def _update(self, search: Search, stats: Stats, may_claim: bool = True) -> Search:
         memory, theta = search.memory, search.request.theta
