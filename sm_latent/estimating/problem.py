@@ -22,7 +22,7 @@ from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe
 from sm_latent.objectives.base import Loss, residuals
 from sm_latent.posterior import HMC, Engine, Enumerate
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.frame import FAR, log_curvature
+from sm_latent.posterior.frame import FAR, STRAIGHT, log_curvature
 from sm_latent.posterior.marginals import marginal_of
 from sm_latent.posterior.motion import Motion, choose_motion
 
@@ -182,7 +182,7 @@ class Problem:
         def log_width(theta: Array, axis: Array) -> Array:
             log_density = partial(joint, self.constrain(theta), x)
             curvature = log_curvature(joint, log_density, mean, batch.bend, axis, FAR)
-            return -jnp.log(jnp.maximum(curvature, 1e-4)) / 2
+            return -jnp.log(jnp.maximum(curvature, STRAIGHT)) / 2
 
         rates = jax.vmap(jax.grad(log_width), (None, 0))(theta, jnp.eye(self.joint.size))
         rates = jnp.where(jnp.isfinite(rates), rates, 0)

@@ -24,6 +24,7 @@ _SET_LENGTHS = np.array([1, 1 / 30])
 _DIAGONAL_PROBES = 4
 _FLATTEST, _STEEPEST = 1 / 9, 100  # One update widens an axis by 3 at most, or narrows it by 10.
 _NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
+STRAIGHT = 1 / 200  # Below this `log_curvature`, a bend is so wide that the map is the exponential.
 
 
 class Frame(NamedTuple):
@@ -207,7 +208,7 @@ def choose_bend(
     )
     typical = bend * softplus(mean / bend)
     return jnp.where(
-        np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(1 / 200)), 1
+        np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), 1
     )
 
 

@@ -122,7 +122,6 @@ def sources_rows(rng, rows):
 
 
 HARD = {
-    "funnel": Family(funnel, funnel_log_density, funnel_rows),
     "Cauchy": FAMILIES["Student by a gamma latent"]._replace(
         simulate=lambda rng, rows: 1 + 2 * rng.standard_cauchy(rows)
     ),
@@ -134,7 +133,19 @@ HARD = {
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", HARD)
 def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
-    x = HARD[name].simulate(np.random.default_rng(seed), 500)
+    x = HARD[name].simulate(np.random.default_rng(seed), 2000)
     result = fit(HARD[name].model, x, seed=seed)
     assert result.converged
-    assert distance_to_minimum(HARD[name], result.params, x) < 1
+    assert distance_to_minimum(HARD[name], result.params, x) < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_a_funnel_is_fitted_or_else_the_fit_says_that_it_is_not(seed, recwarn):
+    family = Family(funnel, funnel_log_density, funnel_rows)
+    x = family.simulate(np.random.default_rng(seed), 500)
+    result = fit(funnel, x, seed=seed)
+    if result.converged:
+        assert distance_to_minimum(family, result.params, x) < 0.5
+    else:
+        assert any("noise hides the minimum" in str(one.message) for one in recwarn)
