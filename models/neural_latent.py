@@ -3,7 +3,8 @@
     log p̃(x, z) = -½‖(x - curve(z)) / sigma‖² + height(z) - ½z²
 
 One small network gives both the curve and the height, so the prior on z is learned too, and has
-no known normaliser. Weight decay keeps the curve smooth.
+no known normaliser. Weight decay keeps the curve smooth. The data say little about some of the
+weights, so the fit ends with the warning that noise hides the minimum.
 """
 
 import jax.numpy as jnp
