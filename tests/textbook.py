@@ -243,8 +243,12 @@ def _derivatives(log_density, positive, shapes):
         h, slope = jax.value_and_grad(lambda x: x**2 / (median**2 + x**2))(x)
         return h * (score**2 / 2 + curvature) + slope * score
 
-    def derivatives(*args):
-        losses, gradients = jax.vmap(jax.value_and_grad(loss), (None, 0, None))(*args)
-        return losses, gradients, jax.vmap(jax.hessian(loss), (None, 0, None))(*args).mean(0)
+    def derivatives(theta, rows, median):
+        def one(x):
+            return *jax.value_and_grad(loss)(theta, x, median), jax.hessian(loss)(theta, x, median)
+
+        # Four derivatives of a quadrature take gigabytes if all rows are held at once.
+        losses, gradients, hessians = jax.lax.map(one, rows, batch_size=50)
+        return losses, gradients, hessians.mean(0)
 
     return jax.jit(derivatives)
