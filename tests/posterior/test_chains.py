@@ -16,6 +16,7 @@ from sm_latent.estimating import Curvature, Request, Sweep, commit
 from sm_latent.frontends import bind
 from sm_latent.posterior.frame import Frame
 from sm_latent.posterior.moves import move
+from sm_latent.solvers.check import NOISE, TOLERANCE
 from tests import closed_forms as exact
 from tests.example_models import as_closed_form, fit, rectified, slow
 from tests.textbook import FAMILIES, Family, declare, distance_to_minimum
@@ -136,7 +137,9 @@ def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
     x = HARD[name].simulate(np.random.default_rng(seed), 2000)
     result = fit(HARD[name].model, x, seed=seed)
     assert result.converged
-    assert distance_to_minimum(HARD[name], result.params, x) < 0.5
+    # The distance is a length, and the check bounds a sampled fit's mean square over directions.
+    promised = np.hypot(TOLERANCE, NOISE) * np.sqrt(sum(map(np.size, result.params.values())))
+    assert distance_to_minimum(HARD[name], result.params, x) < promised
 
 
 @pytest.mark.slow
