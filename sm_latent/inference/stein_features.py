@@ -3,11 +3,11 @@
 For a test function f, each column has an operator whose mean is zero under the model:
 
     continuous   (h s + div) f + h ∂f,    with s and ∂ along the column's field
-    discrete     Σ over its neighbours x′ of ⟨σ(ℓ(x′) - ℓ(x))⟩ (f(x′) - f(x))
+    discrete     Σ over its neighbours x′ of ⟨σ(ℓ(x′) - ℓ(x))⟩ sign(x′ - x) f((x + x′) / 2)
 
-The second is the generator of Barker's chain (Shi et al. 2022). Its mean over the latents keeps
-the marginal in balance, so draws of them do not bias it. A feature is a random signed sum of the
-operators, applied to a random cosine (Rahimi and Recht 2007).
+The second is the net flow of Barker's chain (Shi et al. 2022) between neighbours. Its mean over the
+latents keeps the marginal in balance, so draws of them do not bias it. A feature is a random signed
+sum of the operators, applied to a random cosine (Rahimi and Recht 2007).
 """
 
 from collections.abc import Callable
@@ -107,21 +107,26 @@ class RandomFeatures:
             return (self._points(values, i) - self._points(x[:, i], i)) @ waves[i]
 
         cosine, sine = np.cos(phase), np.sin(phase)
-        total = np.zeros(phase.shape)
-        for i in np.flatnonzero(~columns.discrete).tolist():
+        places, values, _ = columns.neighbours(x, np)
+
+        def continuous(i: int) -> np.ndarray:
             ahead, behind = (_along(columns, x, i, t) for t in (_STEP, -_STEP))
             moved = np.flatnonzero((ahead != behind).any(0)).tolist()
             slope = sum(turn(ahead[:, j], j) - turn(behind[:, j], j) for j in moved) / (2 * _STEP)
-            # A unit in which the operator is of order 1.
-            unit = columns.spread[i] / np.sqrt(np.mean(self.h[:, i] ** 2) or 1)
-            term = self.drift[:, i, None] * cosine - self.h[:, i, None] * sine * slope
-            total += unit * signs[i] * term
-        places, values, _ = columns.neighbours(x, np)
-        for i, value, rate in zip(places.tolist(), values.T, self.rates.T, strict=True):
-            there = np.cos((phase + turn(value, i)).astype(np.float32))
-            # Neighbouring counts differ by little, if the counts are large.
-            unit = 2 * max(self.scaling[1][i], 1) / np.sqrt((places == i).sum())
-            total += unit * signs[i] * rate[:, None] * (there - cosine)
+            return self.drift[:, i, None] * cosine - self.h[:, i, None] * sine * slope
+
+        def discrete(i: int) -> np.ndarray:
+            term, own = np.zeros(phase.shape), places == i
+            for value, rate in zip(values.T[own], self.rates.T[own], strict=True):
+                halfway = np.cos((phase + turn(value, i) / 2).astype(np.float32))
+                term += (np.sign(value - x[:, i]) * rate)[:, None] * halfway
+            return term
+
+        total = np.zeros(phase.shape)
+        for i in range(width):
+            term = discrete(i) if columns.discrete[i] else continuous(i)
+            # Each column gets the same variance, so that none drowns the misfit of another.
+            total += signs[i] * term / (np.sqrt(np.mean(term**2)) or 1)
         return total
 
     def _points(self, values: np.ndarray, column: int) -> np.ndarray:

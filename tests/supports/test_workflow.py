@@ -9,6 +9,7 @@ import pytest
 import statsmodels.api as sm
 from matplotlib.figure import Figure
 from numpyro.distributions import constraints
+from scipy import stats
 
 import sm_latent as sml
 from sm_latent import plots
@@ -93,6 +94,20 @@ def test_checks_of_fit_tell_the_right_model_from_a_wrong_one(fit):
     assert near.l1 < near.l1_floor + 4 * near.floor_spread < far.l1
     assert "children" in far.worst
     assert fit.diagnose().ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hidden", [0, 0.2])
+def test_the_test_of_fit_has_its_level_with_a_latent_and_missing_items(hidden):
+    params, rng = laws.MIXED_PARAMS, np.random.default_rng(0)
+    tables = [laws.mixed_rows(params, 150, rng) for _ in range(40)]
+    tables = [one.assign(yes=(1.0 * one.yes).mask(rng.random(150) < hidden)) for one in tables]
+    right, wrong = (
+        sml.Density(laws.mixed(), params | {"bias": bias}, like=tables[0]) for bias in (-0.4, 1.5)
+    )
+    p_values = [sml.goodness_of_fit(right, one).p_value for one in tables]
+    assert stats.kstest(p_values, "uniform").pvalue > 0.01
+    assert sml.goodness_of_fit(wrong, pd.concat(tables[:4])).p_value <= 0.01
 
 
 def test_a_logistic_regression_has_the_clustered_errors_of_statsmodels():
