@@ -29,7 +29,7 @@ def main() -> None:
     ax.annotate(" wrong", (textbook.WRONG, 0), color="C3")
     labels = [f"{name} ({own['converged'].sum()} of {len(own)})" for name, own in families]
     ax.set_yticks(range(len(labels)), labels)
-    ax.set(xscale="log", xlim=(0.7 * _LEAST, 5), ylim=(len(labels) - 0.5, -0.5))
+    ax.set(xscale="log", ylim=(len(labels) - 0.5, -0.5))
     ax.set(xlabel="standard errors from the exact minimum", title="The fits that converged")
 
     failed = table.loc[~table["converged"] | table["wrong"]]

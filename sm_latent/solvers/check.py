@@ -20,6 +20,9 @@ from sm_latent.solvers.distance import (
 TOLERANCE = 0.25  # Standard errors that Newton's step may be long.
 NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
 MOST_VISITS = 1024  # To each row, in one measurement.
+# Influence fades for ever towards an edge, and only dips in a valley such as that of the share of
+# two distant modes. This step passes such a dip, and its twentyfold change spares float32.
+_PROBE = 3.0
 _SPARE_ENTRIES = 20  # A model with fewer parameters is not taken to have weights to spare.
 
 
@@ -64,7 +67,7 @@ def check(
             return Verdict(Outcome.SPIKE, np.inf, at_edge, spiking), stats
         if (candidates := faint(stats, task.bounded, task.exact)).any():
             # A faint entry is at its edge if it fades further downhill, and else on a plateau.
-            downhill = candidates * -np.sign(gradient)
+            downhill = _PROBE * candidates * -np.sign(gradient)
             beyond = measure(request._replace(theta=theta + downhill))
             at_edge = downhill * outward(stats, beyond, downhill) > 0
         free = ~task.held(theta, gradient) & ~at_edge

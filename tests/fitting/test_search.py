@@ -174,6 +174,15 @@ def test_a_random_problem_is_never_wrong_and_converged(number):
     assert trial.converged or any("float32" in message for message in trial.findings)
 
 
+@pytest.mark.parametrize("seed", [0, *(slow(seed) for seed in range(1, 8))])
+def test_the_faint_share_of_two_distant_modes_is_not_taken_for_an_edge(seed, recwarn):
+    rng = np.random.default_rng(seed)
+    x = 1000 * (rng.normal(size=textbook.ROWS) + 7.3 * (rng.random(textbook.ROWS) < 0.35))
+    result = fit(FAMILIES["mixture"].model, x)
+    assert result.converged
+    assert distance_to_minimum(FAMILIES["mixture"], result.params, x) < 0.25
+
+
 def test_the_independent_answer_rejects_a_fit_that_stopped_short():
     x = np.random.default_rng(0).normal(size=textbook.ROWS)
     short = {"m": x.mean() + 2 * x.std() / np.sqrt(len(x)), "s": x.std()}
