@@ -43,7 +43,7 @@ def judge(problem: Problem, params: dict, x: np.ndarray) -> dict:
     gap = problem.log_likelihood(best, x) - problem.log_likelihood(params, x)
     try:
         errors = against_exact(problem, best, x)[1]
-    except AssertionError:  # The likelihood rises along a ridge, and has no peak to measure from.
+    except (AssertionError, np.linalg.LinAlgError):  # A rising ridge has no peak to measure from.
         errors = np.nan
     away = np.abs((flat(params) - flat(best)) / errors).max()
     return {"standard_errors_away": away, "nats_short": gap.sum()}
