@@ -23,6 +23,9 @@ _STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
 _SET_LENGTHS = np.array([1, 1 / 30])
 _DIAGONAL_PROBES = 4
 _FLATTEST, _STEEPEST = 1 / 9, 100  # One update widens an axis by 3 at most, or narrows it by 10.
+# Shares of the correlations, of which the last that is positive definite is used. With none, a
+# convex stretch is crossed one axis at a time. With all, one update could stretch an axis for ever.
+_KEPT = np.array([0.7, 0.99])
 _NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
 STRAIGHT = 1 / 200  # Below this `log_curvature`, a bend is so wide that the map is the exponential.
 
@@ -112,6 +115,7 @@ def refine(
     gradient, tilt = jnp.nan_to_num(jnp.stack([gradients[0], tilt]), posinf=0, neginf=0)
     update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten
     change, misfit = update(-secants(gradients))
+    tilt /= jnp.maximum(misfit, 1) ** 2  # It is measured along axes that it takes to be whitened.
 
     newton = Frame(frame.mean, change)
     step = newton.stretch(newton.pull_back(gradient + tilt))
@@ -165,17 +169,21 @@ def _scales(curvature: Array) -> Array:
 
 
 def _rewhiten(precision: Array) -> tuple[Array, Array]:
-    """T with Tᵀ · precision · T ≈ I. Only the scales change where it is not positive definite."""
+    """T with Tᵀ · precision · T ≈ I. Its correlations shrink until it is positive definite."""
     eye = np.eye(len(precision), dtype=precision.dtype)
     precision = (precision + precision.T) / 2
     diagonal = jnp.diagonal(precision)
     norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
     correlation = eye + (1 - eye) * precision * norms * norms[:, None]
-    # A little shrinkage keeps one update from stretching any axis more than tenfold.
-    factor = jnp.linalg.cholesky(0.99 * correlation + 0.01 * eye, upper=True)
-    inverse = jax.scipy.linalg.solve_triangular(factor, eye)
-    change = _scales(diagonal)[:, None] * jnp.where(_all_below(inverse, 30), inverse, eye)
-    return change, distance_from_identity(precision)
+
+    def whitening(kept: Array) -> Array:
+        factor = jnp.linalg.cholesky(kept * correlation + (1 - kept) * eye, upper=True)
+        return jax.scipy.linalg.solve_triangular(factor, eye)
+
+    change = eye
+    for inverse in jax.vmap(whitening)(_KEPT.astype(eye.dtype)):
+        change = jnp.where(_all_below(inverse, 30), inverse, change)
+    return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
 
 
 def distance_from_identity(matrix: Array) -> Array:

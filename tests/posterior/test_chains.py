@@ -76,6 +76,18 @@ def test_the_first_gradient_after_a_leap_in_the_parameters_is_right(seed):
 
 
 @pytest.mark.slow
+def test_every_frame_of_many_positive_latents_comes_to_fit():
+    """One row in a hundred without a frame makes the gradient ten times as noisy."""
+    loadings = np.random.default_rng(1).normal(size=(64, 32)) / 8
+    x = exact.rectified_simulate({"W": loadings, "Sigma": np.eye(32), "sigma": 0.25}, 1024, 0)
+    sweep = sweep_of(sml.families.RectifiedGaussian(32, mean=False, noise="shared"), x)
+    start = sweep.bound.space.free(sweep.bound.description.params)
+    chains = sweep.new_chains()
+    update = sweep.measure(Request(start, len(x), 1, Curvature.NONE), chains, random_key(0, 0))[1]
+    assert commit(chains, update).rows.fits[: len(x)].all()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_long_first_order_steps_are_not_undone_by_lagging_rows(seed):
     x = exact.rectified_simulate(exact.CASES["c"], 2000, seed)
