@@ -180,8 +180,8 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
         factor = jnp.linalg.cholesky(kept * correlation + (1 - kept) * eye, upper=True)
         return jax.scipy.linalg.solve_triangular(factor, eye)
 
-    change = eye
-    for inverse in jax.vmap(whitening)(_KEPT.astype(eye.dtype)):
+    change = jnp.asarray(eye)
+    for inverse in jax.vmap(whitening)(jnp.asarray(_KEPT, eye.dtype)):
         change = jnp.where(_all_below(inverse, 30), inverse, change)
     return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
 
