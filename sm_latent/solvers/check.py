@@ -70,6 +70,7 @@ def check(
             downhill = _PROBE * candidates * -np.sign(gradient)
             beyond = measure(request._replace(theta=theta + downhill))
             at_edge = downhill * outward(stats, beyond, downhill) > 0
+            at_edge &= ~spikes(beyond, beyond.gradient)  # There it fades too, but J has no bottom.
         free = ~task.held(theta, gradient) & ~at_edge
         distance = measure_distance(stats, gradient, free, task.exact)
         outcome = _judge(distance, task.exact and stats.variance.ndim == 2, settled)
