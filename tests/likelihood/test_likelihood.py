@@ -22,7 +22,7 @@ from tests.likelihood.problems import (
 )
 
 QUICK = "gamma", "changing spread"
-SAMPLED = "missing at random", "case b", "RBM", "Student", "regression with a latent"
+SAMPLED = "missing at random", "case b", "case c", "RBM", "Student", "regression with a latent"
 LIKELIHOOD = {"objective": sml.Likelihood(), "progress": False}
 
 
@@ -51,11 +51,10 @@ def test_the_estimate_and_its_errors_are_those_of_the_exact_likelihood(name):
     distances, errors = against_exact(problem, fit.params, x)
     assert fit.converged
     assert np.abs(distances).max() < 0.25
-    if name != "Student":  # Its few heavy rows make the sandwich's own estimate rough.
-        summary = fit.summary()
-        # Case b's likelihood is nearly flat along a ridge, and its errors say that they are rough.
-        stated = summary.note.str.extract(r"uncertain by (\d+)%")[0].astype(float) / 100
-        assert (abs(summary.standard_error / errors - 1) < np.fmax(0.15, 2 * stated)).all()
+    # The exact sandwich is no standard for these two. Student's rests on a few heavy rows, and on
+    # case b's flat ridge it changes by a quarter within a tenth of a standard error.
+    if name not in ("Student", "case b"):
+        np.testing.assert_allclose(fit.summary().standard_error, errors, rtol=0.15)
 
 
 def test_a_kink_in_x_gives_the_median_regression():
