@@ -164,6 +164,15 @@ def _dependence(source: Any, clusters: Any, lags: Any) -> RowDependence:
             "Give `clusters` or `lags`, not both. Clusters allow for any dependence within them, "
             "so several independent series need only `clusters`."
         )
+    times = getattr(source, "index", None)
+    if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex) and not (
+        times.is_monotonic_increasing or times.is_monotonic_decreasing
+    ):
+        raise DataError(
+            "`lags` takes the rows as one series in the table's order, but the times in its index "
+            "are out of order. Use `data.sort_index()` or, for several series, `clusters`. If the "
+            "order is right, use `data.reset_index(drop=True)`."
+        )
     if isinstance(lags, str) and lags == "auto":
         return RowDependence(np.arange(len(source)), "auto")
     if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 0:

@@ -98,6 +98,19 @@ def test_bad_clusters_and_lags_are_refused(options, message):
         fit(gaussian, FRAME[["a", "b"]], **options)
 
 
+@pytest.mark.parametrize("times", [pd.date_range, pd.period_range])
+def test_lags_need_dated_rows_to_be_in_order(times):
+    series = FRAME[["a", "b"]].set_axis(times("2020-01-01", periods=len(FRAME), freq="D"))
+    for shuffled in (
+        series.sample(frac=1, random_state=0),
+        series.a.sample(frac=1, random_state=0),
+    ):
+        with pytest.raises(sml.DataError, match="out of order"):
+            fit(gaussian, shuffled, lags=2)
+    forwards, backwards = (fit(gaussian, rows, lags=2) for rows in (series, series[::-1]))
+    np.testing.assert_allclose(backwards.covariance(), forwards.covariance(), atol=1e-5)
+
+
 def test_too_few_blocks_are_a_finding():
     def names(*arguments):
         return [finding.name for finding in RowDependence(*arguments).findings()]
