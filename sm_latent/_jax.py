@@ -543,3 +543,13 @@ def _summarise(value: Any, derivatives: int) -> Hashable:
     ):
         return id(value)
     return repr(value)
+
+
+def one_at_a_time(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """`function`, which `vmap` turns into a loop on a CPU. It has no reverse derivative.
+
+    In jaxlib 0.10, LAPACK shares a batch out over the threads that run it, and waits for them. Two
+    batches side by side on two cores can then wait for each other for ever.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.custom_batching.sequential_vmap(function) if on_cpu else function

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._jax import one_at_a_time
 from sm_latent._numbers import Numbers
 from sm_latent.geometry import softplus
 from sm_latent.model import Joint
@@ -56,7 +57,8 @@ class Frame(NamedTuple):
         """root⁻¹ times each row of `offsets`."""
         if self.root.ndim == 1:
             return offsets / self.root
-        return jax.scipy.linalg.solve_triangular(self.root, offsets.T).T
+        solve = one_at_a_time(lambda root, b: jax.scipy.linalg.solve_triangular(root, b))
+        return solve(self.root, offsets.T).T
 
     @property
     def entropy(self) -> Array:
@@ -176,12 +178,13 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
     correlation = eye + (1 - eye) * precision * norms * norms[:, None]
 
-    def whitening(kept: Array) -> Array:
-        factor = jnp.linalg.cholesky(kept * correlation + (1 - kept) * eye, upper=True)
+    @one_at_a_time
+    def whitening(matrix: Array) -> Array:
+        factor = jnp.linalg.cholesky(matrix, upper=True)
         return jax.scipy.linalg.solve_triangular(factor, eye)
 
-    change = jnp.asarray(eye)
-    for inverse in jax.vmap(whitening)(jnp.asarray(_KEPT, eye.dtype)):
+    change, kept = jnp.asarray(eye), jnp.asarray(_KEPT, eye.dtype)[:, None, None]
+    for inverse in jax.vmap(whitening)(kept * correlation + (1 - kept) * eye):
         change = jnp.where(_all_below(inverse, 30), inverse, change)
     return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
 
