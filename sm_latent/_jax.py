@@ -551,5 +551,8 @@ def one_at_a_time(function: Callable[..., jax.Array]) -> Callable[..., jax.Array
     In jaxlib 0.10, LAPACK shares a batch out over the threads that run it, and waits for them. Two
     batches side by side on two cores can then wait for each other for ever.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.custom_batching.sequential_vmap(function) if on_cpu else function
+    if jax.default_backend() != "cpu":
+        return function
+    looped = jax.custom_batching.sequential_vmap(function)
+    looped.def_vmap(jax.disable_jit(False)(looped.vmap_rule))  # `inlined` would unroll the loop.
+    return looped

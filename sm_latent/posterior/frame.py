@@ -57,8 +57,14 @@ class Frame(NamedTuple):
         """root⁻¹ times each row of `offsets`."""
         if self.root.ndim == 1:
             return offsets / self.root
-        solve = one_at_a_time(lambda root, b: jax.scipy.linalg.solve_triangular(root, b))
-        return solve(self.root, offsets.T).T
+
+        def solve(_: object, columns: Array, trans: int = 0) -> Array:
+            lapack = one_at_a_time(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, trans))
+            return lapack(self.root, columns)
+
+        # The loop has no reverse derivative, so derivatives come from the equation that it solves.
+        product = partial(jnp.matmul, jnp.triu(self.root))
+        return jax.lax.custom_linear_solve(product, offsets.T, solve, partial(solve, trans=1)).T
 
     @property
     def entropy(self) -> Array:
