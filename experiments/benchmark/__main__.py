@@ -54,10 +54,11 @@ def _measure(problem: Problem, method: str, arguments: argparse.Namespace, cache
         seeds, limit, script = 1, math.inf, arguments.stock and str(arguments.stock.resolve())
     runner.forget(cache, problem.task.name, method)
     runs = []
-    for seed in range(seeds):
-        fits = runner.run(problem, method, seed, limit, script)
-        ends = ", ".join(f"{fit.phase} {fit.end:.2f} s to {fit.final():.4f}" for fit in fits)
-        print(f"{problem.task.name}, {method}, seed {seed}: {ends}", flush=True)
+    for tables in runner.processes(method, seeds):
+        fits = runner.run(problem, method, tables, limit, script)
+        for fit in fits:
+            name = f"{fit.problem}, {method}, seed {fit.seed}, {fit.phase}"
+            print(f"{name}: {fit.end:.2f} s to {fit.final():.4f}", flush=True)
         runs += fits
     runner.save(cache, runs)
 

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
 
     `measures(data)` names the errors of a fit to that data. Every problem has one called "error",
     which `error_label` describes. `seeds` caps the number of seeds where runs are long.
+    A `wide` problem is also timed to near the best error.
     """
 
     task: Task
@@ -31,6 +32,7 @@ class Problem(NamedTuple):
     error_label: str
     methods: tuple[str, ...] = ("ours", "jax_pcd", "ebmkit_cd")
     seeds: int | None = None
+    wide: bool = False
 
     def data(self, seed: int, phase: str) -> Array:
         """The rows that every method gets; they are independent of the measures' test rows."""
@@ -77,6 +79,7 @@ def _wide(columns: int, latents: int, rows: int, seeds: int | None = None) -> Pr
         lambda data: {"error": measures.score_error(truth)},
         "relative error of the score",
         seeds=seeds,
+        wide=True,
     )
 
 

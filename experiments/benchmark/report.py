@@ -4,18 +4,14 @@ import json
 import math
 import os
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
-from statistics import median
 from typing import Any
 
-from . import targets
-from .methods import METHODS
-from .problems import OPTIMA, PHASES, PROBLEMS
+from . import levels, tables, targets
+from .problems import PROBLEMS
 from .results import Run, select
-
-NEAR_BEST = 1.25
 
 _PAGE = """\
 # Benchmark
@@ -24,16 +20,40 @@ Written by `python -m experiments.benchmark` on {machine}.
 
 ![Error against wall time](benchmark.png)
 
-Each method runs in its own process with no compilation cache. A **cold** fit is timed from the
-launch of that process, imports included; a **warm** fit follows it, on new data of the same shape.
-The time to an error is the first time after which the error stays at or below it. Figures are
-medians over seeds, and "never" counts as an infinite time. Each rival's module in
-`experiments/benchmark/methods/` states how it was tuned.
+Each line is the median error over the tables of data, and each dot is the end of one fit.
+
+## How the methods are timed
+
+Every method gets the same tables, in a process of its own with no compilation cache. A **cold** fit
+is timed from the launch of that process, imports included. A **warm** fit follows it, on a new
+table of the same shape. Times and errors are medians over the tables. Stock NumPyro and
+`Likelihood()` are slow, so each has only one cold fit.
+
+CD is contrastive divergence, and "compiled CD" is the persistent CD in JAX. The rivals are tuned
+for each problem, as their modules in `experiments/benchmark/methods/` describe. This library runs
+at its default settings.
+
+A fit reaches an error at the first time after which it stays at or below it. Fits are timed to one
+of these:
+
+- The **common error** is {margin} times the largest final error of the methods being compared, on
+  the same table. All of them reach it, so it does not matter which was luckier there. Without the
+  margin, the method that ends highest would arrive only at its last step.
+- **Near best** is {near_best} times the lowest final error of any method on the same table. It is
+  given for the wide problems, and a method may end without reaching it.
+- The **exact minimiser** of the score-matching objective J is known for case a. We reach it when
+  the total variation to it is {near_minimiser}, the dotted line in the picture. Stock NumPyro has
+  the same objective, and is timed to its end, however far away that is.
+
+A method that is stuck far from the truth makes the common error an easy one, so read each time
+beside the final errors. "Starts there" counts the tables on which a method's first answer was
+already good enough. Such a time says little about its search. The first answer of CD is its
+starting point, and that of any other method comes after its first step or steps.
 
 ## Targets
 
-The ratio is the rival's time over ours. A rival's final error is taken on the same data as our
-time to it. Stock NumPyro takes minutes, so it runs once, cold, on case a.
+Here the common error is that of the two methods in the row, and its median is in brackets. A rival
+that ends short of near best is counted as reaching it when it ends, which favours the rival.
 
 {targets}
 
@@ -41,8 +61,8 @@ time to it. Stock NumPyro takes minutes, so it runs once, cold, on case a.
 
 ## Every method
 
-"Near best" is the time to {near_best} times the lowest final error of any method on the same data.
-Peak memory is the largest over seeds, and a warm figure includes the cold fit before it.
+Here the common error is that of all the methods that fitted the table. Peak memory is the largest
+over the tables, and that of a warm fit includes the fits before it.
 
 {problems}
 """
@@ -51,30 +71,35 @@ Peak memory is the largest over seeds, and a warm figure includes the cold fit b
 def markdown(runs: list[Run]) -> str:
     """The targets, then a table for each problem."""
     sections = [
-        f"### {problem.title}\n\nError: {problem.error_label}.\n\n{_problem_table(own)}"
+        tables.of_problem(problem, own)
         for name, problem in PROBLEMS.items()
         if (own := select(runs, problem=name))
     ]
     return _PAGE.format(
         machine=machine(),
-        targets=_target_table(runs),
+        margin=levels.MARGIN,
+        near_best=levels.NEAR_BEST,
+        near_minimiser=targets.NEAR_MINIMISER,
+        targets=tables.of_targets(runs),
         memory=_memory(runs),
-        near_best=NEAR_BEST,
         problems="\n\n".join(sections),
     )
 
 
 def as_json(runs: list[Run]) -> str:
     """The targets and every trace, one a line. Infinite times and errors are null."""
-    ratios = [t._asdict() | {"ratio": t.ratio, "met": t.met} for t in targets.speed_targets(runs)]
 
     def lines(items: Iterable[dict[str, Any]]) -> str:
-        return "[\n" + ",\n".join(json.dumps(_finite(item)) for item in items) + "\n]"
+        return "[\n" + ",\n".join(json.dumps(_plain(item)) for item in items) + "\n]"
 
-    traces = lines(run._asdict() for run in runs)
-    return (
-        f'{{"machine": {json.dumps(machine())},\n"targets": {lines(ratios)},\n"runs": {traces}}}\n'
-    )
+    races, endings = targets.speed_targets(runs), targets.endings(runs)
+    parts = {
+        "machine": json.dumps(machine()),
+        "targets": lines(one._asdict() | {"ratio": one.ratio, "met": one.met} for one in races),
+        "endings": lines(one._asdict() | {"met": one.met} for one in endings),
+        "runs": lines(run._asdict() for run in runs),
+    }
+    return "{" + ",\n".join(f'"{name}": {text}' for name, text in parts.items()) + "}\n"
 
 
 def machine() -> str:
@@ -87,75 +112,20 @@ def machine() -> str:
     return f"{cores} {platform.machine()} CPU cores, with {', '.join(versions)}"
 
 
-def _target_table(runs: list[Run]) -> str:
-    rows = [
-        (
-            target.name,
-            target.phase,
-            _seconds(target.ours),
-            _seconds(target.rival),
-            "only ours arrives" if math.isinf(target.ratio) else f"{target.ratio:.3g}×",
-            f"{target.wanted:g}×",
-            "yes" if target.met else "**no**",
-        )
-        for target in targets.speed_targets(runs)
-    ]
-    return _table(("Target", "Fit", "Ours", "Rival", "Ratio", "Wanted", "Met"), rows)
-
-
 def _memory(runs: list[Run]) -> str:
     peak = targets.peak_bytes(runs)
     if peak is None:
         return "Memory on case a was not measured."
     verdict = "under" if peak < targets.MEMORY_BYTES else "**over**"
-    limit = f"{targets.MEMORY_BYTES / 2**30:g} GiB"
-    return f"Our cold fit of case a peaks at {_gibibytes(peak)}, {verdict} the limit of {limit}."
+    used, limit = tables.gibibytes(peak), f"{targets.MEMORY_BYTES / 2**30:g} GiB"
+    return f"Our cold fit of case a peaks at {used}, {verdict} the limit of {limit}."
 
 
-def _problem_table(runs: list[Run]) -> str:
-    header = ["Method", "Fit", "Seeds", "Near best", "Ends", "Peak memory", "Final error"]
-    header += [f"Final distance to the {OPTIMA[name]}" for name in runs[0].errors if name in OPTIMA]
-    return _table(header, _problem_rows(runs))
-
-
-def _problem_rows(runs: list[Run]) -> Iterator[tuple[str, ...]]:
-    def near_best(run: Run) -> float:
-        best = min(other.final() for other in select(runs, seed=run.seed, phase=run.phase))
-        return run.time_to(NEAR_BEST * best)
-
-    for phase in PHASES:
-        for name, method in METHODS.items():
-            if own := select(runs, method=name, phase=phase):
-                stopped = sum(run.stopped for run in own)
-                yield (
-                    method.label,
-                    phase,
-                    str(len(own)),
-                    _seconds([near_best(run) for run in own]),
-                    _seconds([run.end for run in own]) + f" ({stopped} cut short)" * (stopped > 0),
-                    _gibibytes(max(run.peak_bytes for run in own)),
-                    *(f"{median(run.final(m) for run in own):.4f}" for m in own[0].errors),
-                )
-
-
-def _seconds(times: list[float]) -> str:
-    """The median, and how many seeds arrive if some do and some do not."""
-    middle, arrived = median(times), sum(map(math.isfinite, times))
-    text = f"{middle:.3g} s" if math.isfinite(middle) else "never"
-    return f"{text} ({arrived} of {len(times)} arrive)" if 0 < arrived < len(times) else text
-
-
-def _gibibytes(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def _finite(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    if isinstance(value, levels.Arrival):
+        value = value._asdict()
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -15,6 +15,12 @@ class Run(NamedTuple):
     errors: dict[str, list[float]]
     stopped: bool
     peak_bytes: int
+    unconverged: bool = False
+
+    @property
+    def finished(self) -> bool:
+        """Whether the fit ended by itself, and not at a limit on its time or its steps."""
+        return not (self.stopped or self.unconverged)
 
     @property
     def end(self) -> float:

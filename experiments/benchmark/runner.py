@@ -1,5 +1,6 @@
 """Launch each run in a new process, measure its errors afterwards, and keep the results."""
 
+import functools
 import json
 import os
 import pickle
@@ -20,26 +21,42 @@ from .results import Run
 ROOT = Path(__file__).parents[2]
 MOST_POINTS = 60
 
+Table = tuple[int, str]  # A seed and a phase, which decide the data.
 
-def run(problem: Problem, method: str, seed: int, limit: float, script: str | None) -> list[Run]:
-    """One process's fits, cold and warm. Raises `CalledProcessError` if the process fails."""
+
+def processes(method: str, seeds: int) -> list[list[Table]]:
+    """The tables that each process fits, in order."""
+    if METHODS[method].one_process:
+        return [[(0, "cold"), *((seed, "warm") for seed in range(seeds))]]
     phases = PHASES if METHODS[method].warm else PHASES[:1]
-    data = {phase: problem.data(seed, phase) for phase in phases}
-    traces = _launch(worker.Job(method, problem.task, seed, data, limit, script))
+    return [[(seed, phase) for phase in phases] for seed in range(seeds)]
+
+
+def run(
+    problem: Problem, method: str, tables: list[Table], limit: float, script: str | None
+) -> list[Run]:
+    """One process's fits. Raises `CalledProcessError` if the process fails."""
+    data = {table: problem.data(*table) for table in tables}
     runs = []
-    for phase, trace in traces.items():
+    for table, trace in _launch(worker.Job(method, problem.task, data, limit, script)).items():
         kept = _thin(len(trace.times))
         errors = {
             name: [_error(measure, trace.points[i]) for i in kept]
-            for name, measure in problem.measures(data[phase]).items()
+            for name, measure in _measures(problem, table).items()
         }
         times = [round(trace.times[i], 4) for i in kept]
-        key = problem.task.name, method, seed, phase
-        runs.append(Run(*key, times, errors, trace.stopped, trace.peak_bytes))
+        outcome = trace.stopped, trace.peak_bytes, trace.unconverged
+        runs.append(Run(problem.task.name, method, *table, times, errors, *outcome))
     return runs
 
 
-def _launch(job: worker.Job) -> dict[str, worker.Trace]:
+@functools.cache
+def _measures(problem: Problem, table: Table) -> dict[str, Measure]:
+    """Kept for the next method, since a table's exact optima take a search."""
+    return problem.measures(problem.data(*table))
+
+
+def _launch(job: worker.Job) -> dict[Table, worker.Trace]:
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     program = f"import sys, {worker.__name__} as worker; worker.main(*sys.argv[1:])"
     with tempfile.TemporaryDirectory() as folder:

@@ -17,18 +17,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .methods import Params, Record, Task
+from .methods import Params, Record, Task, Unconverged
 
 Fit = Callable[[Task, np.ndarray, int, Record], Params]
 
 
 class Job(NamedTuple):
-    """`data` has the rows of each phase. A `script`, if given, runs in the method's place."""
+    """`data` has the rows for each seed and phase. Any `script` runs in the method's place."""
 
     method: str
     task: Task
-    seed: int
-    data: dict[str, np.ndarray]
+    data: dict[tuple[int, str], np.ndarray]
     limit: float
     script: str | None = None
 
@@ -40,13 +39,14 @@ class Trace(NamedTuple):
     points: list[Params]
     stopped: bool
     peak_bytes: int
+    unconverged: bool = False
 
 
 class _OutOfTime(BaseException):
     """Not an `Exception`, so that it passes through a method's own handlers."""
 
 
-def _timed(fit: Fit, job: Job, phase: str, began: float) -> Trace:
+def _timed(fit: Fit, job: Job, seed: int, phase: str, began: float) -> Trace:
     times, points = [], []
 
     def keep(params: Params) -> None:
@@ -60,10 +60,10 @@ def _timed(fit: Fit, job: Job, phase: str, began: float) -> Trace:
             raise _OutOfTime
 
     try:
-        keep(fit(job.task, job.data[phase], job.seed, record))
+        keep(answer := fit(job.task, job.data[seed, phase], seed, record))
     except _OutOfTime:
         return Trace(times, points, True, peak_bytes())
-    return Trace(times, points, False, peak_bytes())
+    return Trace(times, points, False, peak_bytes(), isinstance(answer, Unconverged))
 
 
 def _run_script(script: str, task: Task, data: np.ndarray, seed: int, record: Record) -> Params:
@@ -92,7 +92,7 @@ def main(job_path: str, out_path: str, launched: str) -> None:
     else:
         fit = importlib.import_module(f"{__package__}.methods.{job.method}").fit
     traces = {}
-    for phase in job.data:
+    for seed, phase in job.data:
         began = float(launched) if phase == "cold" else time.monotonic()
-        traces[phase] = _timed(fit, job, phase, began)
+        traces[seed, phase] = _timed(fit, job, seed, phase, began)
     Path(out_path).write_bytes(pickle.dumps(traces))

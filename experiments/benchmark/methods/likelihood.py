@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 
 import sm_latent as sml
 
-from . import Params, Record, Task
+from . import Params, Record, Task, Unconverged
 
 
 def model(x: np.ndarray) -> None:
@@ -36,4 +36,5 @@ def fit(task: Task, data: np.ndarray, seed: int, record: Record) -> Params:
         progress=False,
         callback=lambda step, params: record(_as_family(params)),
     )
-    return _as_family(result.params)
+    params = _as_family(result.params)
+    return params if result.converged else Unconverged(params)

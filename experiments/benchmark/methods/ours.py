@@ -5,7 +5,7 @@ import numpy as np
 import sm_latent as sml
 from sm_latent import families
 
-from . import Params, Record, Task
+from . import Params, Record, Task, Unconverged
 
 
 def fit(task: Task, data: np.ndarray, seed: int, record: Record) -> Params:
@@ -16,4 +16,4 @@ def fit(task: Task, data: np.ndarray, seed: int, record: Record) -> Params:
     result = sml.fit(
         model, data, seed=seed, progress=False, callback=lambda step, params: record(params)
     )
-    return dict(result.params)
+    return dict(result.params) if result.converged else Unconverged(result.params)
