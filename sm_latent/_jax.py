@@ -37,6 +37,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _DERIVATIVES = 4  # The most that are taken of a model: two in x and two in θ.
+_REMEMBERED = 64  # Programs whose analyses are kept.
 _CONVERTING = threading.RLock()
 
 
@@ -160,10 +161,15 @@ class Program:
     code: _Code = static()
 
     def __call__(self, *args: Any) -> Any:
-        inputs = *self.constants, *jax.tree.leaves(args)
-        with own_settings(), jax.disable_jit(False):  # A derivative's rule may hold a loop.
-            results = jax.core.eval_jaxpr(self.code.jaxpr, [], *inputs)
-        return jax.tree.unflatten(self.code.outputs, results)
+        return jax.tree.unflatten(self.code.outputs, self.graph(*self.inputs(*args)))
+
+    def inputs(self, *args: Any) -> list[Any]:
+        """What `graph` takes for a call with `args`."""
+        return [*self.constants, *jax.tree.leaves(args)]
+
+    @property
+    def graph(self) -> "Graph":
+        return Graph.of(self.code.jaxpr)
 
     @property
     def cost(self) -> int:
@@ -173,17 +179,17 @@ class Program:
     @property
     def has_reverse_only_rule(self) -> bool:
         """Whether it has a `custom_vjp`, which forward differentiation cannot pass."""
-        return Graph.of(self.code.jaxpr).uses("custom_vjp_call")
+        return self.graph.uses("custom_vjp_call")
 
     @property
     def has_while_loop(self) -> bool:
         """Whether it has a loop of unknown length, which reverse differentiation cannot pass."""
-        return Graph.of(self.code.jaxpr).uses("while")
+        return self.graph.uses("while")
 
     @property
     def shapes(self) -> Any:
         """The shape and type of each result."""
-        return jax.tree.unflatten(self.code.outputs, map(_shape, self.code.jaxpr.outvars))
+        return jax.tree.unflatten(self.code.outputs, self.graph.shapes)
 
     def run(self, *args: Any) -> Any:
         """The compiled result, as NumPy arrays."""
@@ -192,6 +198,12 @@ class Program:
     def run_small(self, *args: Any) -> Any:
         """The same, for work so small that optimising it would take longer than doing it."""
         return jax.device_get(_run_small(self, *args))
+
+
+def by_code(analysis: Callable[..., _T]) -> Callable[..., _T]:
+    """An analysis of a program's operations, remembered for all programs with the same ones."""
+    remembered = functools.lru_cache(_REMEMBERED)(lambda code, *a: analysis(Program((), code), *a))
+    return functools.wraps(analysis)(lambda program, *args: remembered(program.code, *args))
 
 
 _run = compiled(lambda program, *args: program(*args))
@@ -242,7 +254,7 @@ def evaluate(function: Callable[..., Any], *args: Any) -> Any:
     return stage(function, *args).run_small(*args)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operation:
     """One step of a traced function."""
 
@@ -269,6 +281,16 @@ class Operation:
         """The functions that it calls, loops over or chooses among."""
         found = (one for value in self.settings.values() for one in _as_tuple(value))
         return [Graph.of(one) for one in found if hasattr(one, "eqns")]
+
+    @property
+    def loop_counts(self) -> tuple[int, int]:
+        """How many inputs of a `scan` are fixed, and how many carried. The rest are sliced."""
+
+        def unsliced(outer: list[Any], inner: list[Any]) -> int:
+            return sum(a.shape == b.shape for a, b in zip(outer, inner, strict=True))
+
+        carried = unsliced(self.outputs, self.bodies[0].shapes)
+        return unsliced(self.inputs, self.bodies[0].inputs) - carried, carried
 
     @property
     def is_call(self) -> bool:
@@ -317,6 +339,52 @@ class Graph:
     @property
     def arity(self) -> int:
         return len(self._jaxpr.invars)
+
+    @property
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
+        return list(map(_shape, self._jaxpr.invars))
+
+    @property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """Those of the results."""
+        return list(map(_shape, self._jaxpr.outvars))
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        with own_settings(), jax.disable_jit(False):  # A derivative's rule may hold a loop.
+            return jax.core.eval_jaxpr(self._jaxpr, self._constants, *inputs)
+
+    def opened(self) -> "Graph":
+        """The same function, with the operations of each inner `jit` in its place."""
+
+        def rule(operation: Operation, given: list[Any]) -> list[Any]:
+            if operation.name == "jit":
+                return operation.bodies[0].propagate(given, rule, lambda value: value)
+            return _apply(self._jaxpr, operation._eqn, given)
+
+        with jax.disable_jit(False):
+            return self.trace(lambda a: self.propagate(a, rule, lambda value: value), self.inputs)[
+                0
+            ]
+
+    def cut(self, operations: Sequence[Operation]) -> tuple["Graph", "Graph"]:
+        """A graph that gives the results of `operations`, and one that takes them first instead."""
+        jaxpr, removed = self._jaxpr, {id(one._eqn) for one in operations}
+        values = [var for one in operations for var in one._eqn.outvars]
+        kept = [eqn for eqn in jaxpr.eqns if id(eqn) not in removed]
+        jaxpr = jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names())
+        before, after = (
+            Graph(dce_jaxpr(part, [True] * len(part.outvars), instantiate=True)[0], self._constants)
+            for part in (
+                jaxpr.replace(outvars=values),
+                jaxpr.replace(invars=[*values, *jaxpr.invars], eqns=kept),
+            )
+        )
+        return before, after
+
+    def needs(self, place: int) -> bool:
+        """Whether any operation reads the input at `place`."""
+        wanted = self._jaxpr.invars[place]
+        return any(var is wanted for eqn in self._jaxpr.eqns for var in eqn.invars)
 
     def uses(self, name: str) -> bool:
         """Whether it has an operation of this name, at any depth."""
@@ -377,13 +445,7 @@ def _scan(
     scan: Operation, given: list[Any], run: Callable[[list[Any]], tuple[list[Any], Any]]
 ) -> Any:
     """A `scan` with `run` for its body: its last carry, and the stacked results and extras."""
-    body = scan.bodies[0]._jaxpr
-
-    def unsliced(outer: list[Any], inner: list[Any]) -> int:
-        return sum(a.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
-
-    carried = unsliced(scan.outputs, body.outvars)
-    fixed = unsliced(scan.inputs, body.invars) - carried
+    fixed, carried = scan.loop_counts
 
     def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], Any]:
         results, extras = run([*given[:fixed], *carry, *sliced])

@@ -21,8 +21,8 @@ from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe, Sliced
 from sm_latent.objectives.base import Loss, residuals
 from sm_latent.posterior import HMC, Engine, Enumerate
+from sm_latent.posterior.bend import FAR, STRAIGHT, log_curvature
 from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.frame import FAR, STRAIGHT, log_curvature
 from sm_latent.posterior.marginals import marginal_of
 from sm_latent.posterior.motion import Motion, choose_motion
 

@@ -33,7 +33,7 @@ from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.agreement import Agreement
 from sm_latent.posterior.chains import Chains
-from sm_latent.posterior.frame import sigma_points
+from sm_latent.posterior.refinement import probe_count
 
 _T = TypeVar("_T")
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
@@ -91,7 +91,7 @@ class Sweep:
         joint, count = problem.joint, int(devices.total(len(table)))
         numbers = len(bound.space.owners) // 16 + joint.cost
         if joint.size:
-            points = engine.chains * engine.draws + len(sigma_points(joint.size, joint.full_frame))
+            points = engine.chains * engine.draws + probe_count(joint)
             numbers += (points - 1) * joint.cost
             if engine.chains * engine.draws * joint.cost > _ROW_NUMBERS:
                 raise ModelError(
@@ -99,7 +99,8 @@ class Sweep:
                     "this model. Use fewer `draws` or `chains`: `fit` averages noise away by "
                     "itself."
                 )
-        if objective._needs_curvature and not objective._random:  # A pass for each column.
+        if objective._needs_curvature and not (objective._random or joint.split):
+            # A pass for each column.
             numbers += (
                 joint.cost * bound.layout.width * (not joint.size or not joint.uniform_curvature)
             )

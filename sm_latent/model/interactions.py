@@ -6,6 +6,7 @@ one entry each, or none of these. The rules err only towards the last.
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -37,14 +38,15 @@ class Structure(NamedTuple):
 _NOBODY = np.iinfo(np.int32).max
 _SUMS = {"add", "add_any", "neg", "sub"}
 _ELEMENTWISE = _SUMS | {
-    "abs", "and", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp", "convert_element_type", "copy",
+    "abs", "acos", "acosh", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e",
+    "bessel_i1e", "cbrt", "ceil", "clamp", "convert_element_type", "copy",
     "cos", "cosh", "digamma", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge",
     "gt", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max",
     "min", "mul", "ne", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin",
     "sinh", "sqrt", "square", "stop_gradient", "tan", "tanh", "xor",
 }  # fmt: skip
 # Operations that only rearrange, as NumPy functions of a list of arrays, a shape and the settings.
-_MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": lambda a, shape, s: [_spread(a[0], s["broadcast_dimensions"], shape)],
     "concatenate": lambda a, _, s: [np.concatenate(a, s["dimension"])],
     "reshape": lambda a, shape, s: [
@@ -79,7 +81,7 @@ _LINEAR = {
     "scatter-add",
     "tile",
 }
-_RATIONAL = {*_SUMS, *_MOVES, "copy", "cumsum", "div", "dot_general", "integer_pow", "mul", "pad",
+_RATIONAL = {*_SUMS, *MOVES, "copy", "cumsum", "div", "dot_general", "integer_pow", "mul", "pad",
              "reduce_sum", "square", "tile"}  # fmt: skip
 
 
@@ -132,15 +134,22 @@ def structure(
     function: Callable[..., Any], v: np.ndarray, entries: np.ndarray, *args: Any
 ) -> Structure:
     """The structure of the number `function(v, *args)` in the `entries` of v that a mask marks."""
-    found = _analyse(function, v, entries, *args)[0][0]
+    found = _analyse(function, v, np.where(entries, np.arange(len(v)), -1), *args)[0][0]
     return Structure(_form(found.cells), Form(found.irrational))
+
+
+def is_additive(
+    function: Callable[..., Any], v: np.ndarray, labels: np.ndarray, *args: Any
+) -> bool:
+    """Whether each term of the number `function(v, *args)` involves entries of one label only."""
+    return _form(_analyse(function, v, labels, *args)[0][0].cells) < Form.COUPLED
 
 
 def spans(
     function: Callable[..., dict[str, Any]], v: np.ndarray, *args: Any
 ) -> dict[str, list[slice]]:
     """For each number of `function(v, *args)` that involves v, a slice of v with all it does."""
-    found, tree = _analyse(function, v, np.ones(len(v), bool), *args)
+    found, tree = _analyse(function, v, np.arange(len(v)), *args)
     ends = (one.cells or _Cells.constant((0,)) for one in found)
     return tree.unflatten(
         [slice(a, b + 1) for a, b in zip(one.first.flat, one.last.flat, strict=True) if a <= b]
@@ -149,11 +158,12 @@ def spans(
 
 
 def _analyse(
-    function: Any, v: np.ndarray, entries: np.ndarray, *args: Any
+    function: Any, v: np.ndarray, labels: np.ndarray, *args: Any
 ) -> tuple[list[_Known], Any]:
+    """Entries with one label count as one entry, and those labelled -1 as constants."""
     graph, tree = Graph.trace(function, v, *args)
-    index = np.arange(len(v), dtype=np.int32)
-    cells = _Cells(1 * entries, np.where(entries, index, _NOBODY), np.where(entries, index, -1))
+    labels = labels.astype(np.int32)
+    cells = _Cells(1 * (labels >= 0), np.where(labels >= 0, labels, _NOBODY), labels)
     others = [_Known(fixed=False)] * len(jax.tree.leaves(args))
     return _propagate(graph, [_Known(cells, fixed=False), *others]), tree
 
@@ -178,7 +188,7 @@ def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
     # A sum keeps its rational terms apart from the others, and so does a rational multiple of it.
     free = [one for one in inputs if one.cells is None]
     scaled = name in ("div", "mul") and len(free) == 1 and free[0].rational
-    apart = name in {*_SUMS, *_MOVES, "copy", "reduce_sum"} or _is_float_cast(operation)
+    apart = name in {*_SUMS, *MOVES, "copy", "reduce_sum"} or _is_float_cast(operation)
     apart |= scaled and (name == "mul" or inputs[1].cells is None)
     kept = max(one.irrational for one in inputs)
     if name == "select_n" and inputs[0].guard:  # As in Bernoulli's density, for infinite logits.
@@ -200,8 +210,8 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
         one.cells or _Cells.constant(kind.shape)
         for one, kind in zip(inputs, operation.inputs, strict=True)
     ]
-    if name in _MOVES:
-        moved = (_MOVES[name](arrays, shape, settings) for arrays in zip(*given, strict=True))
+    if name in MOVES:
+        moved = (MOVES[name](arrays, shape, settings) for arrays in zip(*given, strict=True))
         return [_Cells(*parts) for parts in zip(*moved, strict=True)]
     if name == "custom_jvp_call":
         if _is_xlogy(operation):
@@ -212,6 +222,8 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
                 _propagate(operation.bodies[0], inputs), operation.outputs, strict=True
             )
         ]
+    if name == "scan" and operation.settings["length"]:
+        return _step_by_step(operation, given)
     if name == "reduce_sum":
         return [given[0].sum(settings["axes"])]
     if name == "dot_general":
@@ -227,6 +239,24 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
     if name not in _LINEAR or any(one.cells and kind.dtype.kind != "f" for one, kind in pairs):
         whole = whole.bent()
     return [whole.plus(_Cells.constant(kind.shape)) for kind in operation.outputs]
+
+
+def _step_by_step(scan: Operation, given: list[_Cells]) -> list[_Cells]:
+    (fixed, carried), body = scan.loop_counts, scan.bodies[0]
+    carry, steps = given[fixed:][:carried], []
+    direction = -1 if scan.settings["reverse"] else 1
+    for step in range(scan.settings["length"])[::direction]:
+        sliced = [one.map(operator.itemgetter(step)) for one in given[fixed + carried :]]
+        inputs = [*given[:fixed], *carry, *sliced]
+        found = _propagate(body, [_Known(c if _form(c) else None, fixed=False) for c in inputs])
+        results = [
+            one.cells or _Cells.constant(kind.shape)
+            for one, kind in zip(found, body.shapes, strict=True)
+        ]
+        carry = results[:carried]
+        steps.append(results[carried:])
+    stacks = zip(*steps[::direction], strict=True)
+    return carry + [_Cells(*map(np.stack, zip(*stack, strict=True))) for stack in stacks]
 
 
 def _elementwise(operation: Operation, given: list[_Cells]) -> _Cells:

@@ -1,6 +1,7 @@
 """The log joint as every algorithm sees it: one traced function of flat vectors."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from sm_latent._analysis import Dependence, dependence
-from sm_latent._jax import Program, evaluate, stage
+from sm_latent._jax import Program, stage
 from sm_latent._numbers import as_float, static
 from sm_latent.errors import ModelError
 from sm_latent.geometry import Columns
@@ -18,9 +19,12 @@ from sm_latent.model.description import Params
 from sm_latent.model.discrete import DiscreteSum, Trials
 from sm_latent.model.gaps import GapSum
 from sm_latent.model.latents import Flattened, is_half_line, row_covariates
+from sm_latent.model.sparsity import Band, find_band, is_separable
+from sm_latent.model.split import Split, split_of
 
-_MANY = 48  # With more latents, a row's frame is diagonal if they are independent given x,
-_TOO_MANY = 96  # and with more still it always is.
+_MANY = 48  # With more latents, a row's frame is diagonal or banded if the posterior allows it,
+_TOO_MANY = 96  # and with more still it is diagonal if not.
+_FEW_COLUMNS = 4  # Up to here, a pass for each column costs less than a split.
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +52,7 @@ class Joint:
     covariates: Any = None
     flow: Program | None = None  # `Columns.step`, if some columns lie on a surface.
     on_fields: bool = static(default=False)
+    band: Band | None = static(default=None)  # If the entries of u are many, and form a chain.
 
     def along_fields(self) -> "Joint":
         """The same values, whose derivatives in x follow the support's fields and not the axes."""
@@ -62,14 +67,35 @@ class Joint:
         return self.program(params, _carried(self.flow, x) if self.on_fields else x, u, bend, c)
 
     @property
+    def split(self) -> Split | None:
+        """ℓ as a sum of terms in one mixture of the columns each, if it is one and that pays."""
+        narrow = self.program.graph.inputs[-4].size <= _FEW_COLUMNS
+        return None if narrow or self.flow else split_of(self.program)
+
+    def inputs(self, params: Params, x: Array, u: Array, bend: Array) -> list[Array]:
+        """What `split` takes."""
+        c = row_covariates(self.covariates, self.covariate_count)
+        return self.program.inputs(params, x, u, bend, c)
+
+    def curvature(
+        self, params: Params, x: Array, u: Array, bend: Array, directions: Array | None = None
+    ) -> Array:
+        """The second derivatives of ℓ in x, along the axes or the given directions."""
+        if directions is None and self.split:
+            return self.split.curvature(self.inputs(params, x, u, bend))
+        directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
+        along = partial(second_derivative, lambda x: self(params, x, u, bend), x)
+        return jax.vmap(along)(directions)
+
+    @property
     def size(self) -> int:
         """The length of u."""
         return len(self.bent)
 
     @property
     def full_frame(self) -> bool:
-        """Whether a row's frame is a matrix, not a diagonal."""
-        return self.size <= _TOO_MANY and not self.separable
+        """Whether a row's frame is a matrix, not a diagonal or a band."""
+        return self.size <= _TOO_MANY and not (self.separable or self.band)
 
 
 def build_joint(
@@ -118,16 +144,19 @@ def build_joint(
     def curvature(params: Params, x: Array, u: Array, bend: Array, c: Array, v: Array) -> Array:
         return second_derivative(lambda x: program(params, _carried(flow, x), u, bend, c), x, v)
 
+    separable = len(u) > _MANY and not incomplete and is_separable(program, trials)
+    chained = len(u) > _MANY and not (separable or periodic.any() or flow)
     return Joint(
         program,
         tuple(bent.tolist()),
         tuple(periodic.tolist()),
         smooth=bool(smooth and not periodic.any()),
         uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, c, x, on=(2,)),
-        separable=len(u) > _MANY and not incomplete and _separable(program, trials),
+        separable=separable,
         cost=program.cost,
         covariate_count=len(c),
         flow=flow,
+        band=find_band(program, trials, incomplete) if chained else None,
     )
 
 
@@ -151,20 +180,6 @@ def _require_derivatives(program: Program, *point: Any) -> None:
                 "The model has a `while_loop`, or a `fori_loop` whose bounds are not fixed, which "
                 "JAX cannot differentiate. Use `scan` with a fixed number of steps."
             ) from error
-
-
-def _separable(program: Program, trials: Trials) -> bool:
-    """Whether, at random points, half of the slopes in u ignore the other half of u."""
-
-    def slopes(params: Params, x: Array, c: Array, u: Array, kept: Array) -> Array:
-        pair = jnp.stack([u, u + 1 - kept])
-        gradient = jax.grad(lambda u: program(params, x, u, jnp.ones_like(u), c))
-        return kept * jax.vmap(gradient)(pair)
-
-    params, x, c, u = trials()
-    kept = np.random.default_rng(0).integers(2, size=u.shape)
-    found = evaluate(jax.vmap(slopes), *as_float((params, x, c, u, kept)))
-    return np.allclose(found[:, 0], found[:, 1], rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 def fill(columns: Columns, x: Array, u: Array) -> tuple[Array, Array]:

@@ -18,9 +18,11 @@ from sm_latent._jax import compiled, inlined
 from sm_latent._numbers import as_float, numbered_keys
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
+from sm_latent.posterior.bend import choose_bend
 from sm_latent.posterior.engines import Engine
-from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable
+from sm_latent.posterior.frame import Frame, usable
 from sm_latent.posterior.moves import move
+from sm_latent.posterior.refinement import refine, unit_frame
 
 _FALLING = 6  # Transitions in which new chains fall from their dispersed starts.
 _STALENESS = 0.1, 100.0  # What a warm-up may leave in the worst row, and that of new chains.
@@ -121,7 +123,7 @@ def visit(
     frame, bend, fits = _fit_frames(joint, log_joint, rows, chains, changed)
     starts = jax.random.uniform(numbered_keys(key, (), 0), old.epsilon.shape, bend.dtype, -2, 2)
     starts = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * starts
-    epsilon = _pick(new, jax.vmap(Frame.whiten)(frame, starts), old.epsilon)
+    epsilon = _pick(new, jax.vmap(type(frame).whiten)(frame, starts), old.epsilon)
 
     def whitened(row: Row, frame: Frame, epsilon: Array) -> Array:
         return usable(log_joint(row, frame.position(epsilon), bend))

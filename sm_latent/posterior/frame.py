@@ -5,7 +5,6 @@ Curvature is measured by secants across the posterior's own width, not at its mo
 first derivatives only, and suits skewed and heavy-tailed posteriors.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -16,19 +15,9 @@ from jax import Array
 
 from sm_latent._jax import one_at_a_time
 from sm_latent._numbers import Numbers
-from sm_latent.geometry import softplus
-from sm_latent.model import Joint
 
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
-_STEP_LENGTHS = np.array([0, 1, 1 / 3, 1 / 30, 4])
-_SET_LENGTHS = np.array([1, 1 / 30])
 _DIAGONAL_PROBES = 4
-_FLATTEST, _STEEPEST = 1 / 9, 100  # One update widens an axis by 3 at most, or narrows it by 10.
-# Shares of the correlations, of which the last that is positive definite is used. With none, a
-# convex stretch is crossed one axis at a time. With all, one update could stretch an axis for ever.
-_KEPT = np.array([0.7, 0.99])
-_NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
-STRAIGHT = 1 / 200  # Below this `log_curvature`, a bend is so wide that the map is the exponential.
 
 
 class Frame(NamedTuple):
@@ -94,11 +83,6 @@ def usable(log_density: Array) -> Array:
     return jnp.where(jnp.isfinite(log_density), log_density, -jnp.inf)
 
 
-def unit_frame(joint: Joint) -> Frame:
-    root = np.eye(joint.size) if joint.full_frame else np.ones(joint.size)
-    return Frame(np.zeros(joint.size), root)  # type: ignore[arg-type]
-
-
 def sigma_points(size: int, full: bool = True) -> np.ndarray:
     """The values of ε at which a frame is measured: the centre, then pairs of opposite points."""
     directions = np.eye(size)
@@ -113,140 +97,7 @@ def secants(values: Array) -> Array:
     return (values[1 : pairs + 1] - values[pairs + 1 :]) / (2 * RADIUS)
 
 
-def refine(
-    joint: Joint, log_density: Callable[[Array], Array], frame: Frame, damping: Array
-) -> tuple[Frame, Array]:
-    """One safeguarded Newton update, and how far the frame was from fitting before it."""
-    points = frame.position(sigma_points(joint.size, joint.full_frame).astype(frame.mean.dtype))
-    gradients = frame.pull_back(jax.vmap(jax.grad(log_density))(points))
-    tilt = _widening(gradients) if joint.full_frame and joint.smooth else 0 * frame.mean
-    gradient, tilt = jnp.nan_to_num(jnp.stack([gradients[0], tilt]), posinf=0, neginf=0)
-    update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten
-    change, misfit = update(-secants(gradients))
-    tilt /= jnp.maximum(misfit, 1) ** 2  # It is measured along axes that it takes to be whitened.
-
-    newton = Frame(frame.mean, change)
-    step = newton.stretch(newton.pull_back(gradient + tilt))
-    # From a flat place every multiple of Newton's step overshoots, so some have a set length.
-    lengths = jnp.append(_STEP_LENGTHS, _SET_LENGTHS / jnp.maximum(jnp.abs(step).max(), 1))
-    steps = lengths[:, None] * frame.stretch(step)
-    widened = lengths * (tilt @ step)  # It cannot go on for ever, so it is taken to level off.
-    log_densities = jax.vmap(log_density)(frame.mean + steps) + widened - widened**2 / 2
-    best = jnp.argmax(usable(log_densities))
-    # At a kink the gradient stays large, so the gain in log density measures the distance left.
-    # The compiler may round one value in two ways, so a gain of zero can come out negative.
-    distance = jnp.sqrt(2 * jnp.abs(log_densities[best] - log_densities[0]) / joint.size)
-    misfit = jnp.nan_to_num(jnp.maximum(misfit, distance), nan=jnp.inf)
-
-    if frame.root.ndim == 1:
-        root = frame.root * (1 + damping * (change - 1))
-    else:
-        root = frame.root + damping * (times(frame.root, change) - frame.root)
-    if any(joint.periodic):  # A flat angle has no curvature, and must not widen for ever.
-        widths = Frame(frame.mean, root).widths
-        root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
-    keep = ~_all_below(root, 1e15)
-    mean = jnp.where(keep, frame.mean, frame.mean + steps[best])
-    # A step may end where the density is finite and its gradient overflows. It then turns back.
-    mean = jnp.where(jnp.isfinite(gradients[0]).all(), mean, 0.7 * frame.mean)
-    return Frame(mean, jnp.where(keep, frame.root, root)), misfit
-
-
-def _widening(gradients: Array) -> Array:
-    """Along each axis, the rate at which the log widths of the others grow.
-
-    Added to the gradient, it centres a frame where the mass is, by Laplace's approximation. The
-    mode of a funnel lies deep in its neck, where there is none.
-    """
-    size = gradients.shape[1]
-    bends = (gradients[1:] - gradients[0]).reshape(2, size, size).mean(0) / RADIUS**2
-    precisions = -jnp.diagonal(secants(gradients))
-    return ((1 - np.eye(size)) * bends / precisions.clip(_FLATTEST)[:, None]).sum(0)
-
-
-def _all_below(values: Array, limit: float) -> Array:
-    """False if there is a NaN, which a compiled maximum may pass over in jaxlib 0.10."""
-    return (jnp.abs(values) < limit).all()
-
-
-def _scales(curvature: Array) -> Array:
-    """curvature^(-1/2), within limits: a flat direction widens, and an overflow narrows."""
-    return jax.lax.rsqrt(
-        jnp.where(jnp.isfinite(curvature), curvature, jnp.inf).clip(_FLATTEST, _STEEPEST)
-    )
-
-
-def _rewhiten(precision: Array) -> tuple[Array, Array]:
-    """T with Tᵀ · precision · T ≈ I. Its correlations shrink until it is positive definite."""
-    eye = np.eye(len(precision), dtype=precision.dtype)
-    precision = (precision + precision.T) / 2
-    diagonal = jnp.diagonal(precision)
-    norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
-    correlation = eye + (1 - eye) * precision * norms * norms[:, None]
-
-    @one_at_a_time
-    def whitening(matrix: Array) -> Array:
-        factor = jnp.linalg.cholesky(matrix, upper=True)
-        return jax.scipy.linalg.solve_triangular(factor, eye)
-
-    change, kept = jnp.asarray(eye), jnp.asarray(_KEPT, eye.dtype)[:, None, None]
-    for inverse in jax.vmap(whitening)(kept * correlation + (1 - kept) * eye):
-        change = jnp.where(_all_below(inverse, 30), inverse, change)
-    return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
-
-
 def distance_from_identity(matrix: Array) -> Array:
     """The 4-norm of the eigenvalues of matrix - I. Small entries can add up to a large one."""
     gap = matrix - np.eye(len(matrix), dtype=matrix.dtype)
     return jnp.sqrt(jnp.sqrt((times(gap, gap) ** 2).sum()))
-
-
-def _rescale(separable: bool, responses: Array) -> tuple[Array, Array]:
-    """Scales that give each row of the precision unit length, from its products with signs.
-
-    Those are exact for independent latents, so the worst counts. Otherwise they are noisy.
-    """
-    curvature = RADIUS * jnp.sqrt((responses**2).mean(0))
-    misfit = jnp.nan_to_num(jnp.abs(curvature - 1), nan=jnp.inf)
-    return _scales(curvature), misfit.max() if separable else jnp.sqrt((misfit**2).mean())
-
-
-def choose_bend(
-    joint: Joint, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array
-) -> Array:
-    """The bend that suits a row: 0.6 of each latent's conditional deviation.
-
-    That is measured near the posterior and far above it, and the wider is taken. A Gamma-like
-    latent is straight far out, so it gets a wide bend, which is the exponential map.
-    """
-    measure = partial(log_curvature, joint, log_density, mean, bend)
-    near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(
-        np.eye(joint.size), np.array([_NEAR, FAR])
-    )
-    typical = bend * softplus(mean / bend)
-    return jnp.where(
-        np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), 1
-    )
-
-
-def log_curvature(
-    joint: Joint,
-    log_density: Callable[[Array, Array], Array],
-    mean: Array,
-    bend: Array,
-    axis: Numbers,
-    multiples: Numbers,
-) -> Array:
-    """-z² ∂²ℓ/∂z² for the latent that `axis` marks, by a second difference at `multiples` of z."""
-    bent, typical = np.array(joint.bent), bend * softplus(mean / bend)
-
-    def at(multiple: Array) -> Array:
-        z = typical * (1 + (multiple - 1) * axis * bent)
-        return log_density(
-            jnp.where(bent, z * np.log(np.e - 1), mean), z
-        )  # The softplus is then 1.
-
-    log_densities = jax.vmap(at)(jnp.asarray(multiples, mean.dtype))
-    return (2 * log_densities[1] - log_densities[0] - log_densities[2]) / (
-        multiples[1] - multiples[0]
-    ) ** 2

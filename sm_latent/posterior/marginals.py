@@ -3,8 +3,8 @@
 `docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
 """
 
-from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,11 @@ from jax.lax import stop_gradient
 
 from sm_latent.errors import ModelError
 from sm_latent.model import Joint, Marginal, Params
-from sm_latent.model.joint import second_derivative
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
+from sm_latent.model.split import Split, diagonal_hessian
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import times
 from sm_latent.posterior.motion import Motion, follow
-
-
-def _curvatures(log_density: Callable[[Array], Array], x: Array, directions: Array | None) -> Array:
-    """Second derivatives in x, along the axes or the given directions."""
-    directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
-    return jax.vmap(lambda v: second_derivative(log_density, x, v))(directions)
 
 
 class ExactMarginal:
@@ -32,6 +26,7 @@ class ExactMarginal:
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
         self.x, self._log_density = x, lambda x: joint(params, x, x[:0], x[:0])
+        self._curvature = partial(joint.curvature, params, x, x[:0], x[:0])
         value, score = jax.value_and_grad(self._log_density)(x)
         self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
 
@@ -42,7 +37,7 @@ class ExactMarginal:
         return (self._score - target) ** 2
 
     def curvature(self, directions: Array | None = None) -> Array:
-        return _curvatures(self._log_density, self.x, directions)
+        return self._curvature(directions)
 
     def log_ratios(self, others: Array) -> Array:
         values = jax.vmap(self._log_density)(jnp.vstack([self.x, others]))
@@ -74,17 +69,21 @@ class CrossChainMeans:
 
     def mean(self, f: Array) -> Array:
         """⟨f⟩, for f of shape (chains, draws, n)."""
-        return (self._normaliser(1)[:, None] * self._by_chain(f)).mean(0)
+        return (self._normaliser(1)[:, None] * self.by_chain(f)).mean(0)
 
     def product(self, f: Array, g: Array) -> Array:
         """⟨f⟩⟨g⟩."""
+        return self.across(self.by_chain(f), self.by_chain(g))
+
+    def across(self, f: Array, g: Array) -> Array:
+        """The same, from the results of `by_chain`."""
         pairs = self._normaliser(2) * (1 - np.eye(self.chains)) / (self.chains * (self.chains - 1))
-        return (self._by_chain(f) * times(pairs, self._by_chain(g))).sum(0)
+        return (f * times(pairs, g)).sum(0)
 
     def covariance(self, f: Array, g: Array) -> Array:
         return self.mean(f * g) - self.product(f, g)
 
-    def _by_chain(self, f: Array) -> Array:
+    def by_chain(self, f: Array) -> Array:
         return (self.weights[..., None] * f).mean(1)
 
     def _normaliser(self, power: int) -> Array:
@@ -113,6 +112,8 @@ class SampledMarginal:
     ∂ₓℓ - p do not vary between draws.
     """
 
+    _paired: int | None = None
+
     def __init__(
         self,
         joint: Joint,
@@ -125,11 +126,11 @@ class SampledMarginal:
     ) -> None:
         self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
         self.epsilon, self.centre, self.motion = draws.epsilon, draws.frame.mean, motion
-        frame = draws.frame
+        frame, point = draws.frame, self._point
         # Each Newton step follows a Gaussian to one more derivative. A bent posterior is not one.
         for _ in range(bool(motion) * (1 if any(joint.bent) else order)):
             frame, self.drift = follow(
-                self._derivatives, x, frame, draws.trusted, self.epsilon[0, 0]
+                self._derivatives, point, frame, draws.trusted, self.epsilon[0, 0], self._paired
             )
         self.u = moved = frame.position(self.epsilon)
         self.frames = draws.frame, frame
@@ -137,15 +138,26 @@ class SampledMarginal:
             self.u = stop_gradient(self.u)
             self.epsilon -= jax.vmap(frame.shrink)(moved - self.u)
         self.log_joint, (self.x_gradient, u_gradient) = jax.vmap(
-            jax.vmap(partial(self._derivatives, x))
+            jax.vmap(partial(self._derivatives, point))
         )(self.u)
         self.g, self.control = self.x_gradient, (u_gradient * (moved - self.u)).sum(2).mean()
         if motion:
-            self.g += times(frame.pull_back(u_gradient), self.drift)
+            self.g += self.drift.carry(frame.pull_back(u_gradient))
+
+    @property
+    def _point(self) -> Array:
+        """Where derivatives are taken."""
+        return self.x
+
+    def _stretched(self, u: Array) -> Array:
+        """u follows the bend wherever that moves with θ."""
+        return u * (self.bend / stop_gradient(self.bend))
 
     def _log_joint(self, x: Array, u: Array) -> Array:
-        """ℓ, with u stretched along with the bend wherever that moves with θ."""
-        return self.joint(self.params, x, u * (self.bend / stop_gradient(self.bend)), self.bend)
+        return self.joint(self.params, x, self._stretched(u), self.bend)
+
+    def _joint_curvature(self, directions: Array | None, u: Array) -> Array:
+        return self.joint.curvature(self.params, self.x, self._stretched(u), self.bend, directions)
 
     def _derivatives(self, x: Array, u: Array) -> tuple[Array, tuple[Array, Array]]:
         return jax.value_and_grad(self._log_joint, (0, 1))(x, u)
@@ -190,9 +202,7 @@ class SampledMarginal:
         def along(vectors: Array) -> Array:
             return vectors if directions is None else times(vectors, directions.T)
 
-        def at(u: Array) -> Array:
-            return _curvatures(lambda x: self._log_joint(x, u), self.x, directions)
-
+        at = partial(self._joint_curvature, directions)
         if self.joint.uniform_curvature:
             direct = at(self.centre)
         else:
@@ -200,12 +210,49 @@ class SampledMarginal:
         gradient = along(self.x_gradient[chains])
         if not self.motion:
             return direct + means.covariance(gradient, gradient)
-        drift = along(self.drift)
-        p = times(self.epsilon[chains], drift)
+        p, squares = along(self.drift.carry(self.epsilon[chains])), self.drift.squares
+        if directions is not None:
+            times_drift = jax.vjp(self.drift.carry, self.epsilon[0, 0])[1]
+            squares = (jax.vmap(times_drift)(directions)[0] ** 2).sum(1)
         spread = means.covariance(p, along(self.g[chains])) + means.covariance(
             gradient - p, gradient
         )
-        return direct + (drift**2).sum(0) + spread
+        return direct + squares + spread
+
+
+class PairedMarginal(SampledMarginal):
+    """The same for a joint that is a sum of terms in one latent and one entry of y = Ax + b each.
+
+    The marginal is then a product over y. So its derivatives are taken in y, where the drift is
+    diagonal and different entries have no covariance, and are lifted to x at the end.
+    """
+
+    def __init__(self, split: Split, joint: Joint, params: Params, x: Array, *rest: Any) -> None:
+        self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size, x.dtype)
+        self._y, self._lift = split.mix(joint.inputs(params, x, ones, ones))
+        super().__init__(joint, params, x, *rest)
+
+    @property
+    def _point(self) -> Array:
+        return self._y
+
+    def _log_joint(self, x: Array, u: Array) -> Array:
+        inputs = self.joint.inputs(self.params, self.x, self._stretched(u), self.bend)
+        return self._split.log_joint(inputs, x)
+
+    def _joint_curvature(self, directions: Array | None, u: Array) -> Array:
+        return diagonal_hessian(lambda y: self._log_joint(y, u), self._y)
+
+    def score(self) -> Array:
+        return self._lift.gradient(super().score())
+
+    def squared_error(self, target: Array | float) -> Array:
+        errors = self._lift.gradient(self._means.by_chain(self.g))
+        errors -= self._means.by_chain(jnp.ones_like(self.g[..., :1])) * target
+        return self._means.across(errors, errors)
+
+    def _curvature(self, directions: Array | None, chains: slice) -> Array:
+        return self._lift.curvature(super()._curvature(None, chains), directions)
 
 
 def marginal_of(
@@ -221,4 +268,6 @@ def marginal_of(
     joint = joint.along_fields()
     if draws is None:
         return ExactMarginal(joint, params, x)
+    if joint.separable and (split := joint.split) and split.paired is not None:
+        return PairedMarginal(split, joint, params, x, draws, bend, motion, order)
     return SampledMarginal(joint, params, x, draws, bend, motion, order)

@@ -1,14 +1,15 @@
 """A frame as a function of θ, and its drift in x. Any motion is unbiased; a good one is quiet.
 
 Each function takes `derivatives(x, u)`, which gives ℓ with its gradients in x and u. It returns a
-frame whose value is that of the one given, and the drift C = ∂⟨ε⟩/∂x, latents × columns.
+frame whose value is that of the one given, and its `Drift`.
 """
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
@@ -16,6 +17,8 @@ from jax.lax import stop_gradient
 from sm_latent._analysis import Dependence, dependence
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
+from sm_latent.posterior import banded
+from sm_latent.posterior.banded import BandedFrame
 from sm_latent.posterior.frame import (
     RADIUS,
     Frame,
@@ -36,9 +39,16 @@ class Motion(IntEnum):
     DRAWS = 2
 
 
+class Drift(NamedTuple):
+    """C = ∂⟨ε⟩/∂x, latents × columns, by what it does. With many latents it is never written out."""
+
+    carry: Callable[[Array], Array]  # Cᵀv, along the last axis.
+    squares: Array  # The sum of squares of each column of C.
+
+
 def choose_motion(joint: Joint, params: Params, row: Row, wanted: bool) -> Motion:
     """The most that may move. Stein's identity needs ℓ and ∂θℓ to be continuous in u."""
-    framed = joint.size and (joint.full_frame or joint.separable)
+    framed = joint.size and (joint.full_frame or joint.separable or joint.band)
     if not (wanted and framed) or any(joint.periodic):
         return Motion.NOTHING
     if joint.smooth:
@@ -53,16 +63,26 @@ def choose_motion(joint: Joint, params: Params, row: Row, wanted: bool) -> Motio
 
 
 def follow(
-    derivatives: Derivatives, x: Array, frame: Frame, trusted: Array, drawn: Array
-) -> tuple[Frame, Array]:
+    derivatives: Derivatives, x: Array, frame: Any, trusted: Array, drawn: Array, paired: int | None
+) -> tuple[Any, Drift]:
     """The moving frame and its drift. One that is not trusted stays still.
 
     Its centre may then lie where derivatives overflow, so they are taken at the ε that was `drawn`.
+    If each latent goes with one entry of x, `paired` is the place of the first.
     """
-    probe = Frame(frame.position(~trusted * drawn), trusted * frame.root)
-    shift, root, drift = (_diagonal if frame.root.ndim == 1 else _full)(derivatives, x, probe)
-    stretched = frame.root * root if root.ndim == 1 else times(frame.root, root)
-    return Frame(frame.position(shift), stretched), drift
+    centre = frame.position(~trusted * drawn)
+    if isinstance(frame, BandedFrame):
+        return _banded(derivatives, x, frame, centre + trusted * frame.offsets(), trusted)
+    probe = Frame(centre, trusted * frame.root)
+    if frame.root.ndim == 1:
+        shift, stretch, drift = _diagonal(derivatives, x, probe, paired)
+        return Frame(frame.position(shift), frame.root * stretch), drift
+    shift, stretch, matrix = _full(derivatives, x, probe)
+    return Frame(frame.position(shift), times(frame.root, stretch)), _dense(matrix)
+
+
+def _dense(matrix: Array) -> Drift:
+    return Drift(lambda v: times(v, matrix), (matrix**2).sum(0))
 
 
 def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Array, Array]:
@@ -89,7 +109,9 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     return times(_change(_gauss_hermite(gradients)), covariance), stretch, drift
 
 
-def _diagonal(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Array, Array]:
+def _diagonal(
+    derivatives: Derivatives, x: Array, frame: Frame, paired: int | None
+) -> tuple[Array, Array, Drift]:
     """The same for independent latents, which three points measure all at once."""
 
     def measure(x: Array, shift: Array | float) -> tuple[Array, Array]:
@@ -100,9 +122,41 @@ def _diagonal(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, 
     gradient, precision = measure(x, 0.0)
     variance = 1 / stop_gradient(precision).clip(0.25)
     shift = variance * _change(gradient)
-    response, precision = jax.jacfwd(measure, has_aux=True)(x, shift)
+    if paired is None:
+        response, precision = jax.jacfwd(measure, has_aux=True)(x, shift)
+    else:
+        along = (x,), (jnp.ones_like(x),)
+        _, response, precision = jax.jvp(lambda x: measure(x, shift), *along, has_aux=True)
     stretch = 1 - variance * _change(precision) / 2
-    return shift, stretch, (stretch * variance)[:, None] * response
+    rates = (stretch * variance * response.T).T
+    if paired is None:
+        return shift, stretch, _dense(rates)
+
+    def placed(v: Array) -> Array:
+        return jnp.pad(v, [*[(0, 0)] * (v.ndim - 1), (paired, len(x) - paired - len(rates))])
+
+    return shift, stretch, Drift(lambda v: placed(rates * v), placed(rates**2))
+
+
+def _banded(
+    derivatives: Derivatives, x: Array, frame: BandedFrame, points: Array, trusted: Array
+) -> tuple[BandedFrame, Drift]:
+    """The same for a chain of latents. With B = ∂ₓ∂ᵤℓ, which is a band too, C = U⁻ᵀB."""
+    _, (x_gradients, gradients) = jax.vmap(derivatives, (None, 0))(x, points)
+    measured, first = frame.precision(gradients), np.array(frame.band.first)
+    ratios = measured[:, 0] / frame.precisions
+    fits = trusted & ((ratios > 0.25) & (ratios < 4)).all()
+    root = banded.cholesky(jnp.where(fits, measured, np.eye(1, measured.shape[1])))
+    moved = frame._replace(root=stop_gradient(frame.root) + _change(root))
+    step = moved.stretch(moved.pull_back(fits * _change(_gauss_hermite(gradients))))
+
+    slopes, places = fits * frame.slopes(x_gradients, first), banded.windows(first, frame.band)[0]
+    blocks = banded.covariances(moved.root)[first]
+    drift = Drift(
+        lambda v: (banded.solve_upper(moved.root, v)[..., places] * slopes).sum(-1),
+        (blocks * slopes[:, None] * slopes[..., None]).sum((1, 2)),
+    )
+    return moved._replace(mean=frame.mean + step), drift
 
 
 def _gauss_hermite(values: Array) -> Array:

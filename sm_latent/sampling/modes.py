@@ -18,7 +18,9 @@ from sm_latent._numbers import as_float
 from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
-from sm_latent.posterior.frame import Frame, choose_bend, refine, unit_frame, usable
+from sm_latent.posterior.bend import choose_bend
+from sm_latent.posterior.frame import Frame, usable
+from sm_latent.posterior.refinement import refine, unit_frame
 from sm_latent.sampling.reference import student_kernel
 
 MOST_MODES = 15
@@ -61,7 +63,7 @@ class _Climbed(Joint):
 
     @classmethod
     def of(cls, joint: Joint) -> "_Climbed":
-        return replace(cls(**vars(joint)), smooth=False)
+        return replace(cls(**vars(joint)), smooth=False, band=None)
 
     @property
     def full_frame(self) -> bool:

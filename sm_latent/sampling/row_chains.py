@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
+from sm_latent._jax import compiled
 from sm_latent._numbers import as_float, next_key, random_key
 from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint, Params
 from sm_latent.posterior import HMC, Engine
+from sm_latent.posterior.banded import BandedFrame
 from sm_latent.posterior.chains import Draws, new_chains, visit
 
 BLOCK = 16  # Draws of each chain in one compiled call.
 _FEW_ROWS, _MANY_ROWS = 32, 256  # With only two sizes of batch, calls share compiled programs.
 _BATCH_NUMBERS = 1 << 25
 _WARM_UPS = 8, 8, 24  # Each visit refines the frames and the tuning.
+_positions = compiled(jax.vmap(BandedFrame.position))
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class RowChains:
 
     def positions(self, draws: Draws) -> np.ndarray:
         """u, with the axes (rows, chains, draws, latents)."""
+        if self.joint.band:
+            return np.asarray(_positions(self.frame, draws.epsilon))
         mean, root = self.frame.mean[:, None, None], self.frame.root[:, None]
         if root.ndim == 3:
             return np.asarray(mean + draws.epsilon * root[:, None])

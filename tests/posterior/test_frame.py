@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from sm_latent._jax import inlined
-from sm_latent.posterior.frame import Frame, _rewhiten
+from sm_latent.posterior.frame import Frame
+from sm_latent.posterior.refinement import _rewhiten
 
 
 def shrunk(root):
