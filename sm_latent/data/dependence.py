@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.signal import fftconvolve
 
 from sm_latent.errors import DataError, Finding
 
@@ -210,7 +210,7 @@ def _mean_lag(terms: np.ndarray) -> float:
     rows, watched = len(terms), np.argsort(-serial_correlation(terms))[:_WATCHED_TERMS]
     series = terms.reshape(rows, -1)[:, watched]
     series = np.nan_to_num(series - series.mean(0))
-    products = fftconvolve(series, series[::-1], axes=0)[rows - 1 :]
+    products = scipy.signal.fftconvolve(series, series[::-1], axes=0)[rows - 1 :]
     rho = products[1:] / np.where(products[0] > 0, products[0], np.inf)
     rho *= np.logical_and.accumulate(rho > 2 / np.sqrt(rows))
     return float((2 * np.arange(1, rows) @ rho / (1 + 2 * rho.sum(0))).max(initial=0))

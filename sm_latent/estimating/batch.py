@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import Program, compiled, inlined
-from sm_latent._numbers import next_key, numbered_keys
+from sm_latent._numbers import next_key, numbered_keys, random_key
 from sm_latent.data import Row
 from sm_latent.estimating.problem import Drawn, Problem
 from sm_latent.objectives import Probe
-from sm_latent.posterior.chains import Chains, Health, visit
+from sm_latent.posterior.chains import Chains, Draws, Health, visit
+from sm_latent.posterior.orthant import rough_losses
 
 GROUPS = 4  # Without a gradient for each row, their variance comes from this many partial sums.
 
@@ -109,6 +110,16 @@ def differentiate(problem: Problem, theta: Any, drawn: Drawn, signs: Any) -> Ter
     return Terms(losses, gradients, responses, scores, drawn)
 
 
+def compile_ahead(problem: Problem, theta: Any, batch: Batch, chains: Chains) -> None:
+    """Compile the gradient on blank draws, so that it need not wait for the chains' own code."""
+    rows = chains.rows
+    epsilon = np.repeat(np.asarray(rows.epsilon)[:, :, None], problem.engine.draws, 2)
+    blank = draw(problem, theta, batch, None, random_key(0))[0]._replace(
+        draws=Draws(rows.frame, epsilon, rows.fits), bend=chains.tuning.bend
+    )
+    differentiate(problem, theta, blank, batch.signs)
+
+
 def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> Array:
     """The batch's loss as a function of θ, with unbiased derivatives up to `order`."""
     bend = problem.moving_bend(theta, _by_probe(drawn))(theta)
@@ -144,6 +155,9 @@ def _by_probe(drawn: Drawn) -> Drawn:
 
 @inlined
 def _losses(problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int = 1) -> Array:
+    if problem.rough:
+        points, weights = Row(rows.probes.point[:, 0], rows.c), rows.probes.weight[0, 0]
+        return rough_losses(problem.joint, problem.constrain(theta), points, weights)
     terms = partial(problem.row_terms, theta, bend, order=order)
     return jax.vmap(terms)(rows._replace(bend=None))[:, 0]
 
@@ -159,9 +173,10 @@ def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> tuple[Array, Arra
 
     groups = GROUPS if len(drawn.weights) % GROUPS == 0 else 1
     split = jax.tree.map(
-        lambda a: a.reshape(len(a) // groups, groups, *a.shape[1:]), drawn._replace(bend=None)
+        lambda a: a.reshape(len(a) // groups, groups, *a.shape[1:]).swapaxes(0, 1),
+        drawn._replace(bend=None),
     )
-    gradients, losses = jax.vmap(jax.grad(total, has_aux=True), (None, 1))(theta, split)
+    gradients, losses = jax.lax.map(partial(jax.grad(total, has_aux=True), theta), split)
     return losses.T.ravel(), gradients
 
 

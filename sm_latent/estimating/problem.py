@@ -101,6 +101,7 @@ class Problem:
     noisy: bool = static()  # and whether those lie at different points.
     continuous: tuple[int, ...] = static(default=())  # The columns that have a score,
     neighbours: int = static(default=0)  # and the most neighbours that a row has in the others.
+    rough: bool = static(default=False)  # Whether `rough_losses` stands in for the draws.
 
     @classmethod
     def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
@@ -129,7 +130,7 @@ class Problem:
     @property
     def exact(self) -> bool:
         """Whether the same θ always gives the same loss."""
-        return not (self.joint.size or self.random)
+        return self.rough or not (self.joint.size or self.random)
 
     @property
     def directions(self) -> int:
@@ -167,6 +168,8 @@ class Problem:
             parts = residuals(marginal, probe, np.array(self.continuous, int))
             return jnp.append(loss, (signs * parts).sum(1))
 
+        if self.probes_per_row == 1:  # An axis of one would slow both tracing and matrix products.
+            return at(*jax.tree.map(lambda leaf: leaf[0], (row.probes, row.draws)))
         return jax.vmap(at)(row.probes, row.draws).mean(0)
 
     def moving_bend(self, theta: Array, batch: Drawn) -> Callable[[Array], Array]:

@@ -17,7 +17,8 @@ class Curvature(IntEnum):
 class Request(NamedTuple):
     """A measurement at θ, on the first `rows` rows of a fixed random order.
 
-    Each row gets `visits` visits. With a `batch` number, it is one mini-batch of those rows.
+    Each row gets `visits` visits, and none asks for the rough loss that needs no draws. With a
+    `batch` number, it is one mini-batch of those rows.
     """
 
     theta: Any

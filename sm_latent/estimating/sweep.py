@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,7 +18,7 @@ from sm_latent.estimating import store
 from sm_latent.estimating.batch import (
     GROUPS,
     Batch,
-    differentiate,
+    compile_ahead,
     draw,
     evaluate,
     hessian_products,
@@ -30,9 +30,11 @@ from sm_latent.estimating.problem import Drawn, Problem
 from sm_latent.estimating.stats import Curvature, Info, Request, Stats
 from sm_latent.frontends import BoundModel
 from sm_latent.objectives import Objective
+from sm_latent.objectives.base import implicit_loss
 from sm_latent.posterior import Engine
 from sm_latent.posterior.agreement import Agreement
 from sm_latent.posterior.chains import Chains
+from sm_latent.posterior.orthant import is_quadratic
 from sm_latent.posterior.refinement import probe_count
 
 _T = TypeVar("_T")
@@ -40,6 +42,7 @@ _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
 _ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
+_ROUGH_ARRAYS = 16  # The rough loss computes about this many for each column and each latent.
 _TUNING_VISITS = 3
 _PAIRED_ROWS = 2048
 _TRIAL = 8, 4  # A long measurement spends one visit in 8 on choosing its estimate, if that gives 4.
@@ -104,11 +107,7 @@ class Sweep:
             numbers += (
                 joint.cost * bound.layout.width * (not joint.size or not joint.uniform_curvature)
             )
-        most = max(min(_BATCH_NUMBERS // numbers, _BATCH_ROWS[problem.exact] * devices.local), 1)
-        share = -(-max(count, least_rows) // devices.processes)
-        size = -(-share // -(-share // most))
-        step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
-        size = devices.round_up(-(-size // step) * step, GROUPS)
+        size = _batch_size(numbers, problem.exact, max(count, least_rows), devices)
         order = np.random.default_rng(random_key(seed)).permutation(len(table))
         return cls(problem, bound, table, order, count, size, devices)
 
@@ -147,6 +146,21 @@ class Sweep:
         """Whether the same request always gets the same answer."""
         return self.problem.exact
 
+    @property
+    def has_rough_loss(self) -> bool:
+        """Whether a `Request` may ask for no visits."""
+        problem, joint = self.problem, self.problem.joint
+        plain = problem.loss is implicit_loss and self.bound.columns.support.real.all()
+        if problem.random or self.table.incomplete or not (plain and joint.full_frame):
+            return False
+        return is_quadratic(joint, self.bound.trials)
+
+    @cached_property
+    def _rough(self) -> "Sweep":
+        numbers = self.bound.layout.width + self.problem.joint.size
+        size = _batch_size(_ROUGH_ARRAYS * numbers, True, self.count, self.devices)
+        return replace(self, problem=replace(self.problem, rough=True), size=size)
+
     def places(self, rows: int) -> np.ndarray:
         """This process's places among the first `rows` rows."""
         return np.arange(-(-len(self.table) * min(rows, self.count) // self.count))
@@ -158,6 +172,8 @@ class Sweep:
         self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
     ) -> tuple[Stats, Update, Info]:
         """The requested means. `chains` is left as it is: `commit` applies the update."""
+        if not request.visits:
+            return self._rough.measure(request._replace(visits=1), None, key)
         stats, update, info = self.summarise(request, self.halves(request, chains, key, warm_up))
         if request.curvature == Curvature.HESSIAN:
             stats = stats._replace(curvature=self.hessian(request, chains, key))
@@ -270,7 +286,7 @@ class Sweep:
             still = quieter_still(problem, thetas[0], batch, own, trial)
         with ThreadPoolExecutor(1) as thread:
             if own is not None and own.tuning.untried and not number:
-                self.devices.submit(thread, partial(self._compile, thetas[0], batch, own))
+                self.devices.submit(thread, partial(compile_ahead, problem, thetas[0], batch, own))
             for index, half in enumerate(halves):
                 settings = self._key(key, number, index), index == 0, (index == 0) * warm_up
                 terms, own, report = evaluate(problem, thetas[half], batch, own, *settings, still)
@@ -292,11 +308,14 @@ class Sweep:
         update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []
         return Halves(*means, np.append(health, agreement.pooled_r_hat), update)
 
-    def _compile(self, theta: np.ndarray, batch: Batch, chains: Chains) -> None:
-        """Compile the gradient on blank draws, while the chains' own code compiles."""
-        shapes = jax.eval_shape(lambda: draw(self.problem, theta, batch, chains, random_key(0))[0])
-        blank = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), shapes)
-        differentiate(self.problem, theta, blank, batch.signs)
+
+def _batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
+    """For a table of so many `rows`, of which each computes so many `numbers`."""
+    most = max(min(_BATCH_NUMBERS // numbers, _BATCH_ROWS[exact] * devices.local), 1)
+    share = -(-rows // devices.processes)
+    size = -(-share // -(-share // most))
+    step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
+    return devices.round_up(-(-size // step) * step, GROUPS)
 
 
 def commit(chains: Chains | None, update: Update) -> Chains | None:

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import scipy
 from jax import Array
 from numpyro.distributions import constraints
-from scipy.stats import false_discovery_control
 
 from sm_latent._progress import showing
 from sm_latent.data import Layout
@@ -81,7 +81,7 @@ class _Graph(Model, ABC):
         pairs = pd.MultiIndex.from_tuples(combinations(columns, 2), names=["first", "second"])
         table = pd.DataFrame([asdict(found.wald(entries)) for entries in places], pairs)
         table.insert(0, "strength", self._strengths(unflatten(values, fit.params)))
-        q_values = false_discovery_control(table.p_value.fillna(1))
+        q_values = scipy.stats.false_discovery_control(table.p_value.fillna(1))
         table.insert(4, "q_value", np.where(table.p_value.isna(), np.nan, q_values))
         if untested := table.p_value.isna().sum():
             why = table.note[table.p_value.isna()].iloc[0]

@@ -70,7 +70,9 @@ class Ascent:
     def leading(self, valid: bool) -> Run:
         """The first stage. A start needs no check, and not many steps."""
         run = self.matching
-        steps = _START_STEPS if isinstance(run.solver, TrustRegion) else run.solver.max_steps
+        steps, final = run.solver.max_steps, run.solver.final
+        if isinstance(final, TrustRegion):
+            steps -= final.max_steps - _START_STEPS
         if self.max_steps:
             steps = min(steps, self.max_steps // 2)
         return replace(run, max_steps=valid * steps, checked=False)

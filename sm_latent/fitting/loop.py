@@ -153,7 +153,7 @@ class Run:
                 outcome=Outcome.PLATEAU if stuck else verdict.outcome, dead=dead
             )
             search = search._replace(status=Status.STALLED if stuck else Status.CONVERGED)
-            if stuck and isinstance(self.solver, TrustRegion) and not progress.revived:
+            if stuck and isinstance(self.solver.final, TrustRegion) and not progress.revived:
                 theta = revive(self.sweep.bound.space, search.theta, dead, key)
                 search = self.solver.init(theta)._replace(steps=search.steps)
                 progress = progress._replace(revived=True)
@@ -172,8 +172,11 @@ class Run:
         if self.held_out is None or not (due or self.ended(progress)):
             return progress
         # By the solver's own kind of measurement, which is compiled already.
-        kind = Curvature.GAUSS_NEWTON if isinstance(self.solver, TrustRegion) else Curvature.NONE
-        request, chains = Request(search.theta, _HELD_OUT_ROWS, 1, kind), progress.held_out_chains
+        visits = int(search.request.visits > 0 or self.ended(progress))
+        dense = visits and isinstance(self.solver.final, TrustRegion)
+        kind = Curvature.GAUSS_NEWTON if dense else Curvature.NONE
+        request = Request(search.theta, _HELD_OUT_ROWS, visits, kind)
+        chains = progress.held_out_chains
         stats, update, _ = self.held_out.measure(request, chains, random_key(*key, 1))
         history[-1, 1] = stats.loss
         progress = progress._replace(held_out_chains=commit(chains, update))

@@ -130,7 +130,8 @@ def fit(
     run = ascent.leading(valid) if ascent else run
     theta = start if optimizer is not None else break_symmetry(bound, start, seed)
     # A family starts itself from the data, and `init` is the user's own choice.
-    if isinstance(solver, TrustRegion) and valid and init is None and type(bound.model) is Model:
+    ignorant = valid and init is None and type(bound.model) is Model
+    if ignorant and isinstance(solver.final, TrustRegion):
         start = theta = carry_start(sweep, theta, unit_loss)
     empty_rows = int(hardware.total(len(whole) - len(table)))
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse, stats
+import scipy
+from scipy import sparse
 
 from sm_latent.errors import Finding
 from sm_latent.inference.quantities import Quantities
@@ -73,7 +74,7 @@ class Estimates:
 
     def interval(self, level: float) -> np.ndarray:
         """The lower and the upper ends. They are taken in θ, so they respect every constraint."""
-        reach = stats.t.ppf((1 + level) / 2, self.df) * np.hypot(self.errors, self.monte_carlo)
+        reach = scipy.stats.t.ppf((1 + level) / 2, self.df) * np.hypot(self.errors, self.monte_carlo)
         ends = self.quantities.span(self.theta, self.moves, reach)
         return np.where(reach == 0, self._centre, ends)
 
@@ -120,9 +121,9 @@ class Estimates:
         if np.linalg.norm(z - axes @ (z @ axes)) ** 2 > max(statistic, 1):
             return WaldTest(np.nan, count, np.nan, "its constraints contradict each other")
         if np.isinf(self.df):
-            return WaldTest(statistic, count, float(stats.chi2.sf(statistic, count)))
+            return WaldTest(statistic, count, float(scipy.stats.chi2.sf(statistic, count)))
         left = self.df - count + 1
-        chance = stats.f.sf(statistic * left / (self.df * count), count, left)
+        chance = scipy.stats.f.sf(statistic * left / (self.df * count), count, left)
         return WaldTest(statistic, count, float(chance))
 
     @property

@@ -30,23 +30,32 @@ _PRODUCTS = {"conv_general_dilated", "dot_general", "mul"}
 _DIVISORS = {"div": 1, "triangular_solve": 0}
 
 
-class Lift(NamedTuple):
-    """From derivatives in y, along the last axis, to those in x. y is x itself, then `slopes`ᵀx."""
+class Mixed:
+    """A row as y, which is x itself and then its `mixtures`, and the way back for derivatives."""
 
-    slopes: Array
+    def __init__(self, mixtures: Callable[[Array], Array], x: Array) -> None:
+        self._mixtures, self._x = mixtures, x
+        mixed, self._pull_back = jax.vjp(mixtures, x)
+        self.y = jnp.concatenate([x, mixed])
 
     def gradient(self, in_y: Array) -> Array:
-        return _joined(in_y, self.slopes)
+        own, mixed = jnp.split(in_y, [len(self._x)])
+        return own + self._pull_back(mixed)[0]
 
     def curvature(self, in_y: Array, directions: Array | None = None) -> Array:
-        if directions is None:
-            return _joined(in_y, self.slopes**2)
-        return jnp.hstack([directions, directions @ self.slopes]) ** 2 @ in_y
+        """Second derivatives along the axes or `directions`, from a diagonal Hessian in y.
 
+        `vmap` shares the slopes between rows, unless they depend on the row.
+        """
+        own, mixed = jnp.split(in_y, [len(self._x)])
+        if directions is not None:
+            return directions**2 @ own + self._slopes(directions) ** 2 @ mixed
+        if not len(mixed):
+            return own
+        return own + mixed @ self._slopes(jnp.eye(len(own), dtype=own.dtype)).T ** 2
 
-def _joined(in_y: Array, matrix: Array) -> Array:
-    width = len(matrix)
-    return in_y[..., :width] + in_y[..., width:] @ matrix.T if matrix.size else in_y
+    def _slopes(self, directions: Array) -> Array:
+        return jax.vmap(lambda v: jax.jvp(self._mixtures, (self._x,), (v,))[1])(directions)
 
 
 @dataclass(frozen=True)
@@ -56,18 +65,11 @@ class Split:
     inner: Graph
     outer: Graph
 
-    def mix(self, inputs: list[Array]) -> tuple[Array, Lift]:
-        """y, and the way back. `vmap` shares A between rows, unless it depends on them."""
-        x = inputs[_X]
+    def mix(self, inputs: list[Array]) -> Mixed:
+        def mixtures(x: Array) -> Array:
+            return jnp.concatenate([x[:0], *map(jnp.ravel, self.inner(*_with(inputs, _X, x)))])
 
-        def mixtures(x: Array) -> tuple[Array, Array]:
-            flat = jnp.concatenate([x[:0], *map(jnp.ravel, self.inner(*_with(inputs, _X, x)))])
-            return flat, flat
-
-        if not self.inner.shapes:
-            return x, Lift(x[:, None][:, :0])
-        slopes, mixed = jax.jacfwd(mixtures, has_aux=True)(x)
-        return jnp.concatenate([x, mixed]), Lift(slopes.T)
+        return Mixed(mixtures, inputs[_X])
 
     def log_joint(self, inputs: list[Array], y: Array) -> Array:
         x, *mixed = jnp.split(y, np.cumsum(self._sizes)[:-1])
@@ -76,8 +78,8 @@ class Split:
 
     def curvature(self, inputs: list[Array]) -> Array:
         """∂ᵢ²ℓ for each column."""
-        y, lift = self.mix(inputs)
-        return lift.curvature(diagonal_hessian(functools.partial(self.log_joint, inputs), y))
+        mixed = self.mix(inputs)
+        return mixed.curvature(diagonal_hessian(functools.partial(self.log_joint, inputs), mixed.y))
 
     @functools.cached_property
     def paired(self) -> int | None:

@@ -121,9 +121,13 @@ def visit(
     old, tuning = chains
     new = ~old.used
     frame, bend, fits = _fit_frames(joint, log_joint, rows, chains, changed)
-    starts = jax.random.uniform(numbered_keys(key, (), 0), old.epsilon.shape, bend.dtype, -2, 2)
-    starts = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * starts
-    epsilon = _pick(new, jax.vmap(type(frame).whiten)(frame, starts), old.epsilon)
+
+    def dispersed() -> Array:
+        noise = jax.random.uniform(numbered_keys(key, (), 0), old.epsilon.shape, bend.dtype, -2, 2)
+        starts = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * noise
+        return _pick(new, jax.vmap(type(frame).whiten)(frame, starts), old.epsilon)
+
+    epsilon = jax.lax.cond(new.any(), dispersed, lambda: old.epsilon)
 
     def whitened(row: Row, frame: Frame, epsilon: Array) -> Array:
         return usable(log_joint(row, frame.position(epsilon), bend))

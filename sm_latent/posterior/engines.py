@@ -12,6 +12,7 @@ from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocit
 
 from sm_latent.errors import require_count
 from sm_latent.posterior.hmc import Point, trajectory
+from sm_latent.posterior.noise import normals
 
 LogDensity = Callable[[Array], Array]
 _DIVERGENCE = 1000.0  # The energy error that NumPyro and Stan call a divergence.
@@ -84,7 +85,7 @@ class HMC(Engine):
         steps = self.steps or jnp.ceil(jnp.pi / 2 / step_size).clip(1, 32).astype(int)
         if self.steps is None:
             step_size = jnp.minimum(step_size, jnp.pi / 2 / steps)
-        noise = jax.random.normal(key, (len(position) + 2,), position.dtype)
+        noise = normals(key, len(position) + 2, position.dtype)
 
         def evaluate(position: Array) -> Point:
             return Point(position, *jax.value_and_grad(log_density)(position))

@@ -27,7 +27,14 @@ class ExactMarginal:
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
         self.x, self._log_density = x, lambda x: joint(params, x, x[:0], x[:0])
         self._curvature = partial(joint.curvature, params, x, x[:0], x[:0])
-        value, score = jax.value_and_grad(self._log_density)(x)
+        if split := joint.split:  # The score and the curvature then share their products with A.
+            mixed = split.mix(inputs := joint.inputs(params, x, x[:0], x[:0]))
+            in_y = partial(split.log_joint, inputs)
+            value, slopes = jax.value_and_grad(in_y)(mixed.y)
+            score = mixed.gradient(slopes)
+            self._curvature = lambda v: mixed.curvature(diagonal_hessian(in_y, mixed.y), v)
+        else:
+            value, score = jax.value_and_grad(self._log_density)(x)
         self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
 
     def score(self) -> Array:
@@ -229,30 +236,30 @@ class PairedMarginal(SampledMarginal):
 
     def __init__(self, split: Split, joint: Joint, params: Params, x: Array, *rest: Any) -> None:
         self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size, x.dtype)
-        self._y, self._lift = split.mix(joint.inputs(params, x, ones, ones))
+        self._mixed = split.mix(joint.inputs(params, x, ones, ones))
         super().__init__(joint, params, x, *rest)
 
     @property
     def _point(self) -> Array:
-        return self._y
+        return self._mixed.y
 
     def _log_joint(self, x: Array, u: Array) -> Array:
         inputs = self.joint.inputs(self.params, self.x, self._stretched(u), self.bend)
         return self._split.log_joint(inputs, x)
 
     def _joint_curvature(self, directions: Array | None, u: Array) -> Array:
-        return diagonal_hessian(lambda y: self._log_joint(y, u), self._y)
+        return diagonal_hessian(lambda y: self._log_joint(y, u), self._mixed.y)
 
     def score(self) -> Array:
-        return self._lift.gradient(super().score())
+        return self._mixed.gradient(super().score())
 
     def squared_error(self, target: Array | float) -> Array:
-        errors = self._lift.gradient(self._means.by_chain(self.g))
+        errors = jax.vmap(self._mixed.gradient)(self._means.by_chain(self.g))
         errors -= self._means.by_chain(jnp.ones_like(self.g[..., :1])) * target
         return self._means.across(errors, errors)
 
     def _curvature(self, directions: Array | None, chains: slice) -> Array:
-        return self._lift.curvature(super()._curvature(None, chains), directions)
+        return self._mixed.curvature(super()._curvature(None, chains), directions)
 
 
 def marginal_of(

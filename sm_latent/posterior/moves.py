@@ -13,6 +13,7 @@ from sm_latent.geometry import wrap
 from sm_latent.model import Joint
 from sm_latent.posterior.engines import Engine
 from sm_latent.posterior.frame import Frame
+from sm_latent.posterior.noise import normals
 
 _JUMP_SCALE = 1.5  # Of the Cauchy proposal. Half of its draws are over twice the frame's width.
 
@@ -35,7 +36,7 @@ def move(
     are the new ε, its log density, the engine's acceptance, and whether it diverged.
     """
     second = numbered_keys(jax.random.key_data(key), (), np.uint32(1 << 31))
-    noise = jax.random.normal(key, (joint.size + 4,), epsilon.dtype)
+    noise = normals(key, joint.size + 4, epsilon.dtype)
     jumped = _jump(joint, log_density, frame, epsilon, current, noise[1:])
     epsilon = jnp.where(falling, epsilon, jumped)
     # A varying pace breaks periodic orbits, and an occasional slow one gets into narrow places.

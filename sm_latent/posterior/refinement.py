@@ -30,6 +30,8 @@ _FLATTEST, _STEEPEST = 1 / 9, 100  # One update widens an axis by 3 at most, or 
 # convex stretch is crossed one axis at a time. With all, one update could stretch an axis for ever.
 _KEPT = np.array([0.7, 0.99])
 
+_SMALL = 8  # Up to this size, a call of LAPACK costs more than the arithmetic.
+
 LogDensity = Callable[[Array], Array]
 
 
@@ -147,15 +149,30 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
     correlation = eye + (1 - eye) * precision * norms * norms[:, None]
 
-    @one_at_a_time
-    def whitening(matrix: Array) -> Array:
-        factor = jnp.linalg.cholesky(matrix, upper=True)
-        return jax.scipy.linalg.solve_triangular(factor, eye)
-
+    whitening = _by_elimination if len(eye) <= _SMALL else one_at_a_time(_by_lapack)
     change, kept = jnp.asarray(eye), jnp.asarray(_KEPT, eye.dtype)[:, None, None]
     for inverse in jax.vmap(whitening)(kept * correlation + (1 - kept) * eye):
         change = jnp.where(_all_below(inverse, 30), inverse, change)
     return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
+
+
+def _by_lapack(matrix: Array) -> Array:
+    """U⁻¹, for the Cholesky factor with UᵀU = matrix. It has NaN if there is none."""
+    factor = jnp.linalg.cholesky(matrix, upper=True)
+    return jax.scipy.linalg.solve_triangular(factor, np.eye(len(matrix), dtype=matrix.dtype))
+
+
+def _by_elimination(matrix: Array) -> Array:
+    """The same for all rows at once. The steps that turn the matrix into U turn I into U⁻ᵀ."""
+    size = len(matrix)
+
+    def eliminate(place: Array, both: Array) -> Array:
+        row = both[place] * jax.lax.rsqrt(both[place, place])
+        return (both - row[:size, None] * (jnp.arange(size) > place)[:, None] * row).at[place].set(row)
+
+    with jax.disable_jit(False):  # `inlined` would unroll the loop.
+        both = jnp.hstack([matrix, np.eye(size, dtype=matrix.dtype)])
+        return jax.lax.fori_loop(0, size, eliminate, both)[:, size:].T
 
 
 def _rescale(separable: bool, responses: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from sm_latent.data import Row
 from sm_latent.estimating import Sweep
 from sm_latent.solvers.base import Search, Solver, Status, Task
 from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent, FirstOrder
+from sm_latent.solvers.guided import Guided
 from sm_latent.solvers.penalty import L1, Penalty
 from sm_latent.solvers.second_order import DENSE_LIMIT, LimitedMemory, LinearSolve
 from sm_latent.solvers.trust_region import TrustRegion
@@ -21,6 +22,8 @@ __all__ = [
     "choose_solver",
 ]
 
+_GUIDED_LATENTS = 4  # With fewer, a whole fit takes less time than compiling the rough loss.
+
 
 def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: float) -> Solver:
     bound, problem, space = sweep.bound, sweep.problem, sweep.bound.space
@@ -33,8 +36,12 @@ def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: flo
     row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))
     if penalty.program is None and problem.is_quadratic(penalty.weights, row):
         return LinearSolve(task)
+    solver: Solver
     if len(space.owners) <= DENSE_LIMIT:
-        return TrustRegion(task)
-    if problem.exact:
-        return LimitedMemory(task)
-    return FirstOrder(task, Descent(DEFAULT_OPTIMIZER, space.free_shapes))
+        solver = TrustRegion(task)
+    elif problem.exact:
+        solver = LimitedMemory(task)
+    else:
+        solver = FirstOrder(task, Descent(DEFAULT_OPTIMIZER, space.free_shapes))
+    dear = problem.joint.size >= _GUIDED_LATENTS
+    return Guided(task, solver) if dear and sweep.has_rough_loss else solver

@@ -87,6 +87,11 @@ class Solver(ABC):
         'Try transform="standardize", or turn on float64.'
     )
 
+    @property
+    def final(self) -> "Solver":
+        """The one that takes the last steps."""
+        return self
+
     @abstractmethod
     def init(self, theta: np.ndarray) -> Search:
         """The state before any measurement. Later ones are trees of the same structure."""

@@ -18,6 +18,7 @@ from sm_latent.solvers.distance import (
 )
 
 TOLERANCE = 0.25  # Standard errors that Newton's step may be long.
+AIM = TOLERANCE / 2  # The Monte Carlo error that a search aims to leave, in standard errors.
 NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
 MOST_VISITS = 1024  # To each row, in one measurement.
 # Influence fades for ever towards an edge, and only dips in a valley such as that of the share of

@@ -1,5 +1,6 @@
 """Solvers for exact objectives that need no dense matrix: a linear solve, and L-BFGS."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,11 +92,14 @@ class _Memory(NamedTuple):
     unit: np.ndarray
 
 
+@dataclass(frozen=True)
 class LimitedMemory(Solver):
     """L-BFGS with backtracking. Under L1, a step stays in one orthant (Andrew and Gao 2007).
 
     SciPy's own driver cannot hand its state to a checkpoint, so only its two-loop product is used.
     """
+
+    aim: float = _AIM[0]
 
     name = "L-BFGS"
     max_steps = 2000
@@ -128,7 +132,7 @@ class LimitedMemory(Solver):
         gradient = task.gradient(theta, stats)
         left, error = _mean_square(stats, gradient), np.sqrt(stats.loss_variance / stats.rows)
         flat = len(memory.losses) == _WINDOW and memory.losses[0] - loss < _AIM[1] * error
-        if left < _AIM[0] ** 2 or (flat and left < _AIM[1] ** 2):
+        if left < self.aim**2 or (flat and left < _AIM[1] ** 2):
             return search._replace(request=claim(theta, task.rows), status=Status.ARRIVED)
         direction = _direction(memory, gradient) * ~task.held(theta, gradient)
         direction[(task.penalty.weights > 0) & (direction * gradient > 0)] = 0

@@ -13,7 +13,7 @@ import numpy as np
 from sm_latent._numbers import as_float, float_type
 from sm_latent.estimating import Curvature, Request, Stats
 from sm_latent.solvers.base import Search, Solver, Status
-from sm_latent.solvers.check import MOST_VISITS, TOLERANCE, even, visits_to_check
+from sm_latent.solvers.check import AIM, MOST_VISITS, TOLERANCE, even, visits_to_check
 from sm_latent.solvers.distance import along, error_scale, faint, measure_distance, outward
 from sm_latent.solvers.quadratic import constrained_step, with_secants
 
@@ -45,7 +45,7 @@ class _Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class TrustRegion(Solver):
-    aim: float = TOLERANCE / 2  # The Monte Carlo error of the answer, in standard errors.
+    aim: float = AIM
 
     name = "Gauss-Newton"
 

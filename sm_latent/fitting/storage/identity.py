@@ -19,7 +19,7 @@ from sm_latent.objectives import Objective
 from sm_latent.solvers.first_order import Descent, FirstOrder
 
 Identity = dict[str, list[Any]]
-_LAYOUT = 2  # Raise it when the fields of `Progress`, or their meaning, change.
+_LAYOUT = 3  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
 def identify(run: Run, first: Progress, objective: Objective, seed: int, restarts: int) -> Identity:

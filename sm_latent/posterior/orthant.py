@@ -1,0 +1,89 @@
+"""A rough score-matching loss, with no draws, for a joint that is quadratic in x and z.
+
+The latents are real or positive. With ℓ = a(x) + b(x)·z - ½zᵀPz, log p̃(x) is that of a factor model
+plus the log of the chance that N(P⁻¹b, P⁻¹) is positive. With t the standardised mean of that normal
+law, and R its correlations less I,
+
+    log P(z > 0) ≈ Σ log Φ(t) + ½ hᵀRh,    h = φ(t) / Φ(t),
+
+which is right to first order in R. All rows share the Hessian of ℓ, so this takes only a few matrix
+products over rows. It guides a search, and never decides where that ends.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._jax import compiled
+from sm_latent._numbers import as_float
+from sm_latent.data import Row
+from sm_latent.model import Joint, Params
+from sm_latent.model.discrete import Trials
+
+_SHARP = 0.01  # With this bend, a positive latent is u itself from u = ½ on.
+_TAIL = 5.0  # Beyond this many deviations, h follows its continued fraction.
+
+
+def rough_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Array:
+    """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column."""
+    ones, bent = jnp.ones(joint.size, weights.dtype), np.array(joint.bent)
+    first, x = joint.given(rows.c[0]), rows.x[0]
+    mixed, hessian = jax.jacfwd(lambda u: _gradients(first, params, x, u))(ones)
+    root = jax.scipy.linalg.cho_factor(-hessian)
+    covariance = jax.scipy.linalg.cho_solve(root, np.eye(joint.size, dtype=x.dtype))
+    deviations = jnp.sqrt(jnp.diagonal(covariance))
+    pairs = np.outer(bent, bent) & ~np.eye(joint.size, dtype=bool)
+    correlations = pairs * covariance / deviations / deviations[:, None]
+    slopes = mixed @ covariance / deviations  # Of t in x.
+    direct = first.curvature(params, x, ones, _SHARP * ones)
+    shared = weights @ (direct + (mixed @ covariance * mixed).sum(1))
+
+    def gradients(row: Row) -> tuple[Array, Array]:
+        return _gradients(joint.given(row.c), params, row.x, ones)
+
+    in_x, in_u = jax.vmap(gradients)(rows)
+    t = (1 + in_u @ covariance) / deviations
+    h, gap = _hazard(t)
+    h = bent * h
+    first_rate, pull = -h * gap, h @ correlations
+    second_rate = -first_rate * (gap + h) - h
+    scores = in_x + (in_u * deviations + h + first_rate * pull) @ slopes.T
+
+    metric = slopes.T * weights @ slopes
+    own = (first_rate + second_rate * pull) @ jnp.diagonal(metric)
+    across = (first_rate @ (correlations * metric) * first_rate).sum(1)
+    return scores**2 @ weights / 2 + shared + own + across
+
+
+def is_quadratic(joint: Joint, trials: Trials) -> bool:
+    """Whether the Hessian of ℓ is the same for a few random rows and latents."""
+    params, x, c, u = trials()
+    first, rng = jax.tree.map(lambda leaf: leaf[0], params), np.random.default_rng(0)
+    direction = rng.normal(size=x.shape[1]), rng.normal(size=joint.size)
+    found = np.asarray(_changes(joint, *as_float((first, Row(x, c), 0.5 + abs(u), direction))))
+    return bool(np.allclose(found, found[0], rtol=1e-3, atol=1e-5 * np.abs(found).max()))
+
+
+@partial(compiled, effort=0)
+def _changes(joint: Joint, params: Params, rows: Row, u: Array, direction: Any) -> Array:
+    def at(row: Row, u: Array) -> Array:
+        gradients = partial(_gradients, joint.given(row.c), params)
+        return jnp.concatenate(jax.jvp(gradients, (row.x, u), direction)[1])
+
+    return jax.vmap(at)(rows, u)
+
+
+def _gradients(joint: Joint, params: Params, x: Array, u: Array) -> tuple[Array, Array]:
+    return jax.grad(joint, (1, 2))(params, x, u, jnp.full_like(u, _SHARP))
+
+
+def _hazard(t: Array) -> tuple[Array, Array]:
+    """h, and h + t, which would be lost in rounding far below zero."""
+    near, far = jnp.maximum(t, -_TAIL), jnp.maximum(-t, _TAIL)
+    h = np.sqrt(2 / np.pi) * jnp.exp(-(near**2) / 2) / jax.lax.erfc(-near / np.sqrt(2))
+    gap = 1 / (far + 2 / (far + 3 / (far + 4 / (far + 5 / (far + 6 / far)))))
+    return jnp.where(t > -_TAIL, h, gap - t), jnp.where(t > -_TAIL, h + t, gap)
