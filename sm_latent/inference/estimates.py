@@ -74,7 +74,9 @@ class Estimates:
 
     def interval(self, level: float) -> np.ndarray:
         """The lower and the upper ends. They are taken in θ, so they respect every constraint."""
-        reach = scipy.stats.t.ppf((1 + level) / 2, self.df) * np.hypot(self.errors, self.monte_carlo)
+        reach = scipy.stats.t.ppf((1 + level) / 2, self.df) * np.hypot(
+            self.errors, self.monte_carlo
+        )
         ends = self.quantities.span(self.theta, self.moves, reach)
         return np.where(reach == 0, self._centre, ends)
 

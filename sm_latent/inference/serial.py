@@ -27,7 +27,9 @@ def serial_findings(gradients: np.ndarray) -> list[Finding]:
     least, ratios = -ndtri(_FALSE_ALARMS / max(len(tried) * terms.shape[1], 1)), []
     found = np.zeros(terms.shape[1], bool)
     for lags in tried:
-        pairs = terms * scipy.signal.lfilter(np.append(0, np.arange(lags, 0, -1) / (lags + 1)), 1, terms, 0)
+        pairs = terms * scipy.signal.lfilter(
+            np.append(0, np.arange(lags, 0, -1) / (lags + 1)), 1, terms, 0
+        )
         ratios.append(1 + 2 * pairs.mean(0))
         found |= (pairs.sum(0) > least * np.linalg.norm(pairs, axis=0)) & (ratios[-1] > _MATERIAL)
     if not found.any():

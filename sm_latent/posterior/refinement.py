@@ -168,7 +168,9 @@ def _by_elimination(matrix: Array) -> Array:
 
     def eliminate(place: Array, both: Array) -> Array:
         row = both[place] * jax.lax.rsqrt(both[place, place])
-        return (both - row[:size, None] * (jnp.arange(size) > place)[:, None] * row).at[place].set(row)
+        return (
+            (both - row[:size, None] * (jnp.arange(size) > place)[:, None] * row).at[place].set(row)
+        )
 
     with jax.disable_jit(False):  # `inlined` would unroll the loop.
         both = jnp.hstack([matrix, np.eye(size, dtype=matrix.dtype)])

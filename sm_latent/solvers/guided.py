@@ -2,7 +2,7 @@
 
 L-BFGS first finds the rough loss's minimum. With few parameters, the trust region goes on from
 there. With many, each careful gradient tilts the rough loss so that the two gradients agree, and
-L-BFGS finds the new minimum (Nash 2000). Where that stops moving, the true gradient is zero.
+L-BFGS finds the new minimum nearby (Nash 2000). Where that stops moving, the true gradient is zero.
 """
 
 from dataclasses import dataclass, replace
@@ -14,41 +14,46 @@ import numpy as np
 
 from sm_latent.estimating import Request, Stats
 from sm_latent.solvers.base import Search, Solver, Status
-from sm_latent.solvers.check import AIM, even, visits_to_check
+from sm_latent.solvers.check import AIM, even
 from sm_latent.solvers.distance import measure_distance
 from sm_latent.solvers.second_order import LimitedMemory, claim
 from sm_latent.solvers.trust_region import TrustRegion
 
-_ROUGH_STEPS = 200  # The most in one descent. They cost about as much as one careful measurement.
-_DESCENTS = 8
-_ROUGH_AIM = AIM / 4  # Standard errors from the rough minimum.
-_GAIN = 4  # The least factor by which a tilt should cut the squared distance that is left.
+_ROUGH_STEPS = 100  # The most in one descent. They cost about as much as one careful measurement.
+_DESCENTS = 20
+_ROWS_PER_ENTRY = 100  # The trust region adds rows by itself, so its start needs no more.
+_LEASH = 4.0  # A constrained entry that moves further shows that the rough loss is running off.
+# A tilt is noisy, and would carry θ far along flat directions. So θ is held to where the tilt was
+# measured, by this share of each entry's own curvature.
+_SPRING = 0.3
 
 
 class _Stage(IntEnum):
     ROUGH = 0
-    TILTING = 1  # A careful measurement is due.
-    CAREFUL = 2
+    TUNING = 1  # The chains of one batch find the settings with which all others start.
+    MEASURING = 2
+    CAREFUL = 3
 
 
 class _Memory(NamedTuple):
     rough: Search
     careful: Search
-    start: np.ndarray
-    tilt: np.ndarray
+    anchor: np.ndarray  # Where this descent began,
+    tilt: np.ndarray  # what it adds to the rough gradient there,
+    spring: np.ndarray  # and what it adds to the curvature.
     stage: int = _Stage.ROUGH
     first_loss: float = np.nan
-    descents: int = 0
-    left: float = np.inf  # The squared distance from the minimum, at the last tilt.
+    descents: int = 0  # That have been tilted.
+    left: float = np.inf  # The anchor's squared distance from the minimum.
     visits: int = 2  # For the next careful measurement.
-    last: bool = False  # Whether this descent ends with a claim.
 
 
 @dataclass(frozen=True)
 class Guided(Solver):
-    """`careful` is the search that would serve with no rough loss. It takes over if that misleads."""
+    """`careful` is the search that serves with no rough loss, and takes over if that misleads."""
 
     careful: Solver
+    columns: int
 
     @cached_property
     def final(self) -> Solver:
@@ -63,15 +68,21 @@ class Guided(Solver):
         return self.final.max_steps + _ROUGH_STEPS * (1 if self._dense else _DESCENTS)
 
     def init(self, theta: np.ndarray) -> Search:
-        memory = _Memory(self._rough.init(theta), self.final.init(theta), theta, 0 * theta)
-        return _asking(Search(theta, Request(theta, 0), memory))
+        searches = self._rough.init(theta), self.final.init(theta)
+        return _asking(Search(theta, Request(theta, 0), _Memory(*searches, theta, *[0 * theta] * 2)))
 
     def step(self, search: Search, stats: Stats) -> Search:
-        search = search._replace(steps=search.steps + 1, accepted=True)
-        if search.memory.stage == _Stage.CAREFUL:
-            return _following(search, self.final.step(search.memory.careful, stats))
-        if search.memory.stage == _Stage.ROUGH:
+        search, memory = search._replace(steps=search.steps + 1, accepted=True), search.memory
+        if memory.stage == _Stage.CAREFUL:
+            return _following(search, self.final.step(memory.careful, stats))
+        if memory.stage == _Stage.ROUGH:
             return self._descend(search, stats)
+        if not stats.finite:
+            return self._go_back(search)
+        if memory.stage == _Stage.TUNING:
+            # It is no step, so its one batch's loss stays out of the history.
+            search = search._replace(steps=search.steps - 1)
+            return _measuring(search, _Stage.MEASURING, self._rough.task.rows)
         return self._judge(search, stats)
 
     def resume(self, search: Search, stats: Stats) -> Search:
@@ -85,71 +96,81 @@ class Guided(Solver):
 
     @cached_property
     def _rough(self) -> LimitedMemory:
-        return LimitedMemory(replace(self.task, exact=True), _ROUGH_AIM)
+        rows = _ROWS_PER_ENTRY * len(self.task.floor)
+        rows = rows if self._dense and 2 * rows <= self.task.rows else self.task.rows
+        return LimitedMemory(replace(self.task, exact=True, rows=rows), AIM / 2)
 
     def _descend(self, search: Search, stats: Stats) -> Search:
         memory, theta = search.memory, search.request.theta
-        if search.steps == 1:
+        moved = theta - memory.anchor
+        if not (memory.descents or memory.rough.steps):
             memory = memory._replace(first_loss=stats.loss + self.task.penalty.absolute(theta))
-        loss = stats.loss + memory.tilt @ (theta - memory.start)
-        tilted = stats._replace(loss=loss, gradient=stats.gradient + memory.tilt)
-        rough = self._rough.step(memory.rough, tilted)
-        search = search._replace(theta=rough.theta, memory=memory._replace(rough=rough))
-        if rough.status == Status.NOT_FINITE:
-            return self._hand_over(search, rough.theta)
-        if rough.status == Status.RUNNING and rough.steps < _ROUGH_STEPS:
-            return _asking(search._replace(accepted=np.array_equal(rough.theta, theta)))
-        return search._replace(
-            request=claim(rough.theta, self.task.rows, memory.visits),
-            memory=search.memory._replace(stage=_Stage.TILTING),
-            status=Status.SETTLED if memory.last else Status.RUNNING,
+        pull = memory.spring * moved
+        stats = stats._replace(
+            loss=stats.loss + (memory.tilt + pull / 2) @ moved,
+            gradient=stats.gradient + memory.tilt + pull,
         )
+        rough = self._rough.step(memory.rough, stats)
+        search = search._replace(theta=rough.theta, memory=memory._replace(rough=rough))
+        ran_off = (np.abs(rough.theta - memory.anchor)[self.task.bounded] > _LEASH).any()
+        if ran_off or rough.status == Status.NOT_FINITE:
+            return self._go_back(search)
+        search = search._replace(accepted=np.array_equal(rough.theta, theta))
+        if rough.status == Status.RUNNING and rough.steps < _ROUGH_STEPS:
+            return _asking(search)
+        if not memory.descents:
+            return _measuring(search, _Stage.TUNING, min(self.task.batch, self.task.rows))
+        return _measuring(search, _Stage.MEASURING, self.task.rows)._replace(status=Status.ARRIVED)
 
     def _judge(self, search: Search, stats: Stats) -> Search:
-        """The rough minimum is kept only if its true loss is below that of the start."""
-        memory, theta = search.memory, search.theta
-        loss = stats.loss + self.task.penalty.absolute(theta)
-        if not (stats.finite and (memory.descents or loss < memory.first_loss)):
-            return self._hand_over(search._replace(accepted=False), memory.start)
-        if self._dense:
-            careful = self.final.init(theta)._replace(request=search.request)
-            return _following(search, self.final.step(careful, stats))
-        return self._retilt(search, stats)
+        """The rough minimum is kept unless its true loss is clearly above that of the start."""
+        theta, error = search.theta, np.sqrt(stats.loss_variance / stats.rows)
+        if stats.loss + self.task.penalty.absolute(theta) > search.memory.first_loss + error:
+            return self._go_back(search)
+        if not self._dense:
+            return self._retilt(search, stats)
+        careful = self.final.init(theta)._replace(request=search.request)
+        return _following(search, self.final.step(careful, stats))
 
     def _retilt(self, search: Search, stats: Stats) -> Search:
         memory, theta, task = search.memory, search.theta, self.task
-        if not stats.finite or memory.descents + 1 == _DESCENTS:
-            return self._hand_over(search, theta)
+        if not (stats.finite and stats.loss < 0) or memory.descents == _DESCENTS:
+            return self._go_back(search)
         gradient = task.gradient(theta, stats)
         distance = measure_distance(stats, gradient, ~task.held(theta, gradient), exact=False)
-        noise, allowed = distance.noise.sum(), distance.size * AIM**2
-        # The next minimum errs by this measurement's noise, and by a share of the step to it.
-        near = distance.excess < _GAIN * (noise + allowed)
-        if not (near or distance.excess < memory.left / _GAIN):
-            return self._hand_over(search, theta)
-        last = near and noise < allowed
-        visits = visits_to_check(distance, 1.2 * stats.visits) if last else stats.visits
-        if not last and distance.excess < _GAIN**3 * (noise + allowed):
-            visits = 1.2 * stats.visits * noise / allowed
+        if distance.excess > memory.left:
+            return self._go_back(search)
+        # The next minimum errs by this measurement's noise, which should be a small part of it.
+        noise = distance.noise.sum()
+        visits = stats.visits * noise / max(distance.excess / 8, distance.size * AIM**2)
         seen = memory.rough.memory
+        unforced = seen.seen.gradient - memory.tilt - memory.spring * (theta - memory.anchor)
+        # For normal rows, a gradient's variance is its curvature times their precision, -2J/d.
+        curvature = seen.seen.variance * self.columns / (-2 * stats.loss)
         memory = memory._replace(
-            rough=self._rough.init(theta)._replace(memory=seen._replace(losses=seen.losses[:0])),
-            tilt=memory.tilt + stats.gradient - seen.seen.gradient,
+            rough=self._rough.init(theta),
+            anchor=theta,
+            tilt=stats.gradient - unforced,
+            spring=_SPRING * curvature,
             stage=_Stage.ROUGH,
             descents=memory.descents + 1,
-            left=distance.excess,
+            left=distance.excess + 2 * noise,
             visits=even(visits),
-            last=last,
         )
         return _asking(search._replace(memory=memory, averaged=stats.rows * stats.visits))
 
-    def _hand_over(self, search: Search, theta: np.ndarray) -> Search:
-        return _following(search, self.final.init(theta)._replace(accepted=search.accepted))
+    def _go_back(self, search: Search) -> Search:
+        return _following(search, self.final.init(search.memory.anchor)._replace(accepted=False))
 
 
 def _asking(search: Search) -> Search:
     """The search with its rough one's request, for which no row is visited."""
     return search._replace(request=search.memory.rough.request._replace(visits=0))
+
+
+def _measuring(search: Search, stage: _Stage, rows: int) -> Search:
+    request = claim(search.theta, rows, search.memory.visits)
+    return search._replace(request=request, memory=search.memory._replace(stage=stage))
 
 
 def _following(search: Search, careful: Search) -> Search:
