@@ -36,6 +36,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 }
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _DERIVATIVES = 4  # The most that are taken of a model: two in x and two in θ.
 _REMEMBERED = 64  # Programs whose analyses are kept.
 _CONVERTING = threading.RLock()
@@ -546,6 +547,9 @@ def _fingerprint(jaxpr: Any, derivatives: int = _DERIVATIVES) -> Hashable:
         if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
             return _summarise(eqn.params, derivatives)
         body = _summarise(eqn.params["call_jaxpr"], 0)
+        source = Graph.of(eqn.params["call_jaxpr"])._jaxpr.debug_info.func_src_info or ""
+        if _OWN_FOLDER in source:  # Our own rules never change, and tracing them takes long.
+            return body, source
         return body, derivatives and _derivative_rule(jaxpr, eqn, derivatives - 1)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))

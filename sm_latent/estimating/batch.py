@@ -14,7 +14,6 @@ from sm_latent.data import Row
 from sm_latent.estimating.problem import Drawn, Problem
 from sm_latent.objectives import Probe
 from sm_latent.posterior.chains import Chains, Draws, Health, visit
-from sm_latent.posterior.orthant import rough_losses
 
 GROUPS = 4  # Without a gradient for each row, their variance comes from this many partial sums.
 
@@ -157,7 +156,7 @@ def _by_probe(drawn: Drawn) -> Drawn:
 def _losses(problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int = 1) -> Array:
     if problem.rough:
         points, weights = Row(rows.probes.point[:, 0], rows.c), rows.probes.weight[0, 0]
-        return rough_losses(problem.joint, problem.constrain(theta), points, weights)
+        return problem.rough(problem.joint, problem.constrain(theta), points, weights)
     terms = partial(problem.row_terms, theta, bend, order=order)
     return jax.vmap(terms)(rows._replace(bend=None))[:, 0]
 

@@ -1,6 +1,6 @@
 """Where batches run: over this process's devices, and summed over all processes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +20,7 @@ class Devices:
         own = [device for device in chosen if device.process_index == jax.process_index()]
         self.local, self.processes, self.index = max(len(own), 1), max(len(owners), 1), 0
         self.sharding = NamedSharding(Mesh(own, "rows"), PartitionSpec("rows")) if own else None
+        self._compiled: set[Hashable] = set()
         if chosen and (not own or self.processes not in (1, jax.process_count())):
             raise ModelError(
                 "`devices` must hold devices of this process alone, or of every process."
@@ -48,12 +49,14 @@ class Devices:
             future.result()
         return future
 
-    def side_by_side(self, tasks: list[Callable[[], Any]]) -> Iterator[Any]:
-        """The tasks' results in order. After the first, which compiles, two run at a time."""
-        yield from (task() for task in tasks[:1])
+    def side_by_side(self, tasks: list[Callable[[], Any]], kind: Hashable) -> Iterator[Any]:
+        """The tasks' results in order, two at a time. The first of a `kind` compiles, alone."""
+        alone = kind not in self._compiled or len(tasks) == 1
+        yield from (task() for task in tasks[:alone])
+        self._compiled.add(kind)
         with ThreadPoolExecutor(2) as threads:
             running: list[Future] = []
-            for task in tasks[1:]:
+            for task in tasks[alone:]:
                 running.append(self.submit(threads, task))
                 if len(running) > 2:
                     yield running.pop(0).result()

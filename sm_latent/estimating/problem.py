@@ -25,6 +25,7 @@ from sm_latent.posterior.bend import FAR, STRAIGHT, log_curvature
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.marginals import marginal_of
 from sm_latent.posterior.motion import Motion, choose_motion
+from sm_latent.posterior.rough import RoughLosses
 
 
 def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
@@ -101,7 +102,7 @@ class Problem:
     noisy: bool = static()  # and whether those lie at different points.
     continuous: tuple[int, ...] = static(default=())  # The columns that have a score,
     neighbours: int = static(default=0)  # and the most neighbours that a row has in the others.
-    rough: bool = static(default=False)  # Whether `rough_losses` stands in for the draws.
+    rough: RoughLosses | None = static(default=None)  # It stands in for the draws.
 
     @classmethod
     def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
@@ -130,7 +131,7 @@ class Problem:
     @property
     def exact(self) -> bool:
         """Whether the same θ always gives the same loss."""
-        return self.rough or not (self.joint.size or self.random)
+        return bool(self.rough) or not (self.joint.size or self.random)
 
     @property
     def directions(self) -> int:

@@ -1,6 +1,6 @@
 """A problem on a table: measurements that stream its rows in batches of one fixed size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -34,8 +34,8 @@ from sm_latent.objectives.base import implicit_loss
 from sm_latent.posterior import Engine
 from sm_latent.posterior.agreement import Agreement
 from sm_latent.posterior.chains import Chains
-from sm_latent.posterior.orthant import is_quadratic
 from sm_latent.posterior.refinement import probe_count
+from sm_latent.posterior.rough import choose_rough_losses
 
 _T = TypeVar("_T")
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
@@ -146,20 +146,18 @@ class Sweep:
         """Whether the same request always gets the same answer."""
         return self.problem.exact
 
-    @property
-    def has_rough_loss(self) -> bool:
-        """Whether a `Request` may ask for no visits."""
+    @cached_property
+    def rough(self) -> "Sweep | None":
+        """What serves a `Request` for no visits, if the model has a rough loss."""
         problem, joint = self.problem, self.problem.joint
         plain = problem.loss is implicit_loss and self.bound.columns.support.real.all()
-        if problem.random or self.table.incomplete or not (plain and joint.full_frame):
-            return False
-        return is_quadratic(joint, self.bound.trials)
-
-    @cached_property
-    def _rough(self) -> "Sweep":
-        numbers = self.bound.layout.width + self.problem.joint.size
-        size = _batch_size(_ROUGH_ARRAYS * numbers, True, self.count, self.devices)
-        return replace(self, problem=replace(self.problem, rough=True), size=size)
+        if problem.random or self.table.incomplete or not plain:
+            return None
+        if not (losses := choose_rough_losses(joint, self.bound.trials)):
+            return None
+        numbers = _ROUGH_ARRAYS * (self.bound.layout.width + joint.size)
+        size = _batch_size(numbers, True, self.count, self.devices)
+        return replace(self, problem=replace(problem, rough=losses), size=size)
 
     def places(self, rows: int) -> np.ndarray:
         """This process's places among the first `rows` rows."""
@@ -173,7 +171,8 @@ class Sweep:
     ) -> tuple[Stats, Update, Info]:
         """The requested means. `chains` is left as it is: `commit` applies the update."""
         if not request.visits:
-            return self._rough.measure(request._replace(visits=1), None, key)
+            assert self.rough
+            return self.rough.measure(request._replace(visits=1), None, key)
         stats, update, info = self.summarise(request, self.halves(request, chains, key, warm_up))
         if request.curvature == Curvature.HESSIAN:
             stats = stats._replace(curvature=self.hessian(request, chains, key))
@@ -252,14 +251,15 @@ class Sweep:
             return signs * np.eye(width, dtype=signs.dtype)
         return signs
 
-    def _each_batch(self, work: Callable[[int, np.ndarray], _T], request: Request) -> Iterator[_T]:
+    def _each_batch(self, work: partial[_T], request: Request) -> Iterator[_T]:
         """`work` on each batch's number and places. One is too small to share between cores."""
         places = self.places(request.rows)
         if request.batch >= 0:  # The batches' borders shift from pass to pass.
             turn, number = divmod(request.batch, count := self.batches_in(request.rows))
             places = np.array_split(np.roll(places, turn * (self.size // 3)), count)[number]
         parts = [places[start : start + self.size] for start in range(0, len(places), self.size)]
-        return self.devices.side_by_side([partial(work, *one) for one in enumerate(parts)])
+        tasks = [partial(work, *one) for one in enumerate(parts)]
+        return self.devices.side_by_side(tasks, (work.func.__name__, request.curvature, self.exact))
 
     def _key(self, key: np.ndarray, *numbers: int) -> np.ndarray:
         return random_key(*key, self.devices.index, *numbers)
@@ -313,7 +313,8 @@ def _batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
     """For a table of so many `rows`, of which each computes so many `numbers`."""
     most = max(min(_BATCH_NUMBERS // numbers, _BATCH_ROWS[exact] * devices.local), 1)
     share = -(-rows // devices.processes)
-    size = -(-share // -(-share // most))
+    count = -(-share // most)
+    size = -(-share // (count + count % 2 * (count > 1)))  # Batches run in pairs.
     step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
     return devices.round_up(-(-size // step) * step, GROUPS)
 

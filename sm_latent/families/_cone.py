@@ -8,11 +8,13 @@ independent component analysis with skew-normal sources sharpens them.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr
+from scipy.special import log_ndtr, ndtr
 
 HALF_NORMAL_MEAN = (2 / np.pi) ** 0.5
 _BLUR_LIMITS = 0.1, 1.5  # A source's noise, relative to the scale of its half-normal.
 _SPARE_LOADING = 0.1
+_STEPS = 30, 3  # With up to three sources, and with more, where further steps did not help the fit.
+_FAR = 30  # Up to so many deviations `ndtr` does not underflow, and it is quicker than `log_ndtr`.
 
 
 class Cone(NamedTuple):
@@ -99,7 +101,8 @@ def _faces(
         width = np.sqrt(1 + blur**2)
         t = (white @ unmixing.T + (shift if mean is None else unmixing @ mean)) / width
         edge = t / blur
-        log_inside = log_ndtr(edge)
+        log_inside = np.log(ndtr(edge.clip(-_FAR)))
+        log_inside[edge < -_FAR] = log_ndtr(edge[edge < -_FAR])
         hazard = np.exp(-(edge**2) / 2 - log_inside) / np.sqrt(2 * np.pi)
         slope = (t - hazard / blur) / len(white)
 
@@ -118,6 +121,6 @@ def _faces(
         [np.repeat([np.log(0.4), HALF_NORMAL_MEAN], size), 0.7 * rotation.ravel()]
     )
     limits = [tuple(np.log(_BLUR_LIMITS))] * size + [(None, None)] * (size + size**2)
-    options = {"maxiter": 30, "ftol": 1e-6}
+    options = {"maxiter": _STEPS[size > 3], "ftol": 1e-6}
     found = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x
     return found[2 * size :].reshape(size, size), np.exp(found[:size])

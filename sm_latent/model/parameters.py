@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from pandas.api.types import is_list_like
 
-from sm_latent._jax import Program, evaluate, stage
+from sm_latent._jax import Program, stage
 from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
 from sm_latent.geometry.support import bounds, is_real
@@ -102,6 +102,7 @@ class Space:
     constraints: Mapping[str, Any]
     free_shapes: Params  # The free values as a dict, with shapes in place of arrays.
     constrain: Program
+    unconstrain: Program  # From the parameters to the free values as a dict.
 
     @classmethod
     def of(cls, params: Params, given: Mapping[str, Any]) -> "Space":
@@ -109,13 +110,14 @@ class Space:
         for name, constraint in bounded.items():
             if getattr(constraint, "is_discrete", True):
                 raise ModelError(f"Parameter {name!r} needs a continuous NumPyro constraint.")
-        shapes = jax.eval_shape(lambda p: _convert(p, bounded, lambda t: t.inv), as_float(params))
+        unconstrain = stage(lambda p: _convert(p, bounded, lambda t: t.inv), as_float(params))
+        shapes = unconstrain.shapes
         size = sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
         def constrain(theta: jax.Array) -> Params:
             return _convert(unflatten(theta, shapes), bounded, lambda t: t)
 
-        return cls(bounded, shapes, stage(constrain, as_float(np.zeros(size))))
+        return cls(bounded, shapes, stage(constrain, as_float(np.zeros(size))), unconstrain)
 
     @property
     def owners(self) -> np.ndarray:
@@ -132,7 +134,11 @@ class Space:
         """
         owners = self.owners
         bounded = np.isin(owners, list(self.constraints))
-        matrices = [name for name, one in self.constraints.items() if bounds(one) is None]
+        matrices = [
+            name
+            for name, one in self.constraints.items()
+            if bounds(one) is None and one is not constraints.corr_cholesky  # That has only tanh.
+        ]
         for entry in np.flatnonzero(np.isin(owners, matrices)):
             axis = np.arange(len(owners)) == entry
             line = [flatten(self.params(at * axis)) for at in (-6, -5, 0, 1, 5, 6)]
@@ -145,14 +151,10 @@ class Space:
 
     def free(self, params: Params) -> np.ndarray:
         """θ for `params`, which must lie strictly inside their constraints."""
-
-        def there_and_back(params: Params) -> tuple[Params, Params]:
-            free = _convert(params, self.constraints, lambda t: t.inv)
-            return free, _convert(free, self.constraints, lambda t: t)
-
-        free, back = (
-            evaluate(there_and_back, as_float(params)) if self.constraints else [params] * 2
-        )
+        free = back = params
+        if self.constraints:
+            free = self.unconstrain.run_small(as_float(params))
+            back = self.params(flatten(free))
         for name in params:
             given, constraint = flatten(params[name]), self.constraints.get(name, constraints.real)
             ends = [getattr(constraint, end, np.nan) for end in ("lower_bound", "upper_bound")]

@@ -123,7 +123,7 @@ def cholesky(matrix: Array) -> Array:
 
 
 def covariances(root: Array) -> Array:
-    """For each j, the block of (UᵀU)⁻¹ from j to the band's width beyond (Takahashi et al. 1973)."""
+    """For each j, the block of (UᵀU)⁻¹ from j to a band's width on (Takahashi et al. 1973)."""
 
     def step(later: Array, row: Array) -> tuple[Array, Array]:
         pull = row[1:] / row[0]

@@ -40,7 +40,7 @@ class Motion(IntEnum):
 
 
 class Drift(NamedTuple):
-    """C = ∂⟨ε⟩/∂x, latents × columns, by what it does. With many latents it is never written out."""
+    """C = ∂⟨ε⟩/∂x, latents × columns, by what it does. It may be too large to write out."""
 
     carry: Callable[[Array], Array]  # Cᵀv, along the last axis.
     squares: Array  # The sum of squares of each column of C.

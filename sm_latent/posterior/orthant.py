@@ -1,8 +1,8 @@
 """A rough score-matching loss, with no draws, for a joint that is quadratic in x and z.
 
-The latents are real or positive. With ℓ = a(x) + b(x)·z - ½zᵀPz, log p̃(x) is that of a factor model
-plus the log of the chance that N(P⁻¹b, P⁻¹) is positive. With t the standardised mean of that normal
-law, and R its correlations less I,
+The latents are real or positive. With ℓ = a(x) + b(x)·z - ½zᵀPz, log p̃(x) is that of a factor
+model plus the log of the chance that N(P⁻¹b, P⁻¹) is positive. With t the standardised mean of that
+normal law, and R its correlations less I,
 
     log P(z > 0) ≈ Σ log Φ(t) + ½ hᵀRh,    h = φ(t) / Φ(t),
 
@@ -28,7 +28,7 @@ _SHARP = 0.01  # With this bend, a positive latent is u itself from u = ½ on.
 _TAIL = 5.0  # Beyond this many deviations, h follows its continued fraction.
 
 
-def rough_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Array:
+def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Array:
     """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column."""
     ones, bent = jnp.ones(joint.size, weights.dtype), np.array(joint.bent)
     first, x = joint.given(rows.c[0]), rows.x[0]

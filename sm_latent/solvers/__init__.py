@@ -44,4 +44,4 @@ def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: flo
     else:
         solver = FirstOrder(task, Descent(DEFAULT_OPTIMIZER, space.free_shapes))
     dear = problem.joint.size >= _GUIDED_LATENTS
-    return Guided(task, solver, bound.layout.width) if dear and sweep.has_rough_loss else solver
+    return Guided(task, solver, bound.layout.width) if dear and sweep.rough else solver

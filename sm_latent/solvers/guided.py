@@ -14,12 +14,13 @@ import numpy as np
 
 from sm_latent.estimating import Request, Stats
 from sm_latent.solvers.base import Search, Solver, Status
-from sm_latent.solvers.check import AIM, even
+from sm_latent.solvers.check import AIM, MOST_VISITS, even
 from sm_latent.solvers.distance import measure_distance
 from sm_latent.solvers.second_order import LimitedMemory, claim
 from sm_latent.solvers.trust_region import TrustRegion
 
-_ROUGH_STEPS = 100  # The most in one descent. They cost about as much as one careful measurement.
+_FIRST_STEPS = 1000  # The most in the first descent, which may start far away,
+_ROUGH_STEPS = 100  # and in each later one. So many cost about as much as a careful measurement.
 _DESCENTS = 20
 _ROWS_PER_ENTRY = 100  # The trust region adds rows by itself, so its start needs no more.
 _LEASH = 4.0  # A constrained entry that moves further shows that the rough loss is running off.
@@ -45,7 +46,6 @@ class _Memory(NamedTuple):
     first_loss: float = np.nan
     descents: int = 0  # That have been tilted.
     left: float = np.inf  # The anchor's squared distance from the minimum.
-    visits: int = 2  # For the next careful measurement.
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,13 @@ class Guided(Solver):
 
     @property
     def max_steps(self) -> int:  # type: ignore[override]
-        return self.final.max_steps + _ROUGH_STEPS * (1 if self._dense else _DESCENTS)
+        return self.final.max_steps + _FIRST_STEPS + (not self._dense) * _ROUGH_STEPS * _DESCENTS
 
     def init(self, theta: np.ndarray) -> Search:
         searches = self._rough.init(theta), self.final.init(theta)
-        return _asking(Search(theta, Request(theta, 0), _Memory(*searches, theta, *[0 * theta] * 2)))
+        return _asking(
+            Search(theta, Request(theta, 0), _Memory(*searches, theta, *[0 * theta] * 2))
+        )
 
     def step(self, search: Search, stats: Stats) -> Search:
         search, memory = search._replace(steps=search.steps + 1, accepted=True), search.memory
@@ -88,7 +90,7 @@ class Guided(Solver):
     def resume(self, search: Search, stats: Stats) -> Search:
         if search.memory.stage == _Stage.CAREFUL:
             return _following(search, self.final.resume(search.memory.careful, stats))
-        return self._retilt(search._replace(status=Status.RUNNING), stats)
+        return self._weigh(search._replace(status=Status.RUNNING), stats, may_claim=False)
 
     @property
     def _dense(self) -> bool:
@@ -116,48 +118,59 @@ class Guided(Solver):
         if ran_off or rough.status == Status.NOT_FINITE:
             return self._go_back(search)
         search = search._replace(accepted=np.array_equal(rough.theta, theta))
-        if rough.status == Status.RUNNING and rough.steps < _ROUGH_STEPS:
+        limit = _ROUGH_STEPS if memory.descents else _FIRST_STEPS
+        if rough.status == Status.RUNNING and rough.steps < limit:
             return _asking(search)
         if not memory.descents:
             return _measuring(search, _Stage.TUNING, min(self.task.batch, self.task.rows))
-        return _measuring(search, _Stage.MEASURING, self.task.rows)._replace(status=Status.ARRIVED)
+        return self._claim(search)
 
     def _judge(self, search: Search, stats: Stats) -> Search:
-        """The rough minimum is kept unless its true loss is clearly above that of the start."""
+        """A rough minimum is kept unless its true loss is clearly above that of the start."""
         theta, error = search.theta, np.sqrt(stats.loss_variance / stats.rows)
         if stats.loss + self.task.penalty.absolute(theta) > search.memory.first_loss + error:
             return self._go_back(search)
         if not self._dense:
-            return self._retilt(search, stats)
+            return self._weigh(search, stats, may_claim=True)
         careful = self.final.init(theta)._replace(request=search.request)
         return _following(search, self.final.step(careful, stats))
 
-    def _retilt(self, search: Search, stats: Stats) -> Search:
+    def _weigh(self, search: Search, stats: Stats, may_claim: bool) -> Search:
+        """After a careful measurement on all rows: a claim, more draws, or a new descent."""
         memory, theta, task = search.memory, search.theta, self.task
         if not (stats.finite and stats.loss < 0) or memory.descents == _DESCENTS:
             return self._go_back(search)
         gradient = task.gradient(theta, stats)
         distance = measure_distance(stats, gradient, ~task.held(theta, gradient), exact=False)
-        if distance.excess > memory.left:
+        noise, allowed = distance.noise.sum(), distance.size * AIM**2
+        search = search._replace(averaged=search.averaged or stats.rows * stats.visits)
+        if may_claim and distance.excess < allowed:
+            return self._claim(search)
+        if distance.excess > memory.left + noise:
             return self._go_back(search)
-        # The next minimum errs by this measurement's noise, which should be a small part of it.
-        noise = distance.noise.sum()
-        visits = stats.visits * noise / max(distance.excess / 8, distance.size * AIM**2)
-        seen = memory.rough.memory
-        unforced = seen.seen.gradient - memory.tilt - memory.spring * (theta - memory.anchor)
+        # The next minimum errs by this measurement's noise, which must be less than the gain.
+        share = noise / max(distance.excess / 2, 2 * allowed)
+        if share > 1 and stats.visits < MOST_VISITS:
+            return _measuring(search, _Stage.MEASURING, task.rows, even(2 * share * stats.visits))
+        memory = self._tilted(memory, theta, stats)._replace(left=distance.excess + noise)
+        return _asking(search._replace(memory=memory, averaged=stats.rows * stats.visits))
+
+    def _tilted(self, memory: _Memory, theta: np.ndarray, stats: Stats) -> _Memory:
+        seen = memory.rough.memory.seen
+        plain = seen.gradient - memory.tilt - memory.spring * (theta - memory.anchor)
         # For normal rows, a gradient's variance is its curvature times their precision, -2J/d.
-        curvature = seen.seen.variance * self.columns / (-2 * stats.loss)
-        memory = memory._replace(
+        curvature = seen.variance * self.columns / (-2 * stats.loss)
+        return memory._replace(
             rough=self._rough.init(theta),
             anchor=theta,
-            tilt=stats.gradient - unforced,
+            tilt=stats.gradient - plain,
             spring=_SPRING * curvature,
             stage=_Stage.ROUGH,
             descents=memory.descents + 1,
-            left=distance.excess + 2 * noise,
-            visits=even(visits),
         )
-        return _asking(search._replace(memory=memory, averaged=stats.rows * stats.visits))
+
+    def _claim(self, search: Search) -> Search:
+        return _measuring(search, _Stage.MEASURING, self.task.rows)._replace(status=Status.ARRIVED)
 
     def _go_back(self, search: Search) -> Search:
         return _following(search, self.final.init(search.memory.anchor)._replace(accepted=False))
@@ -168,8 +181,8 @@ def _asking(search: Search) -> Search:
     return search._replace(request=search.memory.rough.request._replace(visits=0))
 
 
-def _measuring(search: Search, stage: _Stage, rows: int) -> Search:
-    request = claim(search.theta, rows, search.memory.visits)
+def _measuring(search: Search, stage: _Stage, rows: int, visits: int = 2) -> Search:
+    request = claim(search.theta, rows, visits)
     return search._replace(request=request, memory=search.memory._replace(stage=stage))
 
 
