@@ -41,6 +41,7 @@ _T = TypeVar("_T")
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
 _ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
+_MANY_BATCHES = 128  # Rather than have more, random batches grow too, which spares the host.
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _ROUGH_ARRAYS = 16  # The rough loss computes about this many for each column and each latent.
 _TUNING_VISITS = 3
@@ -311,7 +312,8 @@ class Sweep:
 
 def _batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
     """For a table of so many `rows`, of which each computes so many `numbers`."""
-    most = max(min(_BATCH_NUMBERS // numbers, _BATCH_ROWS[exact] * devices.local), 1)
+    limit = min(max(_BATCH_ROWS[exact], rows // _MANY_BATCHES), _BATCH_ROWS[True])
+    most = max(min(_BATCH_NUMBERS // numbers, limit * devices.local), 1)
     share = -(-rows // devices.processes)
     count = -(-share // most)
     size = -(-share // (count + count % 2 * (count > 1)))  # Batches run in pairs.
