@@ -49,7 +49,7 @@ class Devices:
             future.result()
         return future
 
-    def side_by_side(self, tasks: list[Callable[[], Any]], kind: Hashable) -> Iterator[Any]:
+    def side_by_side(self, tasks: Sequence[Callable[[], Any]], kind: Hashable) -> Iterator[Any]:
         """The tasks' results in order, two at a time. The first of a `kind` compiles, alone."""
         alone = kind not in self._compiled or len(tasks) == 1
         yield from (task() for task in tasks[:alone])

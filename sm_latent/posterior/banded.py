@@ -152,7 +152,8 @@ def solve_lower(root: Array, vectors: Numbers) -> Array:
     def step(owed: tuple[Array, ...], given: tuple[Array, Array]) -> Any:
         row, value = given
         value = (value - owed[0]) / row[0]
-        return tuple(one + row[m] * value for m, one in enumerate((*owed[1:], 0), 1)), value
+        carried = enumerate((*owed[1:], jnp.zeros_like(value)), 1)
+        return tuple(one + row[m] * value for m, one in carried), value
 
     return _solve(step, root, vectors, reverse=False)
 

@@ -3,6 +3,7 @@
 `docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
 """
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -26,7 +27,7 @@ class ExactMarginal:
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
         self.x, self._log_density = x, lambda x: joint(params, x, x[:0], x[:0])
-        self._curvature = partial(joint.curvature, params, x, x[:0], x[:0])
+        self._curvature: Callable[..., Array] = partial(joint.curvature, params, x, x[:0], x[:0])
         if split := joint.split:  # The score and the curvature then share their products with A.
             mixed = split.mix(inputs := joint.inputs(params, x, x[:0], x[:0]))
             in_y = partial(split.log_joint, inputs)

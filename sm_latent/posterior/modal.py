@@ -51,7 +51,7 @@ def modal_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Arr
         step = jax.vmap(newton)(rows, y, state[2])
         return state[0] + 1, jnp.abs(step).max(), state[2] + step
 
-    start = 0, jnp.asarray(np.inf, y.dtype), jnp.zeros((len(y), joint.size), y.dtype)
+    start = jnp.array(0), jnp.array(np.inf, y.dtype), jnp.zeros((len(y), joint.size), y.dtype)
     with jax.disable_jit(False):
         modes = jax.lax.while_loop(lambda s: (s[0] < _STEPS) & (s[1] > _NEAR), climb, start)[2]
     return jax.vmap(loss)(rows, modes)
@@ -64,11 +64,10 @@ def _rates(
 
     v is a real latent itself, and the logarithm of a positive one.
     """
-    bent = np.array(joint.bent)
-    bend = np.where(bent, _WIDE, 1).astype(v.dtype)
+    bend = jnp.asarray(np.where(joint.bent, _WIDE, 1), v.dtype)
 
     def log_joint(y: Array, v: Array) -> Array:
-        u = bend * (v - np.log(bend))
+        u = bend * (v - jnp.log(bend))
         return split.log_joint(joint.given(row.c).inputs(params, row.x, u, bend), y)
 
     gradients = jax.grad(log_joint, (0, 1))

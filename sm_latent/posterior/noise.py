@@ -14,6 +14,7 @@ from jax import Array
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+_LOWEST = np.nextafter(np.float32(-1), np.float32(0))
 
 
 def normals(key: Array, count: int, dtype: Any) -> Array:
@@ -53,4 +54,4 @@ def _draw(count: int, words: Array) -> Array:
             b = a ^ (b << turn | b >> np.uint32(32 - turn))
         a, b = a + schedule[group % 3], b + (schedule[(group + 1) % 3] + np.uint32(group))
     uniform = ((a ^ b) >> np.uint32(9)).astype(np.float32) * np.float32(2.0**-22)
-    return np.float32(2**0.5) * jax.lax.erf_inv(uniform + np.nextafter(*np.float32([-1, 0])))
+    return np.float32(2**0.5) * jax.lax.erf_inv(uniform + _LOWEST)
