@@ -1,8 +1,8 @@
 """An overcomplete product of Student-t experts on 8×8 patches of scikit-image's photographs.
 
-It is fitted twice from the same random start: by `fit` with MCMC over its Gamma latents, and by
-SciPy's L-BFGS on the exact objective, with those integrated out by hand. That objective scores both
-on held-out patches. The model is that of Welling, Hinton and Osindero (2003).
+It is fitted twice from the same random start: by `fit` at default settings, with its Gamma latents,
+and by SciPy's L-BFGS on the exact objective, with those integrated out by hand. That objective
+scores both on held-out patches. The model is that of Welling, Hinton and Osindero (2003).
 
 The half of the patches with least contrast is left out, as those would dominate the objective.
 Weight decay keeps the filters from sharpening until the density has no normaliser.
@@ -13,7 +13,6 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
 from scipy.optimize import minimize
@@ -25,7 +24,7 @@ from ._output import new_figure, save
 
 PHOTOGRAPHS = ("astronaut", "camera", "chelsea", "coffee", "grass", "gravel", "rocket")
 SIDE, EXPERTS, ROWS, HELD_OUT = 8, 96, 30_000, 10_000
-STEPS, DECAY = 4000, 0.05
+DECAY = 0.05
 
 
 def patches(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -71,17 +70,10 @@ def objective(params: dict, x: np.ndarray) -> jnp.ndarray:
     return ((score**2).sum(axis=1) / 2 + curvature).mean()
 
 
-def by_mcmc(start: dict, train: np.ndarray) -> tuple[dict, int, bool]:
+def with_latents(start: dict, train: np.ndarray) -> tuple[dict, int, bool]:
     """The parameters, the steps taken, and whether the search converged."""
-    fit = sml.fit(
-        sml.families.ProductOfExperts(EXPERTS),
-        train,
-        init=start,
-        optimizer=optax.adam(optax.cosine_decay_schedule(0.02, STEPS)),
-        penalty=weight_decay,
-        max_steps=STEPS,
-        progress=False,
-    )
+    model = sml.families.ProductOfExperts(EXPERTS)
+    fit = sml.fit(model, train, init=start, penalty=weight_decay, progress=False)
     return fit.params, len(fit.history), fit.converged
 
 
@@ -126,7 +118,7 @@ def main() -> None:
     train, test = whitened(train[:ROWS], test[:HELD_OUT])
     frame = np.linalg.qr(rng.normal(size=(EXPERTS, SIDE**2)))[0].T
     start = {"W": frame, "alpha": np.full(EXPERTS, 1.5), "mean": np.zeros(SIDE**2)}
-    methods = {"MCMC over the latents": by_mcmc, "Latents integrated by hand": by_hand}
+    methods = {"Default fit, with the latents": with_latents, "Latents integrated by hand": by_hand}
 
     figure, fits = new_figure(13, 4.7), {}
     for ax, (name, method) in zip(figure.subplots(1, 2), methods.items(), strict=True):

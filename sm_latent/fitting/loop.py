@@ -16,7 +16,7 @@ from sm_latent.fitting.plateaus import dead_entries, revive, weighs_modes
 from sm_latent.fitting.state import FitState, step
 from sm_latent.posterior.agreement import R_HAT
 from sm_latent.posterior.chains import Chains
-from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
+from sm_latent.solvers import DENSE_LIMIT, Guided, Solver, Status, TrustRegion
 from sm_latent.solvers.check import Outcome, Verdict, check
 
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
@@ -172,7 +172,8 @@ class Run:
         if self.held_out is None or not (due or self.ended(progress)):
             return progress
         # By the solver's own kind of measurement, which is compiled already.
-        visits = int(search.request.visits > 0 or self.ended(progress))
+        drawn = np.isfinite(history[:, HISTORY_COLUMNS.index("acceptance")])
+        visits = int(drawn[-1] or self.ended(progress) or not isinstance(self.solver, Guided))
         dense = visits and isinstance(self.solver.final, TrustRegion)
         kind = Curvature.GAUSS_NEWTON if dense else Curvature.NONE
         request = Request(search.theta, _HELD_OUT_ROWS, visits, kind)
@@ -180,7 +181,7 @@ class Run:
         stats, update, _ = self.held_out.measure(request, chains, random_key(*key, 1))
         history[-1, 1] = stats.loss
         progress = progress._replace(held_out_chains=commit(chains, update))
-        measured = history[np.isfinite(history[:, 1]), 1]
+        measured = history[np.isfinite(history[:, 1]) & (drawn == drawn[-1]), 1]  # Rough, or not.
         if not len(measured) or stats.loss == measured.min():
             return progress._replace(best=search.theta)
         rise = measured[-3:].min() - measured.min()

@@ -119,7 +119,9 @@ def fit(
     start = bound.space.free(bound.restore(init, "init"))
     weights = context_of(bound, table).weights(getattr(matching, "scale", None))
     unit_loss = (weights / bulk(bound)[1] ** 2).sum() / 2
-    solver = choose_solver(sweep, Penalty.of(penalty, bound, start), optimizer, unit_loss)
+    solver = choose_solver(
+        sweep, Penalty.of(penalty, bound, start), optimizer, unit_loss, max_steps
+    )
     doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
     for finding in doubts:
         warn(finding.message)

@@ -44,7 +44,7 @@ _WHY = {
     Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
     Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
     "standard errors away. {remedy}",
-    Status.NOISY: "Monte Carlo noise hides the minimum, even after many visits to each row. "
+    Status.NOISY: "Monte Carlo noise hides the minimum, even after many draws for each row. "
     "Give the engine more `draws`, write funnels in non-centred form, or integrate a latent "
     "out by hand.",
     Status.NOT_FINITE: "the gradient turned non-finite at step {steps}. Constrain any parameter "

@@ -14,6 +14,7 @@ from sm_latent.solvers.trust_region import TrustRegion
 __all__ = [
     "DENSE_LIMIT",
     "L1",
+    "Guided",
     "Penalty",
     "Search",
     "Solver",
@@ -25,7 +26,9 @@ __all__ = [
 _GUIDED_LATENTS = 4  # With fewer, a whole fit takes less time than compiling the rough loss.
 
 
-def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: float) -> Solver:
+def choose_solver(
+    sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: float, max_steps: int | None
+) -> Solver:
     bound, problem, space = sweep.bound, sweep.problem, sweep.bound.space
     batch = sweep.size * sweep.devices.processes
     magnitude = max((abs(bound.columns.centre) + bound.columns.spread).max(), 1)
@@ -43,5 +46,6 @@ def choose_solver(sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: flo
         solver = LimitedMemory(task)
     else:
         solver = FirstOrder(task, Descent(DEFAULT_OPTIMIZER, space.free_shapes))
-    dear = problem.joint.size >= _GUIDED_LATENTS
-    return Guided(task, solver, bound.layout.width) if dear and sweep.rough else solver
+    if problem.joint.size >= _GUIDED_LATENTS and sweep.rough:
+        return Guided(task, solver, bound.layout.width, max_steps)
+    return solver

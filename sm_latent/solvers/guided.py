@@ -54,6 +54,7 @@ class Guided(Solver):
 
     careful: Solver
     columns: int
+    allowed_steps: int | None = None  # The first descent leaves three quarters of them.
 
     @cached_property
     def final(self) -> Solver:
@@ -118,7 +119,8 @@ class Guided(Solver):
         if ran_off or rough.status == Status.NOT_FINITE:
             return self._go_back(search)
         search = search._replace(accepted=np.array_equal(rough.theta, theta))
-        limit = _ROUGH_STEPS if memory.descents else _FIRST_STEPS
+        first = min(_FIRST_STEPS, (self.allowed_steps or np.inf) / 4)
+        limit = _ROUGH_STEPS if memory.descents else first
         if rough.status == Status.RUNNING and rough.steps < limit:
             return _asking(search)
         if not memory.descents:

@@ -7,7 +7,8 @@ import pytest
 
 from sm_latent._jax import inlined
 from sm_latent.posterior.frame import Frame
-from sm_latent.posterior.refinement import _rewhiten
+from sm_latent.posterior.noise import normals
+from sm_latent.posterior.refinement import _by_elimination, _rewhiten
 
 
 def shrunk(root):
@@ -40,3 +41,19 @@ def test_shrink_has_the_derivatives_of_the_inverse(derivative):
     roots = np.triu(np.random.default_rng(0).uniform(1, 2, (2, 4, 4)))
     found, wanted = (jax.jit(jax.vmap(derivative(f)))(roots) for f in (shrunk, by_inverse))
     np.testing.assert_allclose(found, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_elimination_inverts_the_cholesky_factor_or_says_that_there_is_none():
+    upper = np.triu(np.random.default_rng(0).uniform(1, 2, (5, 5)))
+    found = _by_elimination(jnp.array(upper.T @ upper))
+    np.testing.assert_allclose(found, np.linalg.inv(upper), atol=1e-4)
+    assert np.isnan(_by_elimination(jnp.array([[1.0, 2], [2, 1]]))).any()
+
+
+def test_normals_are_those_of_jax():
+    keys = jax.random.split(jax.random.key(3), (5, 4))
+    found, wanted = (
+        jax.jit(jax.vmap(jax.vmap(draw)))(keys)
+        for draw in (lambda k: normals(k, 7, np.float32), lambda k: jax.random.normal(k, (7,)))
+    )
+    np.testing.assert_allclose(found, wanted, atol=1e-6)

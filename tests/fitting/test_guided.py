@@ -1,0 +1,186 @@
+"""Rough losses are near the true one, and a search that they guide ends where any other does."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpyro.distributions import constraints
+
+import sm_latent as sml
+from sm_latent import solvers
+from sm_latent._numbers import random_key
+from sm_latent.data import read_table
+from sm_latent.estimating import Request, Stats, Sweep
+from sm_latent.frontends import bind
+from sm_latent.solvers import Guided, Penalty, Status, Task
+from sm_latent.solvers.check import check
+from sm_latent.solvers.second_order import LimitedMemory
+from tests import closed_forms as exact
+from tests.example_models import fit
+from tests.posterior import test_split as paired
+
+RNG = np.random.default_rng(0)
+TRUTH = {"W": RNG.normal(size=(8, 4)) / 2, "Sigma": np.eye(4), "sigma": 0.3}
+X = exact.rectified_simulate(TRUTH, 1000, 0)
+FAMILY = sml.families.RectifiedGaussian(4, mean=False, noise="shared")
+
+
+def factors(support, prior=lambda z: z @ z / 2):
+    def joint(p, x, z):
+        return -prior(z["z"]) - ((x - p["W"] @ z["z"]) ** 2).sum() / p["sigma"] ** 2 / 2
+
+    start = {"W": TRUTH["W"] + 0.1, "sigma": np.array(0.4)}
+    return sml.Model.from_log_joint(joint, start, latents={"z": sml.Latent(4, support)})
+
+
+def sweep_of(model, x):
+    table = read_table(x, missing=True)
+    return Sweep.of(bind(model, table), table, sml.Implicit(), sml.HMC(), 0)
+
+
+def rough(model, x):
+    """The rough loss and its gradient at the model's own start, and that start."""
+    sweep = sweep_of(model, x)
+    params = sweep.bound.description.params
+    request = Request(sweep.bound.space.free(params), len(x), visits=0)
+    stats = sweep.measure(request, None, random_key(0))[0]
+    return np.append(stats.loss, stats.gradient), params
+
+
+def exactly(objective, params):
+    gradient = exact.central_differences(objective, params, 1e-4)
+    return np.concatenate([[objective(params)], *(gradient[n].ravel() for n in sorted(params))])
+
+
+def test_the_rough_loss_of_normal_latents_is_exact():
+    found, params = rough(factors(constraints.real), X)
+    wanted = exactly(lambda p: exact.linear_marginal(p, X).objective, params)
+    np.testing.assert_allclose(found, wanted, atol=1e-3 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize(("overlap", "tolerance"), [(0.0, 1e-3), (0.15, 1e-2)])
+def test_that_of_positive_latents_is_right_to_first_order(overlap, tolerance):
+    def joint(p, x, z):
+        return -(z["z"] @ z["z"] + ((x - p["W"] @ z["z"]) ** 2).sum() / p["sigma"] ** 2) / 2
+
+    start = {"W": np.array([[1.0, overlap], [0, 1]]), "sigma": np.array(0.4)}
+    model = sml.Model.from_log_joint(
+        joint, start, latents={"z": sml.Latent(2, constraints.positive)}
+    )
+    x = exact.rectified_simulate(exact.CASES["a"], 200, 0)
+    wanted = exactly(
+        lambda p: exact.rectified_marginal(p | {"Sigma": np.eye(2)}, x).objective, start
+    )
+    np.testing.assert_allclose(rough(model, x)[0], wanted, atol=tolerance * np.abs(wanted).max())
+
+
+def test_that_of_gamma_experts_is_exact():
+    found, params = rough(paired.paired_model(paired.gamma_experts), paired.X)
+    both = jax.value_and_grad(lambda p: paired.integrated_objective(paired.integrated_experts, p))
+    wanted = paired.flat(*jax.jit(both)(params))
+    np.testing.assert_allclose(found, wanted, atol=2e-3 * np.abs(wanted).max())
+
+
+def test_other_models_and_tables_have_none():
+    assert sweep_of(factors(constraints.real, lambda z: jnp.log1p(z**2).sum()), X).rough is None
+    assert sweep_of(factors(constraints.unit_interval), X).rough is None
+    assert sweep_of(factors(constraints.real), np.where(X > 2, np.nan, X)).rough is None
+
+
+SIZE, ROWS = 600, 10_000
+CURVATURES, MINIMUM = RNG.uniform(0.5, 2, SIZE), RNG.normal(size=SIZE)
+
+
+def search_bowl(rough_loss, bounded=False):
+    """The end of a search of a known bowl, and the number of careful measurements that it took."""
+    penalty, floor = Penalty(None, np.zeros(SIZE)), np.full(SIZE, -np.inf)
+    task = Task(penalty, np.full(SIZE, bounded), floor, 1.0, False, ROWS, 100, 1.0)
+    solver, careful = Guided(task, LimitedMemory(task), columns=2000), []
+
+    def measure(request):
+        careful.append(request.visits > 0)
+        offset = request.theta - MINIMUM
+        true = CURVATURES @ offset**2 / 2, CURVATURES * offset
+        loss, gradient = true if request.visits else rough_loss(offset)
+        seen = Stats(loss - 1000, gradient, variance=CURVATURES, rows=request.rows)
+        return seen._replace(noise=0 * offset, mismatch=0 * offset, visits=request.visits)
+
+    search = solver.init(np.zeros(SIZE))
+    while search.status != Status.STALLED and search.steps < solver.max_steps:
+        search = solver.step(search, measure(search.request))
+        if search.status in (Status.ARRIVED, Status.SETTLED):
+            verdict, stats = check(replace(task, exact=True), measure, search.request, False)
+            if verdict.passed:
+                break
+            search = solver.resume(search, stats)
+    distance = np.sqrt(ROWS * np.mean(CURVATURES * (search.theta - MINIMUM) ** 2))
+    return distance, sum(careful)
+
+
+def test_tilts_remove_the_bias_of_a_rough_loss_in_a_few_careful_measurements():
+    def biased(offset):  # By ten standard errors in each entry, and a fifth in its curvature.
+        return 0.6 * CURVATURES @ (offset - 0.1) ** 2, 1.2 * CURVATURES * (offset - 0.1)
+
+    distance, careful = search_bowl(biased)
+    assert distance < 0.25 and careful <= 7
+
+
+@pytest.mark.parametrize(
+    ("rough_loss", "bounded"),
+    [
+        (lambda offset: (((offset - 3) ** 2).sum() / 20, (offset - 3) / 10), False),
+        (lambda offset: (offset.sum(), np.ones(SIZE)), True),
+        (lambda offset: (np.nan, offset), False),
+        (lambda offset: (offset @ offset / 200, offset / 100 + 0.002), False),
+    ],
+    ids=["far off", "bottomless", "not finite", "too flat"],
+)
+def test_a_rough_loss_that_misleads_is_given_up(rough_loss, bounded):
+    assert search_bowl(rough_loss, bounded)[0] < 0.25
+
+
+@pytest.mark.slow
+def test_a_guided_fit_ends_where_an_unguided_one_does_and_resumes(monkeypatch, tmp_path):
+    guided = fit(FAMILY, X, held_out=X[:200])
+    assert guided.converged and guided.history["acceptance"].isna().sum() > 10
+
+    def interrupt(step, _):
+        if step == 7:
+            raise KeyboardInterrupt
+
+    options = {"held_out": X[:200], "checkpoint": tmp_path / "run.nc"}
+    with pytest.warns(sml.FitWarning, match="interrupted"):
+        fit(FAMILY, X, callback=interrupt, **options)
+    pd.testing.assert_frame_equal(fit(FAMILY, X, **options).history, guided.history)
+
+    short = fit(FAMILY, X, max_steps=24)
+    monkeypatch.setattr(solvers, "_GUIDED_LATENTS", np.inf)
+    plain = fit(FAMILY, X)
+    assert short.converged and plain.converged and plain.history["acceptance"].notna().all()
+    errors = plain.summary()["standard_error"].filter(like="W[").to_numpy().reshape(8, 4)
+    for found in (guided, short):
+        assert np.sqrt(np.mean(((found.params["W"] - plain.params["W"]) / errors) ** 2)) < 0.5
+
+
+@pytest.mark.slow
+def test_many_experts_reach_the_minimum_of_their_integral():
+    x = np.random.default_rng(1).standard_t(4, (3000, 10))
+    start = {"W": np.random.default_rng(2).normal(size=(10, 52)) / 6}
+
+    def sampled(p, x, z):
+        return -(z["z"] * (1 + (x @ p["W"]) ** 2 / 2)).sum()
+
+    def integrated(p, x, z):
+        return -jnp.log1p((x @ p["W"]) ** 2 / 2).sum()
+
+    latents = {"z": sml.Latent(52, constraints.positive)}
+    decay = {"penalty": lambda p: 0.02 * (p["W"] ** 2).sum()}
+    found = fit(sml.Model.from_log_joint(sampled, start, latents=latents), x, **decay)
+    by_hand = sml.Model.from_log_joint(integrated, start)
+    best = fit(by_hand, x, init=found.params, **decay)
+    first, last = best.history["objective"].iloc[[0, -1]]
+    assert found.converged and found.history["acceptance"].notna().sum() < 10
+    assert first - last < 0.005 * abs(last)
