@@ -124,6 +124,7 @@ class _Known(NamedTuple):
 
     sources: tuple[Operation | None, ...] = ()
     affine: bool = True
+    latent: bool = False  # Whether it depends on u too.
 
 
 def _mixtures(graph: Graph) -> list[Operation]:
@@ -133,7 +134,10 @@ def _mixtures(graph: Graph) -> list[Operation]:
     def through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
         moving = [place for place, one in enumerate(inputs) if one.sources]
         sources = tuple(dict.fromkeys(source for one in inputs for source in one.sources))
-        linear = _is_linear(operation, moving)
+        latent = any(one.latent for one in inputs)
+        # A mixture that a latent multiplies is kept apart too, as the two may form a pair.
+        gated = operation.name == "mul" and any(sources) and _times_latent(inputs)
+        linear = _is_linear(operation, moving) and not gated
         if not moving or not any(one.dtype.kind in "fc" for one in operation.outputs):
             known = _Known()
         elif not (linear and all(one.affine for one in inputs)):
@@ -143,12 +147,15 @@ def _mixtures(graph: Graph) -> list[Operation]:
             known = _Known(sources)
         else:
             known = _Known((operation,))
-        return [known] * len(operation.outputs)
+        return [known._replace(latent=latent)] * len(operation.outputs)
 
-    graph.propagate(
-        _with([_Known()] * graph.arity, _X, _Known((None,))), through, lambda _: _Known()
-    )
+    inputs = _with(_with([_Known()] * graph.arity, _X, _Known((None,))), _U, _Known(latent=True))
+    graph.propagate(inputs, through, lambda _: _Known())
     return [source for source in bent if source]
+
+
+def _times_latent(inputs: list[_Known]) -> bool:
+    return any(one.latent and not one.sources for one in inputs)
 
 
 def _is_linear(operation: Operation, moving: list[int]) -> bool:

@@ -43,7 +43,7 @@ class _Memory(NamedTuple):
     tilt: np.ndarray  # what it adds to the rough gradient there,
     spring: np.ndarray  # and what it adds to the curvature.
     stage: int = _Stage.ROUGH
-    first_loss: float = np.nan
+    loss: float = np.nan  # The anchor's, which is rough at first.
     descents: int = 0  # That have been tilted.
     left: float = np.inf  # The anchor's squared distance from the minimum.
 
@@ -86,12 +86,12 @@ class Guided(Solver):
             # It is no step, so its one batch's loss stays out of the history.
             search = search._replace(steps=search.steps - 1)
             return _measuring(search, _Stage.MEASURING, self._rough.task.rows)
-        return self._judge(search, stats)
+        return self._judge(search, stats, may_claim=True)
 
     def resume(self, search: Search, stats: Stats) -> Search:
         if search.memory.stage == _Stage.CAREFUL:
             return _following(search, self.final.resume(search.memory.careful, stats))
-        return self._weigh(search._replace(status=Status.RUNNING), stats, may_claim=False)
+        return self._judge(search._replace(status=Status.RUNNING), stats, may_claim=False)
 
     @property
     def _dense(self) -> bool:
@@ -107,7 +107,7 @@ class Guided(Solver):
         memory, theta = search.memory, search.request.theta
         moved = theta - memory.anchor
         if not (memory.descents or memory.rough.steps):
-            memory = memory._replace(first_loss=stats.loss + self.task.penalty.absolute(theta))
+            memory = memory._replace(loss=self._total(theta, stats))
         pull = memory.spring * moved
         stats = stats._replace(
             loss=stats.loss + (memory.tilt + pull / 2) @ moved,
@@ -127,20 +127,23 @@ class Guided(Solver):
             return _measuring(search, _Stage.TUNING, min(self.task.batch, self.task.rows))
         return self._claim(search)
 
-    def _judge(self, search: Search, stats: Stats) -> Search:
-        """A rough minimum is kept unless its true loss is clearly above that of the start."""
+    def _total(self, theta: np.ndarray, stats: Stats) -> float:
+        return stats.loss + self.task.penalty.absolute(theta)
+
+    def _judge(self, search: Search, stats: Stats, may_claim: bool) -> Search:
+        """A rough minimum is kept unless its true loss is clearly above the anchor's."""
         theta, error = search.theta, np.sqrt(stats.loss_variance / stats.rows)
-        if stats.loss + self.task.penalty.absolute(theta) > search.memory.first_loss + error:
+        if not (stats.finite and self._total(theta, stats) <= search.memory.loss + error):
             return self._go_back(search)
         if not self._dense:
-            return self._weigh(search, stats, may_claim=True)
+            return self._weigh(search, stats, may_claim)
         careful = self.final.init(theta)._replace(request=search.request)
         return _following(search, self.final.step(careful, stats))
 
     def _weigh(self, search: Search, stats: Stats, may_claim: bool) -> Search:
         """After a careful measurement on all rows: a claim, more draws, or a new descent."""
         memory, theta, task = search.memory, search.theta, self.task
-        if not (stats.finite and stats.loss < 0) or memory.descents == _DESCENTS:
+        if stats.loss >= 0 or memory.descents == _DESCENTS:
             return self._go_back(search)
         gradient = task.gradient(theta, stats)
         distance = measure_distance(stats, gradient, ~task.held(theta, gradient), exact=False)
@@ -165,6 +168,7 @@ class Guided(Solver):
         return memory._replace(
             rough=self._rough.init(theta),
             anchor=theta,
+            loss=self._total(theta, stats),
             tilt=stats.gradient - plain,
             spring=_SPRING * curvature,
             stage=_Stage.ROUGH,

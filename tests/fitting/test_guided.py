@@ -10,6 +10,7 @@ import pytest
 from numpyro.distributions import constraints
 
 import sm_latent as sml
+from experiments.benchmark.measures import score_error
 from sm_latent import solvers
 from sm_latent._numbers import random_key
 from sm_latent.data import read_table
@@ -160,9 +161,8 @@ def test_a_guided_fit_ends_where_an_unguided_one_does_and_resumes(monkeypatch, t
     monkeypatch.setattr(solvers, "_GUIDED_LATENTS", np.inf)
     plain = fit(FAMILY, X)
     assert short.converged and plain.converged and plain.history["acceptance"].notna().all()
-    errors = plain.summary()["standard_error"].filter(like="W[").to_numpy().reshape(8, 4)
-    for found in (guided, short):
-        assert np.sqrt(np.mean(((found.params["W"] - plain.params["W"]) / errors) ** 2)) < 0.5
+    sampling_error, from_plain = score_error(TRUTH)(plain.params), score_error(plain.params)
+    assert max(from_plain(guided.params), from_plain(short.params)) < sampling_error / 3
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def volatility(x):
     ids=["not Gaussian", "with holes"],
 )
 def test_a_banded_frame_agrees_with_a_full_one(model, params, holes, monkeypatch):
-    x = (X - 1)[:, : 30 if holes else 50]
+    x = state_space.simulate(state_space.TRUTH, 64 if holes else 256, 30 if holes else 50) - 1
     x = np.where(np.random.default_rng(0).random(x.shape) < holes, np.nan, x)
     assert bind(model, read_table(x, missing=True)).joint(bool(holes)).band
     options = {"missing": "marginalize"} if holes else {}
