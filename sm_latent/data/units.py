@@ -61,7 +61,11 @@ class Units:
         table.refuse(start, rows, beyond, "which is more than a turn. Give angles in radians.")
 
     def encode(self, x: np.ndarray) -> np.ndarray:
-        y = (np.log(x, out=np.array(x, float), where=self.logged) - self.shift) / self.scale
+        y = np.array(x, float)
+        if self.logged.any():
+            np.log(y, out=y, where=self.logged)
+        y -= self.shift
+        y /= self.scale
         return _wrap(y, 0 * self.seam - np.pi)
 
     def decode(self, y: np.ndarray) -> np.ndarray:

@@ -157,8 +157,13 @@ def _losses(problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int
     if problem.rough:
         points, weights = Row(rows.probes.point[:, 0], rows.c), rows.probes.weight[0, 0]
         return problem.rough(problem.joint, problem.constrain(theta), points, weights)
-    terms = partial(problem.row_terms, theta, bend, order=order)
-    return jax.vmap(terms)(rows._replace(bend=None))[:, 0]
+
+    def loss(row: Drawn) -> Array:
+        if problem.plain:  # All rows have the same weights, so their products with A are shared.
+            row = row._replace(probes=row.probes._replace(weight=rows.probes.weight[0]))
+        return problem.row_terms(theta, bend, row, order=order)[0]
+
+    return jax.vmap(loss)(rows._replace(bend=None))
 
 
 @compiled

@@ -19,7 +19,7 @@ from sm_latent.frontends import BoundModel
 from sm_latent.model import Joint
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe, Sliced
-from sm_latent.objectives.base import Loss, residuals
+from sm_latent.objectives.base import Loss, implicit_loss, residuals
 from sm_latent.posterior import HMC, Engine, Enumerate
 from sm_latent.posterior.bend import FAR, STRAIGHT, log_curvature
 from sm_latent.posterior.chains import Draws
@@ -102,6 +102,7 @@ class Problem:
     noisy: bool = static()  # and whether those lie at different points.
     continuous: tuple[int, ...] = static(default=())  # The columns that have a score,
     neighbours: int = static(default=0)  # and the most neighbours that a row has in the others.
+    plain: bool = static(default=False)  # Whether it is `Implicit`, on real columns alone.
     rough: RoughLosses | None = static(default=None)  # It stands in for the draws.
 
     @classmethod
@@ -126,7 +127,8 @@ class Problem:
             tuple(np.flatnonzero(~bound.columns.discrete).tolist()),
             len(bound.columns.neighbours(row.x, np)[0]),
         )
-        return cls(joint, bound.space.constrain, program, count, *settings, *parts)
+        plain = objective._loss is implicit_loss and bool(bound.columns.support.real.all())
+        return cls(joint, bound.space.constrain, program, count, *settings, *parts, plain)
 
     @property
     def exact(self) -> bool:

@@ -30,7 +30,6 @@ from sm_latent.estimating.problem import Drawn, Problem
 from sm_latent.estimating.stats import Curvature, Info, Request, Stats
 from sm_latent.frontends import BoundModel
 from sm_latent.objectives import Objective
-from sm_latent.objectives.base import implicit_loss
 from sm_latent.posterior import Engine
 from sm_latent.posterior.agreement import Agreement
 from sm_latent.posterior.chains import Chains
@@ -151,8 +150,7 @@ class Sweep:
     def rough(self) -> "Sweep | None":
         """What serves a `Request` for no visits, if the model has a rough loss."""
         problem, joint = self.problem, self.problem.joint
-        plain = problem.loss is implicit_loss and self.bound.columns.support.real.all()
-        if problem.random or self.table.incomplete or not plain:
+        if self.table.incomplete or not problem.plain:
             return None
         if not (losses := choose_rough_losses(joint, self.bound.trials)):
             return None
@@ -233,7 +231,7 @@ class Sweep:
     ) -> tuple[Batch, Chains | None]:
         """The rows at `places` and their chains, padded with repeats and put on the devices."""
         padded = np.resize(np.arange(len(places)), self.size)
-        rows = Row(*(part[padded] for part in self.rows_at(places)))
+        rows = self.rows_at(places[padded])
         signs = self.signs(places) if by_row else None
         batch = Batch(rows, as_float(np.arange(self.size) < len(places)), signs)
         if chains is not None:

@@ -27,6 +27,9 @@ class Marginal(Protocol):
     def curvature(self, directions: Array | None = None) -> Array:
         """cᵢ = ∂ᵢ² log p̃(x), or vᵀ(∇² log p̃)v for each row v of `directions`."""
 
+    def total_curvature(self, weights: Array) -> Array:
+        """Σ wᵢcᵢ."""
+
     def log_ratios(self, others: Array) -> Array:
         """log p̃(x′) - log p̃(x) for each row x′ of `others`. Draws cannot give it without bias."""
 

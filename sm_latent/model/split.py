@@ -54,6 +54,11 @@ class Mixed:
             return own
         return own + mixed @ self._slopes(jnp.eye(len(own), dtype=own.dtype)).T ** 2
 
+    def total_curvature(self, in_y: Array, weights: Array) -> Array:
+        """Σ wᵢcᵢ. Rows that share their weights share its one matrix product too."""
+        slopes = self._slopes(jnp.eye(len(weights), dtype=weights.dtype))
+        return (in_y * jnp.append(weights, weights @ slopes**2)).sum()
+
     def _slopes(self, directions: Array) -> Array:
         return jax.vmap(lambda v: jax.jvp(self._mixtures, (self._x,), (v,))[1])(directions)
 

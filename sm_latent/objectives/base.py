@@ -126,8 +126,8 @@ def implicit_loss(marginal: Marginal, probe: Probe) -> Array:
 
 def smooth_term(marginal: Marginal, probe: Probe) -> Array:
     """The part of that loss which comes from the continuous columns."""
-    inside = marginal.squared_error(0.0) / 2 + marginal.curvature()
-    return (probe.weight * inside).sum() + boundary_term(marginal, probe)
+    squares = (probe.weight * marginal.squared_error(0.0)).sum() / 2
+    return squares + marginal.total_curvature(probe.weight) + boundary_term(marginal, probe)
 
 
 def boundary_term(marginal: Marginal, probe: Probe) -> Array | float:

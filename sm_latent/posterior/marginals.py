@@ -3,7 +3,6 @@
 `docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
 """
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from jax.lax import stop_gradient
 from sm_latent.errors import ModelError
 from sm_latent.model import Joint, Marginal, Params
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
-from sm_latent.model.split import Split, diagonal_hessian
+from sm_latent.model.split import Mixed, Split, diagonal_hessian
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import times
 from sm_latent.posterior.motion import Motion, follow
@@ -27,13 +26,13 @@ class ExactMarginal:
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
         self.x, self._log_density = x, lambda x: joint(params, x, x[:0], x[:0])
-        self._curvature: Callable[..., Array] = partial(joint.curvature, params, x, x[:0], x[:0])
+        self._curvature = partial(joint.curvature, params, x, x[:0], x[:0])
+        self._mixed: Mixed | None = None
         if split := joint.split:  # The score and the curvature then share their products with A.
-            mixed = split.mix(inputs := joint.inputs(params, x, x[:0], x[:0]))
-            in_y = partial(split.log_joint, inputs)
-            value, slopes = jax.value_and_grad(in_y)(mixed.y)
-            score = mixed.gradient(slopes)
-            self._curvature = lambda v: mixed.curvature(diagonal_hessian(in_y, mixed.y), v)
+            self._mixed = split.mix(inputs := joint.inputs(params, x, x[:0], x[:0]))
+            self._in_y = partial(split.log_joint, inputs)
+            value, slopes = jax.value_and_grad(self._in_y)(self._mixed.y)
+            score = self._mixed.gradient(slopes)
         else:
             value, score = jax.value_and_grad(self._log_density)(x)
         self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
@@ -45,7 +44,14 @@ class ExactMarginal:
         return (self._score - target) ** 2
 
     def curvature(self, directions: Array | None = None) -> Array:
+        if self._mixed:
+            return self._mixed.curvature(diagonal_hessian(self._in_y, self._mixed.y), directions)
         return self._curvature(directions)
+
+    def total_curvature(self, weights: Array) -> Array:
+        if self._mixed:
+            return self._mixed.total_curvature(diagonal_hessian(self._in_y, self._mixed.y), weights)
+        return (weights * self.curvature()).sum()
 
     def log_ratios(self, others: Array) -> Array:
         values = jax.vmap(self._log_density)(jnp.vstack([self.x, others]))
@@ -182,6 +188,9 @@ class SampledMarginal:
 
     def curvature(self, directions: Array | None = None) -> Array:
         return self._curvature(directions, slice(None))
+
+    def total_curvature(self, weights: Array) -> Array:
+        return (weights * self.curvature()).sum()
 
     def log_ratios(self, others: Array) -> Array:
         raise ModelError(NEEDS_LIKELIHOOD)

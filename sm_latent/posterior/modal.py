@@ -38,7 +38,7 @@ def modal_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Arr
         (score, _), (direct, crossed) = rates(mixed.y, v, along_y=True)
         bend = rates(mixed.y, v, along_y=False)[1][1]
         curvature = direct - jnp.pad(crossed**2 / bend, (own.start, len(score) - own.stop))
-        return weights @ (mixed.gradient(score) ** 2 / 2 + mixed.curvature(curvature))
+        return weights @ mixed.gradient(score) ** 2 / 2 + mixed.total_curvature(curvature, weights)
 
     fixed = stop_gradient(params)
     y = jax.vmap(lambda row: mix(fixed, row).y)(rows)

@@ -47,12 +47,12 @@ def test_score_and_curvature_equal_those_of_the_whole_hessian(name):
     def found(W):
         marginal = ExactMarginal(joint, {"W": W}, x)
         parts = marginal.score(), marginal.curvature(), marginal.curvature(directions)
-        return jnp.concatenate(parts)
+        return jnp.hstack([*parts, marginal.total_curvature(x**2)])
 
     def wanted(W):
         score, hessian = jax.grad(function, 1)(W, x), jax.hessian(function, 1)(W, x)
         along = (directions @ hessian * directions).sum(1)
-        return jnp.concatenate([score, jnp.diag(hessian), along])
+        return jnp.hstack([score, jnp.diag(hessian), along, jnp.diag(hessian) @ x**2])
 
     both = jax.jit(lambda W: [jnp.stack(jax.jvp(f, (W,), (W**2,))) for f in (found, wanted)])
     np.testing.assert_allclose(*both(as_float(W)), rtol=1e-3, atol=1e-4)
