@@ -166,7 +166,7 @@ def _losses(problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int
     return jax.vmap(loss)(rows._replace(bend=None))
 
 
-@compiled
+@partial(compiled, effort=3)  # It serves long fits, for which a fifth less time is worth the wait.
 def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> tuple[Array, Array]:
     drawn = _by_probe(drawn)
     bend = problem.moving_bend(theta, drawn)
