@@ -121,7 +121,8 @@ def linen_energy(x):
 
 
 def nnx_energy():
-    from flax import nnx
+    # Flax imports private parts of JAX, and lags behind its newest release.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     layer = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     return lambda x: factor("energy", nnx_module("net", layer)(x)[0] - x @ x / 2)
