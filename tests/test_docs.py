@@ -29,7 +29,11 @@ def assert_same_output(printed, shown, noise):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name == "analysis.md"))
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
