@@ -1,6 +1,6 @@
 """A problem on a table: measurements that stream its rows in batches of one fixed size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -203,7 +203,8 @@ class Sweep:
         self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
     ) -> Iterator[Halves]:
         """Each batch in turn, after all of its visits."""
-        return self._each_batch(partial(self._visit, request, chains, key, warm_up), request)
+        visit = partial(self._visit, request, chains, key, warm_up)
+        return self._each_batch("visit", visit, request)
 
     def hessian(self, request: Request, chains: Chains | None, key: np.ndarray) -> LinearOperator:
         """The mean Hessian in θ from one visit to each row, which every product repeats."""
@@ -220,7 +221,7 @@ class Sweep:
         def times(vectors: np.ndarray) -> np.ndarray:
             total, rows = 0.0, 0
             vectors = vectors.reshape(size, -1).T
-            for products, count in self._each_batch(partial(of_batch, vectors), request):
+            for products, count in self._each_batch("hessian", partial(of_batch, vectors), request):
                 total, rows = total + products, rows + count
             return np.divide(*self.devices.total((total, rows))).T
 
@@ -250,15 +251,20 @@ class Sweep:
             return signs * np.eye(width, dtype=signs.dtype)
         return signs
 
-    def _each_batch(self, work: partial[_T], request: Request) -> Iterator[_T]:
-        """`work` on each batch's number and places. One is too small to share between cores."""
+    def _each_batch(
+        self, program: str, work: Callable[[int, np.ndarray], _T], request: Request
+    ) -> Iterator[_T]:
+        """`work` on each batch's number and places. One is too small to share between cores.
+
+        `program` names the code that the work compiles on its first batch.
+        """
         places = self.places(request.rows)
         if request.batch >= 0:  # The batches' borders shift from pass to pass.
             turn, number = divmod(request.batch, count := self.batches_in(request.rows))
             places = np.array_split(np.roll(places, turn * (self.size // 3)), count)[number]
         parts = [places[start : start + self.size] for start in range(0, len(places), self.size)]
         tasks = [partial(work, *one) for one in enumerate(parts)]
-        return self.devices.side_by_side(tasks, (work.func.__name__, request.curvature, self.exact))
+        return self.devices.side_by_side(tasks, (program, request.curvature, self.exact))
 
     def _key(self, key: np.ndarray, *numbers: int) -> np.ndarray:
         return random_key(*key, self.devices.index, *numbers)

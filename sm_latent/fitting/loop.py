@@ -16,7 +16,7 @@ from sm_latent.fitting.plateaus import dead_entries, revive, weighs_modes
 from sm_latent.fitting.state import FitState, step
 from sm_latent.posterior.agreement import R_HAT
 from sm_latent.posterior.chains import Chains
-from sm_latent.solvers import DENSE_LIMIT, Guided, Solver, Status, TrustRegion
+from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
 from sm_latent.solvers.check import Outcome, Verdict, check
 
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
@@ -124,7 +124,7 @@ class Run:
         # Past this, the widths of the density are lost in the rounding of the data.
         if self.sharpness(progress) > np.finfo(float_type()).eps ** -1.2:
             return progress.with_search(status=Status.COLLAPSED)
-        return self._watch(progress)
+        return self._watch(progress, rough=not visits)
 
     def _measure(
         self, request: Request, chains: Chains | None, key: np.ndarray
@@ -165,15 +165,14 @@ class Run:
             search = self.solver.resume(search, stats)
         return progress._replace(state=FitState(search, chains, random_key(*key)), verdict=verdict)
 
-    def _watch(self, progress: Progress) -> Progress:
+    def _watch(self, progress: Progress, rough: bool) -> Progress:
         """Note the held-out objective, and end a large fit that has begun to overfit."""
         (search, _, key), history, steps = progress.state, progress.history, len(progress.history)
         due = steps % 2 ** max(steps.bit_length() - 3, 0) == 0  # Four times as the steps double.
         if self.held_out is None or not (due or self.ended(progress)):
             return progress
         # By the solver's own kind of measurement, which is compiled already.
-        drawn = np.isfinite(history[:, HISTORY_COLUMNS.index("acceptance")])
-        visits = int(drawn[-1] or self.ended(progress) or not isinstance(self.solver, Guided))
+        visits = int(not rough or self.ended(progress))
         dense = visits and isinstance(self.solver.final, TrustRegion)
         kind = Curvature.GAUSS_NEWTON if dense else Curvature.NONE
         request = Request(search.theta, _HELD_OUT_ROWS, visits, kind)
@@ -181,7 +180,9 @@ class Run:
         stats, update, _ = self.held_out.measure(request, chains, random_key(*key, 1))
         history[-1, 1] = stats.loss
         progress = progress._replace(held_out_chains=commit(chains, update))
-        measured = history[np.isfinite(history[:, 1]) & (drawn == drawn[-1]), 1]  # Rough, or not.
+        # A rough loss compares only with other rough ones, whose steps have no acceptance rate.
+        drawn = np.isfinite(history[:, HISTORY_COLUMNS.index("acceptance")])
+        measured = history[np.isfinite(history[:, 1]) & (drawn == drawn[-1]), 1]
         if not len(measured) or stats.loss == measured.min():
             return progress._replace(best=search.theta)
         rise = measured[-3:].min() - measured.min()
