@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(BLOCK.pattern + r"(?:\n\n```text\n(.*?)^```)?", BLOCK.flags)
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 # Absolute Monte Carlo error. The README's fit draws its latents, and in the study only checks draw.
-NOISE = {"README.md": 0.25, "analysis.md": 0.02}
+NOISE = {"README.md": 0.1, "analysis.md": 0.02}
 
 
 def assert_same_output(printed, shown, noise):

@@ -14,6 +14,9 @@ _KEPT_BLOCKS = 200  # A subset keeps this many clusters or windows, for errors g
 _RUNS = 10  # A subset of a series is this many runs, spread evenly over it.
 _FEW_CLUSTERS, _FEW_WINDOWS = 10, 5  # Below these, Student's t no longer repairs the coverage.
 _WATCHED_TERMS = 64  # The most persistent columns of terms, which choose the lags.
+# A lag counts fully while the autocorrelation has stayed above two standard errors, and not at all
+# once it has fallen to one. At a sharp cut, Monte Carlo noise in one lag would drop all later ones.
+_FADE = 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,5 +215,5 @@ def _mean_lag(terms: np.ndarray) -> float:
     series = np.nan_to_num(series - series.mean(0))
     products = scipy.signal.fftconvolve(series, series[::-1], axes=0)[rows - 1 :]
     rho = products[1:] / np.where(products[0] > 0, products[0], np.inf)
-    rho *= np.logical_and.accumulate(rho > 2 / np.sqrt(rows))
+    rho *= np.interp(np.minimum.accumulate(rho) * np.sqrt(rows), _FADE, (0, 1))
     return float((2 * np.arange(1, rows) @ rho / (1 + 2 * rho.sum(0))).max(initial=0))

@@ -40,6 +40,20 @@ def test_automatic_lags_find_the_long_run_variance():
     assert auto.variance(series) / 20_000 == pytest.approx(1 / 0.1**2, rel=0.5)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_automatic_lags_do_not_jump_as_a_weak_lasting_dependence_grows(seed):
+    noise, shocks = np.random.default_rng(seed).normal(size=(2, 400))
+    drift, auto = lfilter([0.3], [1, -0.95], shocks), RowDependence(np.arange(400), "auto")
+
+    def lags(shares):
+        return [auto.settled(noise + share * drift).lags for share in shares]
+
+    steps = np.diff(lags(shares := np.linspace(0, 1, 100)))
+    steepest = steps.argmax()  # A jump would stay as large on a finer grid.
+    assert steps.sum() > 10
+    assert np.diff(lags(np.linspace(*shares[steepest : steepest + 2], 100))).max() == 1
+
+
 def test_subsets_and_resamples_keep_whole_clusters_and_runs():
     labels = np.random.default_rng(4).integers(3000, size=60_000)
     rows = np.column_stack([np.arange(60_000), labels])
