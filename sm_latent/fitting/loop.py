@@ -18,6 +18,7 @@ from sm_latent.posterior.agreement import R_HAT
 from sm_latent.posterior.chains import Chains
 from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
 from sm_latent.solvers.check import Outcome, Verdict, check
+from sm_latent.solvers.ridges import way_off_ridge
 
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
 _HELD_OUT_ROWS = 4096  # The history's held-out objective is taken on this many at most.
@@ -33,7 +34,7 @@ class Progress(NamedTuple):
     history: np.ndarray
     held_out_chains: Chains | None
     best: np.ndarray  # The θ with the lowest held-out objective.
-    revived: bool = False
+    revived: bool = False  # Whether θ has been moved off a plateau or a ridge, which is done once.
     ascent: Any = None  # Under `Likelihood`, the progress of the second stage,
     normaliser: int = 0  # in which this says how the normaliser is found.
 
@@ -142,27 +143,32 @@ class Run:
             key = random_key(*key)
             return self._measure(request, chains, key)[0]
 
-        verdict, stats = check(
-            self.solver.task, measure, search.request, search.status == Status.SETTLED
-        )
+        task, elsewhere = self.solver.task, None
+        verdict, stats = check(task, measure, search.request, search.status == Status.SETTLED)
         if verdict.passed:
-            dead = dead_entries(self.sweep, self.solver.task, search.theta, stats, verdict)
+            elsewhere = way_off_ridge(task, measure, search.request, stats, verdict.at_edge)
+        if elsewhere is not None:
+            verdict = verdict._replace(outcome=Outcome.NOISE)
+            search = search._replace(status=Status.NOISY)
+        elif verdict.passed:
+            dead = dead_entries(self.sweep, task, search.theta, stats, verdict)
             # The weights of modes that no row lies between are unseen, not stuck.
             stuck = dead.any() and not weighs_modes(self.sweep, search.theta)[dead].all()
             verdict = verdict._replace(
                 outcome=Outcome.PLATEAU if stuck else verdict.outcome, dead=dead
             )
             search = search._replace(status=Status.STALLED if stuck else Status.CONVERGED)
-            if stuck and isinstance(self.solver.final, TrustRegion) and not progress.revived:
-                theta = revive(self.sweep.bound.space, search.theta, dead, key)
-                search = self.solver.init(theta)._replace(steps=search.steps)
-                progress = progress._replace(revived=True)
+            elsewhere = revive(self.sweep.bound.space, search.theta, dead, key) if stuck else None
         elif verdict.outcome == Outcome.SPIKE:
             search = search._replace(status=Status.COLLAPSED)
         elif verdict.outcome == Outcome.ROUNDING and np.isnan(verdict.distance):
             search = search._replace(status=Status.STALLED)  # No further step could be judged.
         else:
             search = self.solver.resume(search, stats)
+        may_move = isinstance(self.solver.final, TrustRegion) and not progress.revived
+        if elsewhere is not None and may_move:
+            search = self.solver.init(elsewhere)._replace(steps=search.steps)
+            progress = progress._replace(revived=True)
         return progress._replace(state=FitState(search, chains, random_key(*key)), verdict=verdict)
 
     def _watch(self, progress: Progress, rough: bool) -> Progress:

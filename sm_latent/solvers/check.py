@@ -23,7 +23,7 @@ NOISE = 0.15  # The Monte Carlo error with which a single direction is checked.
 MOST_VISITS = 1024  # To each row, in one measurement.
 # Influence fades for ever towards an edge, and only dips in a valley such as that of the share of
 # two distant modes. This step passes such a dip, and its twentyfold change spares float32.
-_PROBE = 3.0
+PROBE = 3.0
 _SPARE_ENTRIES = 20  # A model with fewer parameters is not taken to have weights to spare.
 
 
@@ -68,7 +68,7 @@ def check(
             return Verdict(Outcome.SPIKE, np.inf, at_edge, spiking), stats
         if (candidates := faint(stats, task.bounded, task.exact)).any():
             # A faint entry is at its edge if it fades further downhill, and else on a plateau.
-            downhill = _PROBE * candidates * -np.sign(gradient)
+            downhill = PROBE * candidates * -np.sign(gradient)
             beyond = measure(request._replace(theta=theta + downhill))
             at_edge = downhill * outward(stats, beyond, downhill) > 0
             at_edge &= ~spikes(beyond, beyond.gradient)  # There it fades too, but J has no bottom.

@@ -86,28 +86,44 @@ def _axes(stats: Stats, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     A penalty acts as a prior does: it gives an error to the directions that it alone holds.
     """
-    curvature = stats.curvature + stats.penalty_curvature
     variance = stats.variance + error_scale(stats) * stats.penalty_curvature
     unit = scale.T @ variance @ scale + rounding_share() * np.eye(scale.shape[1])
     if not scale.size:
         return scale, np.zeros(0, bool)
 
-    own = along(curvature, scale)
-    entries = scale / np.sqrt(np.where(own > 0, own, 1))
-    blur = entries.T @ stats.curvature_noise @ entries
-    rounding = rounding_share() * np.eye(len(own))
-    shares, turns = joint_axes(blur + rounding, entries.T @ curvature @ entries + rounding)
-    signal = (1 - np.diag(blur)) @ turns**2
-    flat = (shares > _FLAT_NOISE) & (_FLAT_RESPONSE * signal > 1)
-
+    turns, units, _, flat = responses(stats, scale)
     # The others are taken at right angles to the flat ones, whose noise they then do not share.
     turns = np.linalg.qr(np.hstack([turns[:, flat], turns[:, ~flat]]))[0]
-    turns = turns / np.sqrt(np.where(own > 0, own, 1))[:, None]
+    turns = turns / units[:, None]
     noise, parts = scale.T @ stats.noise @ scale, []
     for part in np.split(turns, [flat.sum()], axis=1):
         part = np.linalg.qr(part)[0]
         parts.append(part @ joint_axes(part.T @ noise @ part, part.T @ unit @ part)[1])
-    return scale @ np.hstack(parts), np.arange(len(own)) < flat.sum()
+    return scale @ np.hstack(parts), np.arange(len(flat)) < flat.sum()
+
+
+class Responses(NamedTuple):
+    """Directions along which the score's response has independent noise.
+
+    Each is a column of `turns`, in `units` that give every entry a response of 1.
+    """
+
+    turns: np.ndarray
+    units: np.ndarray
+    noise_share: np.ndarray
+    flat: np.ndarray
+
+
+def responses(stats: Stats, scale: np.ndarray) -> Responses:
+    """Among the entries that the columns of `scale` pick out."""
+    curvature = stats.curvature + stats.penalty_curvature
+    own = along(curvature, scale)
+    entries = scale / (units := np.sqrt(np.where(own > 0, own, 1)))
+    blur = entries.T @ stats.curvature_noise @ entries
+    rounding = rounding_share() * np.eye(len(own))
+    shares, turns = joint_axes(blur + rounding, entries.T @ curvature @ entries + rounding)
+    signal = (1 - np.diag(blur)) @ turns**2
+    return Responses(turns, units, shares, (shares > _FLAT_NOISE) & (_FLAT_RESPONSE * signal > 1))
 
 
 def faint(stats: Stats, bounded: np.ndarray, exact: bool) -> np.ndarray:
