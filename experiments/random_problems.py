@@ -26,7 +26,7 @@ def main() -> None:
         heights = line + np.linspace(-0.25, 0.25, len(own))
         ax.scatter(own["distance"].clip(_LEAST), heights, s=10, color="C0")
     ax.axvline(textbook.WRONG, color="C3")
-    ax.annotate(" wrong", (textbook.WRONG, 0), color="C3")
+    ax.annotate("wrong past this line ", (textbook.WRONG, 0), color="C3", ha="right")
     labels = [f"{name} ({own['converged'].sum()} of {len(own)})" for name, own in families]
     ax.set_yticks(range(len(labels)), labels)
     ax.set(xscale="log", ylim=(len(labels) - 0.5, -0.5))
