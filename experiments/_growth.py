@@ -37,17 +37,20 @@ class Cost(NamedTuple):
         return f"{self.seconds:.1f} s, {self.peak_gib:.2f} GiB, {self.steps} steps, {end}"
 
 
+def apart(function: Callable, *arguments: Any) -> Any:
+    """The result of a call in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def fit_apart(model: Any, x: np.ndarray, limit: float, **options: Any) -> tuple[Params, Cost]:
     """`fit` in a new process, on `x` as a memory-mapped file, for at most `limit` seconds.
 
     The model and the options must be able to be pickled.
     """
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "rows.npy"), x)
-        return pool.submit(_measure, model, path, limit, options).result()
+        return apart(_measure, model, path, limit, options)
 
 
 def _measure(model: Any, path: Path, limit: float, options: dict[str, Any]) -> tuple[Params, Cost]:

@@ -4,10 +4,8 @@ Each case runs in a process of its own. The nine tests are from Holzinger and Sw
 way of the R package sem, and `experiments.wind` credits the wind data.
 """
 
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +20,7 @@ import sm_latent as sml
 from sm_latent import families
 
 from . import wind
+from ._growth import apart
 from ._output import save
 from .benchmark.worker import peak_bytes
 
@@ -89,11 +88,6 @@ def time_log_prob(log_joint: Callable, columns: int, support: Any) -> float:
     start = time.perf_counter()
     density.log_prob(table[VALUES:])
     return (time.perf_counter() - start) / VALUES
-
-
-def apart(function: Callable, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:
