@@ -4,7 +4,7 @@
 
 One small network gives both the curve and the height, so the prior on z is learned too, and has
 no known normaliser. Weight decay keeps the curve smooth. The data say little about some of the
-weights, so the fit ends with the warning that noise hides the minimum.
+weights, so the fit ends by saying that it has settled, with spare weights.
 """
 
 import jax.numpy as jnp

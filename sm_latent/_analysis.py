@@ -82,12 +82,11 @@ def dependence(function: Callable[..., Any], *args: Any, on: Sequence[int]) -> A
     return jax.tree.unflatten(results, [one.level for one in _propagate(graph, inputs)])
 
 
-def along_line(function: Callable[[Array], Any], t: Array) -> tuple[Any, Any, Array]:
-    """The values and derivatives of `function` at the number t, and a label of its smooth piece.
+def along_line(graph: Graph, t: Array, line: Any) -> tuple[Array, Array, Array]:
+    """The values and derivatives of a graph of (t, line) in t, and a label of its smooth piece.
 
     Between two points on one piece, the label is the same. At a kink or a jump it changes.
     """
-    graph, results = Graph.trace(function, t)
 
     def observe(operation: Operation, given: list[Any]) -> list[dict[str, Array]] | None:
         if operation.name in _ROOTS:
@@ -98,7 +97,7 @@ def along_line(function: Callable[[Array], Any], t: Array) -> tuple[Any, Any, Ar
         return [] if _is_known_smooth(operation) else None
 
     (values, seen), (derivatives, rates) = jax.jvp(
-        lambda t: graph.watch([t], observe), (t,), (jnp.ones_like(t),)
+        lambda t: graph.watch(jax.tree.leaves((t, line)), observe), (t,), (jnp.ones_like(t),)
     )
     pieces = [
         one["piece"] if "piece" in one else rate["turn"] > 0
@@ -106,7 +105,7 @@ def along_line(function: Callable[[Array], Any], t: Array) -> tuple[Any, Any, Ar
     ]
     flat = jnp.nan_to_num(jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, pieces)]))
     label = flat @ np.random.default_rng(0).uniform(1, 2, flat.shape)
-    return results.unflatten(values), results.unflatten(derivatives), label
+    return values[0], derivatives[0], label
 
 
 def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:

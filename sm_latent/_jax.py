@@ -8,6 +8,7 @@ ordinary arguments, and equals any other program with the same operations.
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import threading
 import uuid
@@ -19,10 +20,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import dtypes
-from jax.extend import core
+from jax.extend import core, linear_util
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from sm_latent._numbers import float_type, static
+from sm_latent._numbers import float_type, precision, static
+from sm_latent.errors import ModelError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -35,6 +37,15 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
 }
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+_LAPACK = {
+    "cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "ormqr",
+    "qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve",
+}  # fmt: skip
+_WIDER: dict[Any, np.dtype] = {
+    np.dtype(narrow): np.promote_types(narrow, np.float64)
+    for narrow in (jnp.bfloat16, np.float16, np.float32, np.complex64)
+}
+_RULE = "jvp_jaxpr_fun"  # The setting of a `custom_jvp` that traces its derivative.
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _DERIVATIVES = 4  # The most that are taken of a model: two in x and two in θ.
@@ -91,7 +102,7 @@ def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1)
     def jitted() -> Any:
         options = _known_options()
         options = options and options | {"xla_backend_optimization_level": effort}
-        afresh = _arrays_read_afresh()(function)
+        afresh = _arrays_read_afresh()(one_matrix_at_a_time(function))
         return jax.jit(afresh, static_argnames=static.split(), compiler_options=options or None)
 
     @functools.wraps(function)
@@ -100,6 +111,36 @@ def compiled(function: Callable[..., Any], *, static: str = "", effort: int = 1)
         return (function if _tracing() else jitted())(*args, **named)
 
     return call
+
+
+def one_matrix_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to be traced, with a loop in place of each batched call of LAPACK.
+
+    In jaxlib 0.10, LAPACK shares a batch out over the threads that run it, and waits for them. Two
+    batches side by side on two cores can then wait for each other for ever. A later `vmap` would
+    batch the calls again, so this goes around a whole program.
+    """
+
+    def looped(eqn: Any) -> Any:
+        if eqn.primitive.name not in _LAPACK:
+            return eqn
+
+        def each(inputs: Sequence[Any]) -> Any:
+            if max(one.ndim for one in inputs) > 2:
+                return jax.lax.map(each, inputs)
+            return eqn.primitive.bind(*inputs, **eqn.params)
+
+        return _computed_by(each, eqn)
+
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        # The `jit` makes it one equation, which costs nothing to trace a second time.
+        whole = jax.jit(lambda: function(*args, **named))
+        traced, results = jax.make_jaxpr(whole, return_shape=True)()
+        traced = _rewritten(traced, lambda graph: graph.uses(*_LAPACK), looped)
+        return jax.tree.unflatten(jax.tree.structure(results), Graph.of(traced)())
+
+    return call if jax.default_backend() == "cpu" else function
 
 
 def _tracing() -> bool:
@@ -216,38 +257,24 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
     """Trace `function` at the shapes of `args`."""
     traced, outputs = _trace(function, *args)
     leaves = jax.tree.leaves(args)
-    evaluate = functools.partial(jax.core.eval_jaxpr, _with_whole_powers(traced.jaxpr))
+    traced = _rewritten(traced, lambda graph: graph.uses("pow"), _whole_power)
+    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     opened = jax.make_jaxpr(evaluate)(traced.consts, *leaves).jaxpr
     keep = [False] * len(traced.consts) + [True] * len(leaves)
     jaxpr, used = dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=keep)
     constants = tuple(value for value, needed in zip(traced.consts, used, strict=False) if needed)
     digest = hashlib.sha256(repr(_fingerprint(jaxpr)).encode()).digest()
-    return Program(constants, _Code(jaxpr, digest, jax.tree.structure(outputs)))
+    return Program(constants, _Code(jaxpr, digest, outputs))
 
 
-def _with_whole_powers(value: Any) -> Any:
-    """A jaxpr, or a setting that holds some, with `y ** 2` for `y ** 2.0`, and so on.
-
-    The third derivative of the latter is 0 · y⁻¹, which is NaN at y = 0.
-    """
-
-    def rewritten(eqn: Any) -> Any:
-        if eqn.primitive.name == "pow" and isinstance(eqn.invars[1], core.Literal):
-            base, power = eqn.invars[0], np.asarray(eqn.invars[1].val)
-            if not power.shape and power in range(_DERIVATIVES):
-                whole = {"y": int(power)}
-                return eqn.replace(primitive=jax.lax.integer_pow_p, invars=[base], params=whole)
-        if eqn.primitive.name in ("checkpoint", "cond", "jit", "remat2", "scan"):
-            return eqn.replace(params={k: _with_whole_powers(v) for k, v in eqn.params.items()})
-        return eqn
-
-    if type(value) is tuple:
-        return tuple(map(_with_whole_powers, value))
-    if not hasattr(value, "eqns") or not Graph.of(value).uses("pow"):
-        return value
-    if isinstance(value, core.Jaxpr):
-        return value.replace(eqns=list(map(rewritten, value.eqns)))
-    return core.ClosedJaxpr(_with_whole_powers(value.jaxpr), value.consts)
+def _whole_power(eqn: Any) -> Any:
+    """`y ** 2` for `y ** 2.0`, and so on, whose third derivative is 0 · y⁻¹: NaN at y = 0."""
+    if eqn.primitive.name == "pow" and isinstance(eqn.invars[1], core.Literal):
+        base, power = eqn.invars[0], np.asarray(eqn.invars[1].val)
+        if not power.shape and power in range(_DERIVATIVES):
+            whole = {"y": int(power)}
+            return eqn.replace(primitive=jax.lax.integer_pow_p, invars=[base], params=whole)
+    return eqn
 
 
 def evaluate(function: Callable[..., Any], *args: Any) -> Any:
@@ -327,7 +354,7 @@ class Graph:
     def trace(cls, function: Callable[..., Any], *args: Any) -> tuple["Graph", Any]:
         """The graph of `function` at the shapes of `args`, and the tree of its results."""
         traced, results = _trace(function, *args)
-        return cls.of(traced), jax.tree.structure(results)
+        return cls.of(traced), results
 
     @property
     def name(self) -> str:
@@ -387,12 +414,15 @@ class Graph:
         wanted = self._jaxpr.invars[place]
         return any(var is wanted for eqn in self._jaxpr.eqns for var in eqn.invars)
 
-    def uses(self, name: str) -> bool:
-        """Whether it has an operation of this name, at any depth."""
-        return any(
-            one.name == name or any(body.uses(name) for body in one.bodies)
-            for one in map(Operation, self._jaxpr.eqns)
-        )
+    def uses(self, *names: str) -> bool:
+        """Whether it has an operation of any of these names, at any depth."""
+        return any(eqn.primitive.name in names for one in self._nested() for eqn in one.eqns)
+
+    def _nested(self) -> Iterator[Any]:
+        yield self._jaxpr
+        for eqn in self._jaxpr.eqns:
+            for body in Operation(eqn).bodies:
+                yield from body._nested()
 
     def propagate(
         self,
@@ -439,82 +469,127 @@ def _watch_within(operation: Operation, given: list[Any], observe: Any) -> list[
         return [one for body in bodies for one in body.watch(given[skipped:], observe)[1]]
     if operation.name != "scan":
         return []
-    return _scan(operation, given, lambda inputs: bodies[0].watch(inputs, observe))[1][1]
-
-
-def _scan(
-    scan: Operation, given: list[Any], run: Callable[[list[Any]], tuple[list[Any], Any]]
-) -> Any:
-    """A `scan` with `run` for its body: its last carry, and the stacked results and extras."""
-    fixed, carried = scan.loop_counts
+    fixed, carried = operation.loop_counts
 
     def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], Any]:
-        results, extras = run([*given[:fixed], *carry, *sliced])
-        return results[:carried], (results[carried:], extras)
+        results, seen = bodies[0].watch([*given[:fixed], *carry, *sliced], observe)
+        return results[:carried], seen
 
-    options = {name: scan.settings[name] for name in ("length", "reverse")}
-    return jax.lax.scan(step, given[fixed:][:carried], given[fixed + carried :], **options)
+    options = {name: operation.settings[name] for name in ("length", "reverse")}
+    return jax.lax.scan(step, given[fixed:][:carried], given[fixed + carried :], **options)[1]
 
 
 @own_settings()
 @_arrays_read_afresh()
 def _trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """A jaxpr and the tree of its results. In float64, it has no number of a narrower type."""
     # The lambda is new each time, which defeats JAX's cache of traces.
     trace = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)
     try:
-        return trace(*args)
-    except TypeError as error:
-        if float_type() != np.float64:
-            raise
+        traced, results = trace(*args)
+    except (TypeError, ModelError) as error:
         # A loop may start from an array of float32, which JAX will not let become a float64.
         try:
-            with jax.enable_x64(False):
+            with precision(np.float32):
                 traced, results = trace(*args)
-        except TypeError:
+        except (TypeError, ModelError):
             raise error from error.__cause__
-    graph, tree = Graph.of(traced), jax.tree.structure(results)
-    return jax.make_jaxpr(
-        lambda *a: jax.tree.unflatten(tree, _in_double(graph, jax.tree.leaves(a))),
-        return_shape=True,
-    )(*args)
+    if float_type() == np.float64 and _is_narrow(Graph.of(traced)):
+        wide = Graph.of(_in_double(traced))
+        traced = jax.make_jaxpr(lambda *a: wide(*_cast(jax.tree.leaves(a), wide.inputs)))(*args)
+    return traced, jax.tree.structure(results)
 
 
-def _in_double(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-    """The results of a graph that was traced in float32, computed in float64."""
+def _rewritten(
+    traced: Any,
+    concerns: Callable[[Graph], bool],
+    rule: Callable[[Any], Any],
+    retype: Callable[[Any], Any] = lambda one: one,
+) -> Any:
+    """A jaxpr with `rule(eqn)` for each equation, and `retype(value)` for each input and result.
 
-    def widen(value: Any) -> Any:
-        if isinstance(value, np.dtype):
-            return np.dtype(np.float64) if value == np.float32 else value
-        return jnp.asarray(value, float) if jax.typeof(value).dtype == np.float32 else value
+    So it is at any depth, in each graph that it `concerns`. The others stay the same objects, on
+    which JAX's caches are keyed.
+    """
 
-    def rule(operation: Operation, given: list[Any]) -> list[Any]:
-        name, settings, bodies = operation.name, operation.settings, operation.bodies
-        if name == "jit":
-            return _in_double(bodies[0], given)
-        if name == "cond":
-            return jax.lax.switch(
-                given[0], [functools.partial(_in_double, one) for one in bodies], given[1:]
-            )
-        if name == "scan":
-            carry, stacked = _scan(
-                operation, given, lambda inputs: (_in_double(bodies[0], inputs), [])
-            )
-            return [*carry, *stacked[0]]
-        if bodies or name in ("bitcast_convert_type", "pure_callback"):  # These stay as they are.
-            pairs = zip(given, operation.inputs, strict=True)
-            return list(
-                map(
-                    widen,
-                    _apply(
-                        graph._jaxpr, operation._eqn, [jnp.asarray(a, to.dtype) for a, to in pairs]
-                    ),
-                )
-            )
-        types = {key: widen(one) for key, one in settings.items() if isinstance(one, np.dtype)}
-        results = operation._eqn.primitive.bind(*given, **settings | types)
-        return results if operation._eqn.primitive.multiple_results else [results]
+    def setting(value: Any) -> Any:
+        return rewrite(value) if hasattr(value, "eqns") else value
 
-    return graph.propagate(list(map(widen, inputs)), rule, widen)
+    @functools.cache
+    def rewrite(traced: Any) -> Any:
+        graph = Graph.of(traced)
+        if not concerns(graph):
+            return traced
+        old = graph._jaxpr
+        ends = {
+            side: list(map(retype, getattr(old, side)))
+            for side in ("constvars", "invars", "outvars")
+        }
+        eqns = [rule(eqn.replace(params=jax.tree.map(setting, eqn.params))) for eqn in old.eqns]
+        new = old.replace(eqns=eqns, **ends)
+        if not hasattr(traced, "consts"):
+            return new
+        return core.ClosedJaxpr(new, list(map(retype, traced.consts)))
+
+    return rewrite(traced)
+
+
+@jax.disable_jit(False)
+def _computed_by(function: Callable[[Any], Any], eqn: Any) -> Any:
+    """An equation with the variables of `eqn`, which calls `function` on the list of its inputs."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(Operation(eqn).inputs).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+
+def _is_narrow(graph: Graph) -> bool:
+    return any(
+        getattr(var.aval, "dtype", None) in _WIDER
+        for jaxpr in graph._nested()
+        for var in itertools.chain(jaxpr.outvars, jaxpr.invars, *(eqn.invars for eqn in jaxpr.eqns))
+    )
+
+
+def _in_double(traced: Any) -> Any:
+    """The same jaxpr with float64 for every narrower float, in the rules of its derivatives too."""
+    variable = functools.cache(lambda var: core.Var(widen(var.aval)))
+
+    def widen(one: Any) -> Any:
+        if isinstance(one, np.dtype):
+            return _WIDER.get(one, one)
+        if isinstance(one, core.Var):
+            return variable(one)
+        if isinstance(one, core.Literal):
+            return core.Literal(dtypes.canonicalize_value(widen(one.val)), widen(one.aval))
+        if getattr(one, "dtype", None) not in _WIDER:
+            return one
+        if isinstance(one, jax.core.ShapedArray):
+            return one.update(dtype=widen(one.dtype))
+        return (jnp if isinstance(one, jax.core.Tracer) else np).asarray(one, widen(one.dtype))
+
+    def rule(eqn: Any) -> Any:
+        def as_it_is(given: list[Any]) -> list[Any]:
+            results = _apply(traced.jaxpr, eqn, _cast(given, Operation(eqn).inputs))
+            return _cast(results, Operation(wide).outputs)
+
+        def derivative(*zeros: bool) -> Any:
+            jaxpr, constants, vanishing = eqn.params[_RULE].call_wrapped(*zeros)
+            found = _in_double(core.ClosedJaxpr(jaxpr, constants))
+            return found.jaxpr, found.consts, vanishing
+
+        params = {key: widen(value) for key, value in eqn.params.items()}
+        if _RULE in params:
+            params[_RULE] = linear_util.wrap_init(derivative, debug_info=params[_RULE].debug_info)
+        given, results = (list(map(widen, side)) for side in (eqn.invars, eqn.outvars))
+        wide = eqn.replace(invars=given, outvars=results, params=params)
+        if eqn.primitive.name in ("bitcast_convert_type", "pure_callback"):
+            return _computed_by(as_it_is, wide)
+        return wide
+
+    return _rewritten(traced, _is_narrow, rule, widen)
+
+
+def _cast(values: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    return [jnp.asarray(value, one.dtype) for value, one in zip(values, like, strict=True)]
 
 
 def _apply(jaxpr: Any, eqn: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -550,7 +625,7 @@ def _fingerprint(jaxpr: Any, derivatives: int = _DERIVATIVES) -> Hashable:
         source = Graph.of(eqn.params["call_jaxpr"])._jaxpr.debug_info.func_src_info or ""
         if _OWN_FOLDER in source:  # Our own rules never change, and tracing them takes long.
             return body, source
-        return body, derivatives and _derivative_rule(jaxpr, eqn, derivatives - 1)
+        return body, derivatives and _derivative_rule(eqn, derivatives - 1)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     equations = tuple(
@@ -560,29 +635,12 @@ def _fingerprint(jaxpr: Any, derivatives: int = _DERIVATIVES) -> Hashable:
     return inputs, equations, tuple(map(name, jaxpr.outvars))
 
 
-def _derivative_rule(jaxpr: Any, eqn: Any, derivatives: int) -> Hashable:
+def _derivative_rule(eqn: Any, derivatives: int) -> Hashable:
     """The fingerprint of a custom derivative, which is a Python function until it is traced."""
-    fixed = eqn.params.get("num_consts", 0)
-
-    def derivative(*inputs: Any) -> Any:
-        moving = {
-            i: one
-            for i, one in enumerate(inputs)
-            if i >= fixed and jnp.issubdtype(one.dtype, jnp.inexact)
-        }
-
-        def function(moving: dict[int, Any]) -> list[Any]:
-            results = _apply(jaxpr, eqn, [moving.get(i, one) for i, one in enumerate(inputs)])
-            return [one for one in results if jnp.issubdtype(one.dtype, jnp.inexact)]
-
-        if eqn.primitive.name == "custom_jvp_call":
-            return jax.jvp(function, (moving,), (moving,))
-        results, pull_back = jax.vjp(function, moving)
-        return results, pull_back(results)
-
     try:
-        return _summarise(_trace(derivative, *map(_shape, eqn.invars))[0], derivatives)
-    except Exception:  # The rule may never be needed. Code that has it is not reused.
+        zeros = [False] * (len(eqn.invars) - eqn.params["num_consts"])
+        return _summarise(eqn.params[_RULE].call_wrapped(*zeros), derivatives)
+    except Exception:  # It is for reverse mode, or may never be needed. Such code is not reused.
         return uuid.uuid4()
 
 
@@ -609,16 +667,3 @@ def _summarise(value: Any, derivatives: int) -> Hashable:
     ):
         return id(value)
     return repr(value)
-
-
-def one_at_a_time(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """`function`, which `vmap` turns into a loop on a CPU. It has no reverse derivative.
-
-    In jaxlib 0.10, LAPACK shares a batch out over the threads that run it, and waits for them. Two
-    batches side by side on two cores can then wait for each other for ever.
-    """
-    if jax.default_backend() != "cpu":
-        return function
-    looped = jax.custom_batching.sequential_vmap(function)
-    looped.def_vmap(jax.disable_jit(False)(looped.vmap_rule))  # `inlined` would unroll the loop.
-    return looped

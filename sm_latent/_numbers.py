@@ -1,20 +1,34 @@
 """Precision, random keys and the fields of pytrees."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 Numbers = jax.Array | np.ndarray
+
+
+@contextlib.contextmanager
+def precision(dtype: DTypeLike = np.float64) -> Iterator[None]:
+    """Set JAX to compute in `dtype`, for this thread only. Also a decorator."""
+    with jax.enable_x64(np.dtype(dtype) == np.float64):
+        yield
 
 
 def float_type() -> np.dtype:
     """The precision that JAX is set to."""
     return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def resolution() -> float:
+    """The share of a number that a long computation may lose: the last quarter of its bits."""
+    return float(np.finfo(float_type()).eps) ** 0.75
 
 
 def as_float(tree: Any) -> Any:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm.auto import tqdm
 
+from sm_latent._numbers import precision
+
 _PATIENCE, _INTERVAL = 3.0, 0.2  # Seconds before the line appears, and between its changes.
 
 Item = TypeVar("Item")
@@ -42,11 +44,11 @@ def showing(title: str, shown: bool) -> Iterator[None]:
 
 
 def long_work(method: Call) -> Call:
-    """A method of a `Density` that opens the line under its own name."""
+    """A method of a `Density` that opens the line under its own name, and computes in float64."""
 
     @wraps(method)
     def shown(density: Any, *args: Any, **options: Any) -> Any:
-        with showing(method.__name__, density._progress):
+        with showing(method.__name__, density._progress), precision():
             return method(density, *args, **options)
 
     return cast(Call, shown)

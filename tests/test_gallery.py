@@ -43,7 +43,9 @@ def assert_far_better_than_a_gaussian(example, centres, log_weights, rows=ROWS):
     shares = softmax(log_weights - 0.5 * (offsets**2).sum(axis=2), axis=1)
     truth = (shares[..., None] * offsets).sum(axis=1) / example.WIDTH
     gaussian = (x.mean(axis=0) - x) @ np.linalg.inv(np.cov(x.T))
-    error = ((fitted(example, rows).score(x) - truth) ** 2).mean()
+    result = fitted(example, rows)
+    error = ((result.score(x) - truth) ** 2).mean()
+    assert result.converged
     assert error < 0.1 * ((gaussian - truth) ** 2).mean()
 
 
@@ -54,7 +56,6 @@ def test_neural_energy_learns_the_ring():
 
 
 @pytest.mark.filterwarnings("ignore:.*Monte Carlo error")  # It only adds to the measured error.
-@pytest.mark.filterwarnings("ignore:.*noise hides the minimum")  # The density is what is tested.
 @pytest.mark.slow
 def test_neural_latent_learns_the_parabola():
     t = np.linspace(-5, 5, 400)

@@ -165,8 +165,6 @@ FAMILIES = {
 
 class Trial(NamedTuple):
     family: str
-    scale: float
-    offset: float
     converged: bool
     distance: float  # In standard errors. NaN if the fit did not converge.
     steps: int
@@ -178,22 +176,28 @@ class Trial(NamedTuple):
 
 
 def draw(number):
-    """Scales and offsets run from 10⁻⁴ to 10⁶. An offset is at most 10⁴ scales, which float32
-    can hold to three digits."""
+    """Scales and offsets run from 10⁻⁴ to 10⁶, and an offset is at most 10⁴ scales."""
     rng, name = np.random.default_rng([number, 9]), list(FAMILIES)[number % len(FAMILIES)]
     power = rng.uniform(-4, 6)
     offset = rng.choice([-1, 1]) * 10 ** rng.uniform(-4, min(6, power + 4)) * FAMILIES[name].shifts
-    return name, 10**power, offset, offset + 10**power * FAMILIES[name].simulate(rng)
+    return name, offset + 10**power * FAMILIES[name].simulate(rng)
+
+
+def with_warnings(call, *args, **options):
+    """The result, and the messages of the library's warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", sml.FitWarning)
+        result = call(*args, **options)
+    return result, [str(one.message) for one in caught if one.category is sml.FitWarning]
 
 
 def attempt(number, **options):
-    name, scale, offset, x = draw(number)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", sml.FitWarning)
-        fit = sml.fit(FAMILIES[name].model, x, seed=number, progress=False, **options)
+    name, x = draw(number)
+    fit, told = with_warnings(
+        sml.fit, FAMILIES[name].model, x, seed=number, progress=False, **options
+    )
     distance = distance_to_minimum(FAMILIES[name], fit.params, x) if fit.converged else np.nan
-    told = [str(one.message) for one in caught if one.category is sml.FitWarning]
-    return Trial(name, scale, offset, fit.converged, distance, len(fit.history), told)
+    return Trial(name, fit.converged, distance, len(fit.history), told)
 
 
 def distance_to_minimum(family, params, x):

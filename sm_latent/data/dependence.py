@@ -1,6 +1,6 @@
 """Which rows of a table may depend on each other, and what that does to a sum over them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -73,15 +73,36 @@ class RowDependence:
 
     def sums(self, terms: np.ndarray) -> np.ndarray:
         """Each block's sum S of the centred `terms`, scaled so that ΣSSᵀ estimates Var Σ terms."""
-        centred = (terms - terms.mean(0)).reshape(len(terms), -1)
-        if self.lags is not None:
-            order, starts, ends, width = self.settled(terms)._windows()
-            totals = np.vstack([0 * centred[:1], np.cumsum(centred[order], 0)])
-            sums = (totals[ends] - totals[starts]) / np.sqrt(width)
-        else:
-            sums = centred if self.keys is None else self._members() @ centred
-            sums *= np.sqrt(len(sums) / (len(sums) - 1)) if len(sums) > 1 else np.nan
-        return sums.reshape(len(sums), *terms.shape[1:])
+        order = self.pieces(len(terms), len(terms))
+        parts = self.settled(terms).streamed_sums(order, iter([terms[order[0]] - terms.mean(0)]))
+        return np.concatenate(list(parts))
+
+    def pieces(self, rows: int, limit: int) -> list[np.ndarray]:
+        """The positions of all rows, by cluster or by time, in pieces of at most `limit`."""
+        order = np.arange(rows) if self.keys is None else np.argsort(self.keys, kind="stable")
+        return np.array_split(order, -(-rows // limit))
+
+    def streamed_sums(
+        self, pieces: list[np.ndarray], terms: Iterator[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """`sums`, in parts, from the terms of each of the `pieces`, which are already centred.
+
+        The lags must be settled. The sums of blocks that may go on in the next piece are held back.
+        """
+        rows = sum(map(len, pieces))
+        blocks = self.degrees_of_freedom(rows) + 1 if self.clustered else rows
+        factor = blocks / (blocks - 1) if blocks > 1 else np.nan
+        factor, held = factor if self.lags is None else 1 / self._width, np.zeros(0)
+        for piece, after, own in zip(pieces, [*pieces[1:], None], terms, strict=True):
+            sums = self.take(piece)._totals(own.reshape(len(own), -1)) * np.sqrt(factor)
+            sums, shared = sums.reshape(len(sums), *own.shape[1:]), 0
+            if len(held):
+                sums[: len(held)] += held
+            if after is not None and self.keys is not None:
+                last, first = int(self.keys[piece[-1]]), int(self.keys[after[0]])
+                shared = first == last if self.clustered else max(self._width + last - first, 0)
+            sums, held = np.split(sums, [len(sums) - shared])
+            yield sums
 
     def variance(self, terms: np.ndarray) -> np.ndarray:
         """The variance of the sum of `terms` over the rows, for each of their columns."""
@@ -150,25 +171,6 @@ class RowDependence:
         count = max(int(np.searchsorted(np.cumsum(sizes[order]), limit, "right")), _KEPT_BLOCKS)
         return np.flatnonzero(np.isin(codes, order[:count]))
 
-    def multipliers(self, rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
-        """`rows` × `count` weights of mean 0 and variance 1, for a wild bootstrap.
-
-        Each block has a random sign, as in Shao (2010). The lags must be settled.
-        """
-
-        def signs(blocks: int) -> np.ndarray:
-            return 2 * rng.integers(2, size=(blocks, count), dtype=np.int8).astype(np.float32) - 1
-
-        if self.keys is None:
-            return signs(rows)
-        if self.clustered:
-            labels, codes = np.unique(self.keys, return_inverse=True)
-            return signs(len(labels))[codes]
-        order, starts, ends, width = self._windows()
-        totals = np.cumsum(np.vstack([np.zeros(count, np.float32), signs(len(starts))]), 0)
-        first, last = (np.searchsorted(one, np.argsort(order), "right") for one in (ends, starts))
-        return (totals[last] - totals[first]) / np.float32(np.sqrt(width))
-
     def resample(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """The positions of a bootstrap sample of rows, of whole clusters or of circular runs.
 
@@ -187,18 +189,21 @@ class RowDependence:
         assert isinstance(self.lags, int), 'Call `settled` first, as the lags may be "auto".'
         return self.lags + 1
 
+    def _totals(self, terms: np.ndarray) -> np.ndarray:
+        """The sum of the terms in each block: a row, a cluster or a window in time."""
+        if self.lags is None:
+            return terms if self.keys is None else self._members() @ terms
+        order, width = np.argsort(np.asarray(self.keys), kind="stable"), self._width
+        gaps = np.diff(np.asarray(self.keys)[order])
+        times = np.append(0, np.cumsum(np.minimum(gaps, width)))  # No window is empty.
+        first = np.arange(1 - width, times[-1] + 1)  # The time at which each window starts.
+        totals = np.vstack([0 * terms[:1], np.cumsum(terms[order], 0)])
+        return totals[np.searchsorted(times, first + width)] - totals[np.searchsorted(times, first)]
+
     def _members(self) -> sparse.csr_array:
         """Clusters × rows, with a 1 where the row is in the cluster."""
         codes = np.unique(np.asarray(self.keys), return_inverse=True)[1]
         return sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-
-    def _windows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        """The rows' order in time, where each window starts and ends in it, and their width."""
-        order, width = np.argsort(np.asarray(self.keys), kind="stable"), self._width
-        gaps = np.diff(np.asarray(self.keys)[order])
-        times = np.append(0, np.cumsum(np.minimum(gaps, width)))  # No window is empty.
-        first = np.arange(1 - width, times[-1] + 1)
-        return order, np.searchsorted(times, first), np.searchsorted(times, first + width), width
 
 
 def serial_correlation(terms: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Checked rows of numbers, and what their columns are."""
 
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -121,6 +123,13 @@ class Table:
             size = max(_CHUNK_CELLS // len(self.layout.header), 1)
             for start in range(0, len(self), size):
                 yield start, self.covariates(slice(start, start + size))
+
+    def digest(self) -> str:
+        """A hash of every row."""
+        found = hashlib.sha256()
+        for _, rows in chain(self.chunks(), self.covariate_chunks()):
+            found.update(np.where(np.isnan(rows), np.nan, rows).tobytes())
+        return found.hexdigest()
 
     def take(self, positions: np.ndarray) -> "Table":
         kept = positions if self.kept is None else self.kept[positions]

@@ -1,13 +1,13 @@
 """From a problem and θ to a loss, a gradient and a curvature: for one batch, and over a table."""
 
 from sm_latent.estimating.problem import Problem, choose_engine, choose_objective
-from sm_latent.estimating.stats import Curvature, Info, Request, Stats
+from sm_latent.estimating.stats import Info, Products, Request, Stats
 from sm_latent.estimating.sweep import Sweep, commit
 
 __all__ = [
-    "Curvature",
     "Info",
     "Problem",
+    "Products",
     "Request",
     "Stats",
     "Sweep",

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,7 +23,7 @@ class Batch(NamedTuple):
     """Rows, with a weight of 1 for each and of 0 for padding.
 
     `signs` asks for a gradient of each row's own, and holds directions for its score: the axes
-    or, at less cost, one vector of random ±1, whose outer product has the same mean.
+    or, at less cost, a few random vectors whose outer products have the same mean.
     """
 
     rows: Row
@@ -122,13 +123,23 @@ def compile_ahead(problem: Problem, theta: Any, batch: Batch, chains: Chains) ->
 def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> Array:
     """The batch's loss as a function of θ, with unbiased derivatives up to `order`."""
     bend = problem.moving_bend(theta, _by_probe(drawn))(theta)
-    losses = _losses(problem, theta, bend, _by_probe(drawn), order)
+    losses = _terms(problem, theta, bend, _by_probe(drawn), order)[:, 0]
     return losses @ drawn.weights / drawn.weights.sum()
 
 
 def hessian_products(problem: Problem, theta: Any, drawn: Drawn, vectors: Any) -> Array:
     """The Hessian of the batch's mean loss, times each row of `vectors`. It is unbiased."""
     return _hessian_products(_for_any_engine(problem), theta, drawn, vectors)
+
+
+def slopes(
+    problem: Problem, theta: Any, drawn: Drawn, vector: Any, losses: bool, backwards: bool
+) -> Array:
+    """The derivatives along `vector` of each row's scores, after its loss if `losses`.
+
+    `backwards` gives the transpose: the sum of their gradients, each times its entry of `vector`.
+    """
+    return _slopes(_for_any_engine(problem), theta, drawn, vector, losses, backwards)
 
 
 def _for_any_engine(problem: Problem) -> Problem:
@@ -153,17 +164,36 @@ def _by_probe(drawn: Drawn) -> Drawn:
 
 
 @inlined
-def _losses(problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int = 1) -> Array:
+def _terms(
+    problem: Problem, theta: Array, bend: Array, rows: Drawn, order: int = 1, scores: bool = False
+) -> Array:
+    """`row_terms` for each row."""
     if problem.rough:
         points, weights = Row(rows.probes.point[:, 0], rows.c), rows.probes.weight[0, 0]
-        return problem.rough(problem.joint, problem.constrain(theta), points, weights)
+        losses, plain = problem.rough(problem.joint, problem.constrain(theta), points, weights)
+        return jnp.column_stack([losses, *[jnp.sqrt(weights) * plain] * scores])
 
-    def loss(row: Drawn) -> Array:
+    def terms(row: Drawn) -> Array:
         if problem.plain:  # All rows have the same weights, so their products with A are shared.
             row = row._replace(probes=row.probes._replace(weight=rows.probes.weight[0]))
-        return problem.row_terms(theta, bend, row, order=order)[0]
+        return problem.row_terms(theta, bend, row, scores, order)
 
-    return jax.vmap(loss)(rows._replace(bend=None))
+    return jax.vmap(terms)(rows._replace(bend=None))
+
+
+@partial(compiled, static="losses backwards", effort=3)
+def _slopes(
+    problem: Problem, theta: Array, drawn: Drawn, vector: Array, losses: bool, backwards: bool
+) -> Array:
+    drawn = _by_probe(drawn)
+    bend = problem.moving_bend(theta, drawn)
+
+    def terms(theta: Array) -> Array:
+        return _terms(problem, theta, bend(theta), drawn, scores=True)[:, 1 - losses :]
+
+    if backwards:
+        return jax.vjp(terms, theta)[1](vector)[0]
+    return jax.jvp(terms, (theta,), (vector,))[1]
 
 
 @partial(compiled, effort=3)  # It serves long fits, for which a fifth less time is worth the wait.
@@ -172,7 +202,7 @@ def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> tuple[Array, Arra
     bend = problem.moving_bend(theta, drawn)
 
     def total(theta: Array, group: Drawn) -> tuple[Array, Array]:
-        losses = _losses(problem, theta, bend(theta), group)
+        losses = _terms(problem, theta, bend(theta), group)[:, 0]
         return losses @ group.weights, losses
 
     groups = GROUPS if len(drawn.weights) % GROUPS == 0 else 1
@@ -191,7 +221,8 @@ def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> tuple
     bend = problem.moving_bend(theta, drawn)
 
     def terms(theta: Array, row: Drawn, signs: Array) -> tuple[Array, Array]:
-        both = problem.row_terms(theta, bend(theta), row, signs)
+        both = problem.row_terms(theta, bend(theta), row, scores=bool(len(signs)))
+        both = jnp.append(both[0], (signs * both[1:]).sum(1)) if len(signs) else both
         return both, both
 
     jacobians, values = jax.vmap(jax.jacrev(terms, has_aux=True), (None, 0, 0))(

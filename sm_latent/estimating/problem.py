@@ -155,9 +155,9 @@ class Problem:
         return self.exact and not dependence(response, *as_float((theta, row, theta)), on=(0,))
 
     def row_terms(
-        self, theta: Array, bend: Array, row: Drawn, signs: Array | None = None, order: int = 1
+        self, theta: Array, bend: Array, row: Drawn, scores: bool = False, order: int = 1
     ) -> Array:
-        """One row's loss and, with `signs`, its weighted score along each of their rows.
+        """One row's loss and then, with `scores`, its `residuals`.
 
         Their derivatives in θ are unbiased up to `order`.
         """
@@ -166,10 +166,9 @@ class Problem:
         def at(probe: Probe, draws: Draws | None) -> Array:
             marginal = marginal_of(joint, params, probe.point, draws, bend, self.motion, order)
             loss = self.loss(marginal, probe)[None]
-            if signs is None or not len(signs):
+            if not scores:
                 return loss
-            parts = residuals(marginal, probe, np.array(self.continuous, int))
-            return jnp.append(loss, (signs * parts).sum(1))
+            return jnp.append(loss, residuals(marginal, probe, np.array(self.continuous, int)))
 
         if self.probes_per_row == 1:  # An axis of one would slow both tracing and matrix products.
             return at(*jax.tree.map(lambda leaf: leaf[0], (row.probes, row.draws)))

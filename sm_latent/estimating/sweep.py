@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from scipy.sparse.linalg import LinearOperator
 
 from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._progress import counted
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.estimating import store
@@ -24,11 +25,14 @@ from sm_latent.estimating.batch import (
     hessian_products,
     mean_loss,
     quieter_still,
+    slopes,
 )
 from sm_latent.estimating.devices import Devices
+from sm_latent.estimating.moments import Halves, Moments, Update
 from sm_latent.estimating.problem import Drawn, Problem
-from sm_latent.estimating.stats import Curvature, Info, Request, Stats
+from sm_latent.estimating.stats import Info, Products, Request, Stats
 from sm_latent.frontends import BoundModel
+from sm_latent.model import Description
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.agreement import Agreement
@@ -44,31 +48,24 @@ _MANY_BATCHES = 128  # Rather than have more, random batches grow too, which spa
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _ROUGH_ARRAYS = 16  # The rough loss computes about this many for each column and each latent.
 _TUNING_VISITS = 3
-_PAIRED_ROWS = 2048
 _TRIAL = 8, 4  # A long measurement spends one visit in 8 on choosing its estimate, if that gives 4.
-_PRODUCTS = 8  # Vectors that one call multiplies by the Hessian.
+_PRODUCTS, _BLOCK = 8, 256  # Vectors that the Hessian multiplies in one call, and in one pass.
 
-Update = list[tuple[np.ndarray, Chains]]  # Slots, and the chains that are to go in them.
-
-
-class Halves(NamedTuple):
-    """Means over the first and the second half of the visits to a batch, without its padding.
-
-    Each has the axes (half, row or group, …). One visit gives one half.
-    """
-
-    losses: np.ndarray
-    gradients: np.ndarray
-    responses: np.ndarray
-    scores: np.ndarray
-    drawn: Drawn
-    health: np.ndarray
-    update: Update
+# The Gauss-Newton matrix takes a response for each of a row's directions, or up to 16 random ones.
+# A sweep holds it as a matrix while that costs no more than 2,000 parameters do with one of them.
+_DENSE_COST, _MOST_RESPONSES = 2000**2, 16
+# Random responses for each parameter. Two show every direction, and ten give the Gauss-Newton
+# matrix to within a factor of two along each.
+_COVER = 2, 10
+WARM_UP = 16  # For chains that serve once. A bias that is left does not fall with their number.
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Rows are addressed by their place in `order`. `count` is their number over all processes."""
+    """Rows are addressed by their place in `order`. `count` is their number over all processes.
+
+    A row gives `responses` responses, and a `dense` sweep measures whole matrices.
+    """
 
     problem: Problem
     bound: BoundModel
@@ -77,6 +74,8 @@ class Sweep:
     count: int
     size: int
     devices: Devices
+    responses: int
+    dense: bool
 
     @classmethod
     def of(
@@ -88,11 +87,19 @@ class Sweep:
         seed: int,
         devices: Devices | None = None,
         least_rows: int = 1,
+        dense: bool = False,
     ) -> "Sweep":
-        """Its batches suit the table, or one of `least_rows` rows if that is longer."""
+        """Its batches suit the table, or one of `least_rows` rows if that is longer.
+
+        It is `dense` if that is asked for, or is cheap enough for every step of a search.
+        """
         problem, devices = Problem.of(bound, table, objective, engine), devices or Devices()
         joint, count = problem.joint, int(devices.total(len(table)))
-        numbers = len(bound.space.owners) // 16 + joint.cost
+        entries, width = len(bound.space.owners), problem.directions
+        cheap = entries**2 * min(width, _MOST_RESPONSES) <= _DENSE_COST
+        responses = min(-(-_COVER[cheap] * entries // count), width) if cheap or dense else 1
+        responses = width if cheap and problem.exact and width <= _EXACT_WIDTH else responses
+        numbers = entries * (1 + responses) // 4 + joint.cost
         if joint.size:
             points = engine.chains * engine.draws + probe_count(joint)
             numbers += (points - 1) * joint.cost
@@ -109,7 +116,7 @@ class Sweep:
             )
         size = _batch_size(numbers, problem.exact, max(count, least_rows), devices)
         order = np.random.default_rng(random_key(seed)).permutation(len(table))
-        return cls(problem, bound, table, order, count, size, devices)
+        return cls(problem, bound, table, order, count, size, devices, responses, cheap or dense)
 
     def on(self, table: Table) -> "Sweep":
         """The same problem and compiled code, on other rows in this process alone."""
@@ -150,7 +157,7 @@ class Sweep:
     def rough(self) -> "Sweep | None":
         """What serves a `Request` for no visits, if the model has a rough loss."""
         problem, joint = self.problem, self.problem.joint
-        if self.table.incomplete or not problem.plain:
+        if self.table.incomplete or not (problem.plain and joint.size):
             return None
         if not (losses := choose_rough_losses(joint, self.bound.trials)):
             return None
@@ -158,43 +165,35 @@ class Sweep:
         size = _batch_size(numbers, True, self.count, self.devices)
         return replace(self, problem=replace(problem, rough=losses), size=size)
 
+    def reach(self, theta: np.ndarray) -> np.ndarray:
+        """A large change of each entry: 1 where a constraint's map bends, or the size of θ or x."""
+        columns = self.bound.columns
+        magnitude = max((abs(columns.centre) + columns.spread).max(), 1)
+        if self.bound.description.restore is not Description.restore:
+            magnitude = 1  # A family's own coordinates are free of the table's units.
+        return np.where(self.bound.space.bounded, 1, 2 * np.maximum(np.abs(theta), magnitude))
+
     def places(self, rows: int) -> np.ndarray:
         """This process's places among the first `rows` rows."""
         return np.arange(-(-len(self.table) * min(rows, self.count) // self.count))
 
-    def batches_in(self, rows: int) -> int:
-        return -(-rows // (self.size * self.devices.processes))
-
     def measure(
-        self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
+        self, request: Request, chains: Chains | None, key: np.ndarray
     ) -> tuple[Stats, Update, Info]:
         """The requested means. `chains` is left as it is: `commit` applies the update."""
         if not request.visits:
             assert self.rough
             return self.rough.measure(request._replace(visits=1), None, key)
-        stats, update, info = self.summarise(request, self.halves(request, chains, key, warm_up))
-        if request.curvature == Curvature.HESSIAN:
-            stats = stats._replace(curvature=self.hessian(request, chains, key))
-        return stats, update, info
+        return self.summarise(request, self.halves(request, chains, key))
 
     def summarise(self, request: Request, batches: Iterator[Halves]) -> tuple[Stats, Update, Info]:
-        sums: Any = None
-        paired: list[tuple[np.ndarray, np.ndarray]] = []
-        update, health = [], []
+        moments, update, health = Moments(request.by_row, self.dense), [], []
         with np.errstate(all="ignore"):
             for found in batches:
-                own = _sums(found, dense=request.curvature == Curvature.GAUSS_NEWTON)
-                sums = own if sums is None else jax.tree.map(np.add, sums, own)
-                if len(paired) * self.size < _PAIRED_ROWS:
-                    paired.append((found.losses.mean(0), found.gradients.mean(0)))
+                moments.add(found)
                 update += found.update
                 health.append(found.health)
-            stats = _means(self.devices.total(sums))._replace(visits=request.visits)
-        if request.curvature == Curvature.GAUSS_NEWTON:
-            kept = (
-                self.devices.interleave(np.concatenate(one)) for one in zip(*paired, strict=True)
-            )
-            stats = stats._replace(losses=next(kept), gradients=next(kept))
+            stats = moments.stats(self.devices)._replace(visits=request.visits)
         if request.batch >= 0:
             stats = stats._replace(objective=Partial(mean_loss, self.problem, found.drawn))
         return stats, update, Info(stats.loss, *np.mean(health, axis=0))
@@ -206,26 +205,79 @@ class Sweep:
         visit = partial(self._visit, request, chains, key, warm_up)
         return self._each_batch("visit", visit, request)
 
-    def hessian(self, request: Request, chains: Chains | None, key: np.ndarray) -> LinearOperator:
+    def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
+        """Each batch's terms of the objective, on chains that are not kept."""
+        return self.halves(request, self.tuned_chains(request.theta, key, 0), key, WARM_UP)
+
+    def hessians(self, theta: np.ndarray, basis: np.ndarray, key: np.ndarray) -> list[np.ndarray]:
+        """The Hessian between the columns of `basis` or, if it is sampled, two draws of it.
+
+        Products along a basis that whitens it keep their digits when parameters are collinear.
+        """
+        request, found = Request(theta, self.count), []
+        blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
+        for number in range(2 - self.exact):
+            hessian = self.hessian(request, random_key(*key, number))
+            parts = [basis.T @ (hessian @ one) for one in counted(blocks, "block") if one.size]
+            found.append(np.hstack(parts or [np.zeros((0, 0))]))
+        return found
+
+    def hessian_cost(self, columns: int) -> float:
+        """That of one of those, in visits to a row. Two products cost about as much as a visit."""
+        return self.count * columns / 2
+
+    def hessian(self, request: Request, key: np.ndarray) -> LinearOperator:
         """The mean Hessian in θ from one visit to each row, which every product repeats."""
         theta, size = as_float(request.theta), len(request.theta)
+        chains = self.tuned_chains(theta, key, 0)
 
         def of_batch(vectors: np.ndarray, number: int, places: np.ndarray) -> tuple[Any, int]:
             batch, own = self.batch(places, chains)
-            drawn = draw(self.problem, theta, batch, own, self._key(key, number))[0]
+            drawn = draw(self.problem, theta, batch, own, self._key(key, number), True, WARM_UP)[0]
             width = 1 if len(vectors) == 1 < size else _PRODUCTS
             blocks = as_float(np.resize(vectors, (-(-len(vectors) // width), width, size)))
             products = [hessian_products(self.problem, theta, drawn, block) for block in blocks]
             return len(places) * np.concatenate(products, dtype=float)[: len(vectors)], len(places)
 
         def times(vectors: np.ndarray) -> np.ndarray:
-            total, rows = 0.0, 0
-            vectors = vectors.reshape(size, -1).T
-            for products, count in self._each_batch("hessian", partial(of_batch, vectors), request):
-                total, rows = total + products, rows + count
-            return np.divide(*self.devices.total((total, rows))).T
+            return self._mean("hessian", partial(of_batch, vectors.reshape(size, -1).T), request).T
 
         return LinearOperator((size, size), times, matmat=times, dtype=float)
+
+    def outer_products(self, request: Request, of_v: float, of_c: float) -> Products:
+        """The sum of these multiples of V and C, which are the rough loss's if there is one.
+
+        Each product repeats the same draws, which are kept while there is room.
+        """
+        sweep, theta, key = self.rough or self, as_float(request.theta), random_key(0)
+        problem, kept = sweep.problem, dict[int, list[Drawn]]()
+        chains = None if sweep.problem.rough else sweep.tuned_chains(theta, key, 0)
+
+        def visits(number: int, places: np.ndarray) -> list[Drawn]:
+            (batch, own), found = sweep.batch(places, chains), []
+            for index in range(1 if problem.exact else request.visits):
+                settings = sweep._key(key, number, index), index == 0, (index == 0) * WARM_UP
+                drawn, own, _ = draw(problem, theta, batch, own, *settings)
+                found.append(drawn)
+            if number * sum(leaf.nbytes for leaf in jax.tree.leaves(found)) < store.BUDGET:
+                kept[number] = found
+            return found
+
+        def of_batch(vector: np.ndarray, number: int, places: np.ndarray) -> tuple[Any, int]:
+            drawn, rows = kept.get(number) or visits(number, places), len(places)
+
+            def mean(vector: np.ndarray, backwards: bool) -> np.ndarray:
+                found = [slopes(problem, theta, one, vector, of_v > 0, backwards) for one in drawn]
+                return np.mean(found, 0, float)
+
+            changes = mean(vector, False) * (np.arange(sweep.size) < rows)[:, None]
+            shares = of_c * changes
+            if of_v:
+                shares[:rows, 0] = of_v * (changes[:rows, 0] - changes[:rows, 0].mean())
+            return mean(as_float(shares), True), rows
+
+        name = f"outer products {of_v > 0}"
+        return lambda vector: sweep._mean(name, partial(of_batch, as_float(vector)), request)
 
     def batch(
         self, places: np.ndarray, chains: Chains | None, by_row: bool = False
@@ -245,11 +297,18 @@ class Sweep:
 
     def signs(self, places: np.ndarray) -> np.ndarray:
         """A batch's `signs`. A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
-        width = self.problem.directions
-        signs = as_float(np.random.default_rng(places[0]).choice([-1, 1], (self.size, 1, width)))
-        if self.problem.exact and width <= _EXACT_WIDTH:
-            return signs * np.eye(width, dtype=signs.dtype)
-        return signs
+        width, count = self.problem.directions, self.responses
+        signs = np.random.default_rng(places[0]).choice([-1, 1], (self.size, count, width))
+        return as_float(signs * (np.eye(width) if count == width else 1 / np.sqrt(count)))
+
+    def _mean(
+        self, program: str, work: Callable[[int, np.ndarray], tuple[Any, int]], request: Request
+    ) -> np.ndarray:
+        """The mean over the requested rows, of `work` that gives a batch's sum and its rows."""
+        total, rows = 0.0, 0
+        for part, count in self._each_batch(program, work, request):
+            total, rows = total + part, rows + count
+        return np.divide(*self.devices.total((total, rows)))
 
     def _each_batch(
         self, program: str, work: Callable[[int, np.ndarray], _T], request: Request
@@ -260,11 +319,12 @@ class Sweep:
         """
         places = self.places(request.rows)
         if request.batch >= 0:  # The batches' borders shift from pass to pass.
-            turn, number = divmod(request.batch, count := self.batches_in(request.rows))
+            count = -(-request.rows // (self.size * self.devices.processes))
+            turn, number = divmod(request.batch, count)
             places = np.array_split(np.roll(places, turn * (self.size // 3)), count)[number]
         parts = [places[start : start + self.size] for start in range(0, len(places), self.size)]
         tasks = [partial(work, *one) for one in enumerate(parts)]
-        return self.devices.side_by_side(tasks, (program, request.curvature, self.exact))
+        return self.devices.side_by_side(tasks, (program, request.by_row, self.exact))
 
     def _key(self, key: np.ndarray, *numbers: int) -> np.ndarray:
         return random_key(*key, self.devices.index, *numbers)
@@ -278,7 +338,7 @@ class Sweep:
         number: int,
         places: np.ndarray,
     ) -> Halves:
-        problem, by_row = self.problem, request.curvature == Curvature.GAUSS_NEWTON
+        problem, by_row = self.problem, request.by_row
         batch, own = self.batch(places, chains, by_row)
         rows, points = len(places), len(places) * problem.probes_per_row
         thetas = as_float([request.theta, nudged(request.theta)])
@@ -339,43 +399,3 @@ def nudged(theta: np.ndarray) -> np.ndarray:
     """θ with its last bit changed. The second half is taken there, so rounding shows as noise."""
     signs = np.random.default_rng(0).choice([-1, 1], len(theta))
     return theta * (1 + signs * np.finfo(float_type()).eps)
-
-
-def _sums(found: Halves, dense: bool) -> dict[str, Any]:
-    """What a batch adds to each mean."""
-    losses, rows = found.losses.mean(0), found.losses.shape[1]
-    sums = {"rows": rows, "loss": losses.sum(), "square": losses @ losses}
-    gradients, error = found.gradients.mean(0), (found.gradients[0] - found.gradients[-1]) / 2
-    sums |= {"gradient": gradients.sum(0), "mismatch": error.sum(0)}
-    if dense:
-        halves = found.responses.reshape(len(found.responses), -1, gradients.shape[1])
-        responses, blur = halves.mean(0), (halves[0] - halves[-1]) / 2
-        squared = {"second": gradients, "noise": error, "curvature": responses, "blur": blur}
-        sums["score"] = (found.scores.mean(0) ** 2).sum()
-        return sums | {name: part.T @ part for name, part in squared.items()}
-    sizes = np.bincount(np.arange(rows) % GROUPS, minlength=GROUPS)[:, None]
-    for name, part in (("scatter", gradients), ("noise", error)):
-        deviations = (part - sizes * part.sum(0) / rows) ** 2 / np.maximum(sizes, 1)
-        sums[name] = rows * deviations.sum(0) / (GROUPS - 1)
-    return sums
-
-
-def _means(sums: dict[str, Any]) -> Stats:
-    mean = {name: total / sums["rows"] for name, total in sums.items()}
-    stats = Stats(
-        loss=float(mean["loss"]),
-        gradient=mean["gradient"],
-        noise=mean["noise"],
-        mismatch=mean["mismatch"],
-        loss_variance=max(mean["square"] - mean["loss"] ** 2, 0.0),
-        rows=int(sums["rows"]),
-    )
-    if "scatter" in mean:
-        return stats._replace(variance=mean["scatter"])
-    variance = mean["second"] - np.outer(stats.gradient, stats.gradient)
-    return stats._replace(
-        variance=variance,
-        curvature=mean["curvature"],
-        curvature_noise=mean["blur"],
-        score_square=mean["score"],
-    )

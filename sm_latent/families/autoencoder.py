@@ -9,6 +9,7 @@ from jax import Array
 from numpyro.distributions import constraints
 from scipy.special import expit
 
+from sm_latent._numbers import precision
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._shared import Standardised, require_family, require_positive
@@ -110,6 +111,7 @@ class DenoisingAutoencoder(Model):
             return _RelativeDenoising(_RELATIVE_NOISE, scale="data")
         return Denoising(self.sigma)
 
+    @precision()
     def _read(self, density: Density, x: Any) -> tuple[np.ndarray, np.ndarray, "_Weights"]:
         """Checked rows, the same as the model sees them, and the weights that act on those."""
         require_family(self, density)

@@ -15,6 +15,7 @@ import scipy
 from jax import Array
 from numpyro.distributions import constraints
 
+from sm_latent._numbers import precision
 from sm_latent._progress import showing
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError, warn
@@ -55,6 +56,7 @@ class _Graph(Model, ABC):
         upper = _upper_triangle(self._strengths(density.params), len(columns))
         return pd.DataFrame(upper + upper.T, index=columns, columns=columns)
 
+    @precision()
     def edge_tests(self, fit: Fit) -> pd.DataFrame:
         """Wald's test, for each pair of columns, that they are independent given the rest.
 

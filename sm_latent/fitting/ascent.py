@@ -8,7 +8,7 @@ import pandas as pd
 
 from sm_latent._numbers import random_key
 from sm_latent.errors import Finding, ModelError
-from sm_latent.estimating import Curvature, Request
+from sm_latent.estimating import Request
 from sm_latent.estimating.problem import biases_neighbours
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.restarts import on_trial, starts
@@ -19,14 +19,14 @@ from sm_latent.likelihood import likelihood_sweeps
 from sm_latent.objectives import Denoising, Implicit, Objective
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.check import TOLERANCE
+from sm_latent.solvers.directions import find_directions, sizes_of
 
 PARAMETER_LIMIT = 2000  # Each step solves a dense system, and each particle has a dense gradient.
 _START_STEPS = 100  # The most that the trust region spends on a start.
 _AIM = TOLERANCE / 6  # Noise gathers in the few directions that the controls do not reach.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _RETREATS = 0, 1 / 8, 1 / 2, 1  # Shares of the way back to the first parameters.
-_RAN_OFF = "collapsing scale", "separation"
-_CLAIMED = Status.ARRIVED, Status.SETTLED, Status.RUNNING
+_EXPLAINED = "collapsing scale", "separation", "precision"
 
 
 def start_objective(bound: BoundModel) -> tuple[Objective, bool]:
@@ -62,7 +62,9 @@ class Ascent:
         settings = rows.problem.engine, seed, has_scores(rows.bound), rows.devices
         for sweep in likelihood_sweeps(rows.bound, rows.table, *settings):
             # Every step takes all rows. How sharp the density is shows in score matching's loss.
-            task = replace(run.solver.task, exact=sweep.exact, batch=sweep.count, unit_loss=np.inf)
+            task = replace(
+                run.solver.task, sweep=sweep, batch=sweep.count, unit_loss=np.inf, unit_variance=1.0
+            )
             title = f"Gauss-Newton, with the normaliser from {sweep.normaliser.name},"
             runs.append(Run(sweep, TrustRegion(task, _AIM), TrustRegion.max_steps, title=title))
         return cls(run, runs, max_steps, seed, restarts)
@@ -111,7 +113,7 @@ class Ascent:
         sharpness = 0.0 if climb.status == Status.INTERRUPTED else self._sharpness(climb)
         findings = [*after_fitting(run, start, climb, sharpness)] if len(climb.history) else []
         why = "" if len(climb.history) else "no step of it was taken"
-        if climb.status in failed and not any(one.name in _RAN_OFF for one in findings):
+        if climb.status in failed and not any(one.name in _EXPLAINED for one in findings):
             noisy = climb.status == Status.NOISY and not run.sweep.normaliser.exact  # type: ignore[attr-defined]
             why = self._obstacle(climb) or noisy * "the noise of its draws hides the maximum"
         if not why:
@@ -145,7 +147,7 @@ class Ascent:
     def _starts(self, now: Progress, start: np.ndarray) -> Iterator[np.ndarray]:
         """A search that failed, or that ended on a floor, has run off. Its start comes first."""
         end, floor = now.state.theta, self.matching.solver.task.floor
-        sound = now.status in _CLAIMED and (end > floor).all()
+        sound = now.status in (Status.ARRIVED, Status.RUNNING) and (end > floor).all()
         for share in (_RETREATS if sound else _RETREATS[::-1])[: 1 if (end == start).all() else 4]:
             yield end + share * (start - end)
 
@@ -179,8 +181,11 @@ class Ascent:
         search, sweep = climb.state.search, self.runs[climb.normaliser].sweep
         seen, thetas = search.memory.seen, [search.theta]
         if seen.gradient.size:
-            step = -np.linalg.pinv(seen.curvature, hermitian=True) @ seen.gradient
-            length = np.sqrt(step @ seen.curvature @ step * seen.rows)
+            axes = find_directions(
+                seen, sizes_of(seen, sweep.reach(search.theta)), seen.gradient != 0
+            )[0]
+            slopes = seen.gradient @ axes
+            step, length = -axes @ slopes, np.sqrt(slopes @ slopes * seen.rows)
             thetas.append(search.theta + step / max(length, 1))  # A standard error at most.
         requests = (search.request._replace(theta=theta, visits=1) for theta in thetas)
         found = (sweep.obstacle(one, climb.state.key) for one in requests)  # type: ignore[attr-defined]
@@ -192,7 +197,7 @@ class Ascent:
         sweep = self.matching.sweep
         if sweep.problem.neighbours and sweep.problem.joint.size:  # It has no loss to measure.
             return 0.0
-        request = Request(climb.state.theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
+        request = Request(climb.state.theta, sweep.count, 1, by_row=True)
         loss = sweep.measure(request, sweep.new_chains(), climb.state.key)[0].loss
         # After finite steps, only a density too sharp for the floats makes its score overflow.
         overflows = len(climb.history) and not np.isfinite(loss)

@@ -1,6 +1,6 @@
 """`Diagnosis`: all checks of a fit, as one report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -59,7 +59,8 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
     findings += distance.findings
     findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
-    findings += [*poor_fit(record, distance, which), *record.solution(bound).serial_findings()]
+    solution = replace(record, whole=None).solution(bound)
+    findings += [*poor_fit(record, distance, which), *solution.serial_findings()]
     if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in findings)):
         findings += tail_findings(bound, samples, not isinstance(record.objective, Likelihood))
     first = {finding.name: finding for finding in reversed(findings)}

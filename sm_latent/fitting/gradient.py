@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from sm_latent._jax import evaluate
-from sm_latent._numbers import random_key
+from sm_latent._numbers import precision, random_key
 from sm_latent.data import read_table
 from sm_latent.errors import ModelError, warn
 from sm_latent.estimating import Request, Sweep, choose_engine, choose_objective
@@ -59,17 +59,18 @@ def value_and_grad(
 
     direct = replace(bound, space=Space.of(own, {}))  # θ is then the constrained values.
     sweep, key = Sweep.of(direct, table, objective, engine, seed), random_key(seed, 0)
-    stats = sweep.measure(Request(flatten(own), len(table)), sweep.new_chains(), key, _WARM_UP)[0]
+    request = Request(flatten(own), len(table))
+    stats = sweep.summarise(request, sweep.halves(request, sweep.new_chains(), key, _WARM_UP))[0]
     if not stats.finite:
         refuse_non_finite_start(bound, table, theta)
         raise ModelError("The objective or its gradient is not finite at these parameters.")
-    for finding in chain_findings(sweep, flatten(own), key):
+    for finding in chain_findings(sweep, request.theta, key):
         warn(finding.message)
 
     def pull_back(written: Params, gradient: Params) -> Params:
         return jax.vjp(bound.description.restore, written)[1](gradient)[0]
 
     written = bound.export(own) | in_double(dict(params))
-    with jax.enable_x64(True):
+    with precision():
         gradient = evaluate(pull_back, written, unflatten(stats.gradient, own))
     return stats.loss, {name: gradient[name] for name in written}

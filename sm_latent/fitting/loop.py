@@ -9,21 +9,28 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from sm_latent._numbers import float_type, random_key
-from sm_latent.estimating import Curvature, Info, Request, Stats, Sweep, commit
+from sm_latent._numbers import random_key, resolution
+from sm_latent.estimating import Info, Request, Stats, Sweep, commit
 from sm_latent.estimating.sweep import Update
-from sm_latent.fitting.plateaus import dead_entries, revive, weighs_modes
 from sm_latent.fitting.state import FitState, step
 from sm_latent.posterior.agreement import R_HAT
 from sm_latent.posterior.chains import Chains
-from sm_latent.solvers import DENSE_LIMIT, Solver, Status, TrustRegion
-from sm_latent.solvers.check import Outcome, Verdict, check
-from sm_latent.solvers.ridges import way_off_ridge
+from sm_latent.solvers import MANY, Solver, Status, TrustRegion
+from sm_latent.solvers.base import claim
+from sm_latent.solvers.check import Measure, Outcome, Verdict, check, even
+from sm_latent.solvers.plateaus import dead_entries, way_off, weighs_modes
 
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
 _HELD_OUT_ROWS = 4096  # The history's held-out objective is taken on this many at most.
 _OVERFITTED = 0.1  # The share by which it must rise, in three measurements, to end a large fit.
 _MIXED_BY = 128  # Visits to a row, after which chains that still disagree are stuck.
+_NAMED = 0.1  # An entry is named as part of a plateau if it has this share of the way off it.
+# The outcomes of a check after which no solver can go on.
+_ENDINGS = {
+    Outcome.PLATEAU: Status.STALLED,
+    Outcome.UNBOUNDED: Status.STALLED,
+    Outcome.SPIKE: Status.COLLAPSED,
+}
 
 
 class Progress(NamedTuple):
@@ -106,6 +113,20 @@ class Run:
                 return progress, True
         return progress, False
 
+    def confirm(self, progress: Progress) -> Progress:
+        """The end of a search in single precision, once it has been checked in this run's own."""
+        (search, _, key), before = progress.state, progress.verdict
+        if progress.status not in (Status.CONVERGED, Status.STALLED):
+            return progress
+        search = claim(search, self.sweep.count, even(search.request.visits))
+        verdict = check(self.solver.task, self._afresh(self.sweep.new_state(), key), search)[0]
+        if not verdict.passed:
+            verdict = verdict._replace(outcome=Outcome.ROUNDED)
+            return progress.with_search(status=Status.STALLED)._replace(verdict=verdict)
+        if before.passed or before.outcome == Outcome.PLATEAU:
+            return progress
+        return progress.with_search(status=Status.CONVERGED)._replace(verdict=verdict)
+
     def sharpness(self, progress: Progress) -> float:
         return self.solver.task.sharpness(progress.history[-1, 0]) if len(progress.history) else 0.0
 
@@ -116,14 +137,14 @@ class Run:
             progress = progress.with_search(status=Status.NOISY)
         if not state.search.accepted and len(progress.history):
             info = info._replace(objective=progress.history[-1, 0])
-        while self.checked and progress.status in (Status.ARRIVED, Status.SETTLED):
+        while self.checked and progress.status == Status.ARRIVED:
             progress = self._check(progress)
         if state.search.steps == len(progress.history):
             return progress
         line = [info.objective, np.nan, *info[1:]]
         progress = progress._replace(history=np.vstack([progress.history, line]))
         # Past this, the widths of the density are lost in the rounding of the data.
-        if self.sharpness(progress) > np.finfo(float_type()).eps ** -1.2:
+        if self.sharpness(progress) > resolution() ** -2:
             return progress.with_search(status=Status.COLLAPSED)
         return self._watch(progress, rough=not visits)
 
@@ -131,45 +152,42 @@ class Run:
         self, request: Request, chains: Chains | None, key: np.ndarray
     ) -> tuple[Stats, Update, Info]:
         stats, update, info = self.sweep.measure(request, chains, key)
-        return self.solver.task.penalty.add_to(stats, request.theta), update, info
+        return self.solver.task.penalty.add_to(stats, request.theta, self.sweep.dense), update, info
+
+    def _afresh(self, chains: Any, key: np.ndarray) -> Measure:
+        """Measurements on new draws. Those of one check share them, so that they can be paired."""
+        chains = self.sweep.afresh(chains)
+        return lambda request: self._measure(request, chains, random_key(*key, request.visits))[0]
 
     def _check(self, progress: Progress) -> Progress:
         """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
         search, chains, key = progress.state
-        chains = self.sweep.afresh(chains)
-
-        def measure(request: Request) -> Stats:
-            nonlocal key
-            key = random_key(*key)
-            return self._measure(request, chains, key)[0]
-
-        task, elsewhere = self.solver.task, None
-        verdict, stats = check(task, measure, search.request, search.status == Status.SETTLED)
-        if verdict.passed:
-            elsewhere = way_off_ridge(task, measure, search.request, stats, verdict.at_edge)
-        if elsewhere is not None:
-            verdict = verdict._replace(outcome=Outcome.NOISE)
-            search = search._replace(status=Status.NOISY)
-        elif verdict.passed:
-            dead = dead_entries(self.sweep, task, search.theta, stats, verdict)
+        measure, elsewhere = self._afresh(chains, key), None
+        verdict, local = check(self.solver.task, measure, search)
+        search, status = search._replace(request=local.request), Status.CONVERGED
+        if verdict.outcome == Outcome.MINIMUM:
+            dead = dead_entries(local)
             # The weights of modes that no row lies between are unseen, not stuck.
-            stuck = dead.any() and not weighs_modes(self.sweep, search.theta)[dead].all()
-            verdict = verdict._replace(
-                outcome=Outcome.PLATEAU if stuck else verdict.outcome, dead=dead
-            )
-            search = search._replace(status=Status.STALLED if stuck else Status.CONVERGED)
-            elsewhere = revive(self.sweep.bound.space, search.theta, dead, key) if stuck else None
-        elif verdict.outcome == Outcome.SPIKE:
-            search = search._replace(status=Status.COLLAPSED)
-        elif verdict.outcome == Outcome.ROUNDING and np.isnan(verdict.distance):
-            search = search._replace(status=Status.STALLED)  # No further step could be judged.
-        else:
-            search = self.solver.resume(search, stats)
-        may_move = isinstance(self.solver.final, TrustRegion) and not progress.revived
-        if elsewhere is not None and may_move:
+            unseen = dead & weighs_modes(self.sweep.bound, search.theta) if dead.any() else dead
+            elsewhere = way_off(local, measure, local.free & ~unseen)
+            verdict = verdict._replace(dead=unseen)
+        if elsewhere is not None:
+            moved = np.abs(elsewhere - search.theta)
+            verdict = verdict._replace(outcome=Outcome.PLATEAU, dead=moved > _NAMED * moved.max())
+        if not verdict.passed:
+            status = _ENDINGS.get(Outcome(verdict.outcome), Status.RUNNING)
+        search = (
+            search._replace(status=status) if status else self.solver.resume(search, local.stats)
+        )
+        if (
+            elsewhere is not None
+            and isinstance(self.solver.final, TrustRegion)
+            and not progress.revived
+        ):
             search = self.solver.init(elsewhere)._replace(steps=search.steps)
             progress = progress._replace(revived=True)
-        return progress._replace(state=FitState(search, chains, random_key(*key)), verdict=verdict)
+        state = FitState(search, self.sweep.afresh(chains), random_key(*key))
+        return progress._replace(state=state, verdict=verdict)
 
     def _watch(self, progress: Progress, rough: bool) -> Progress:
         """Note the held-out objective, and end a large fit that has begun to overfit."""
@@ -179,9 +197,7 @@ class Run:
             return progress
         # By the solver's own kind of measurement, which is compiled already.
         visits = int(not rough or self.ended(progress))
-        dense = visits and isinstance(self.solver.final, TrustRegion)
-        kind = Curvature.GAUSS_NEWTON if dense else Curvature.NONE
-        request = Request(search.theta, _HELD_OUT_ROWS, visits, kind)
+        request = Request(search.theta, _HELD_OUT_ROWS, visits, search.request.by_row and not rough)
         chains = progress.held_out_chains
         stats, update, _ = self.held_out.measure(request, chains, random_key(*key, 1))
         history[-1, 1] = stats.loss
@@ -194,7 +210,7 @@ class Run:
         rise = measured[-3:].min() - measured.min()
         # The first steps may rise and fall before the model fits at all.
         if (
-            len(search.theta) > DENSE_LIMIT
+            len(search.theta) > MANY
             and measured.argmin() > 8
             and rise > _OVERFITTED * abs(measured.min())
         ):

@@ -6,27 +6,26 @@ from typing import Any, Literal
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from sm_latent._numbers import random_key
+from sm_latent._numbers import float_type, precision, random_key
 from sm_latent.data import dependence_like
 from sm_latent.errors import ModelError, require_count, warn
-from sm_latent.estimating import Sweep, choose_engine, choose_objective
+from sm_latent.estimating import choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.problem import context_of
-from sm_latent.fitting.ascent import Ascent, start_objective
-from sm_latent.fitting.loop import Progress, Run
-from sm_latent.fitting.restarts import best_of, break_symmetry
+from sm_latent.fitting.loop import Progress
+from sm_latent.fitting.plan import Plan, Settings
+from sm_latent.fitting.restarts import best_of
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.fitting.storage import Checkpoint
-from sm_latent.fitting.units import bulk, carry_start
-from sm_latent.fitting.verdict import FATAL, UNWARNED, after_fitting, refuse_non_finite_start
-from sm_latent.frontends import Model, bind
+from sm_latent.fitting.verdict import FATAL, UNWARNED, refuse_non_finite_start
+from sm_latent.frontends import bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
-from sm_latent.objectives import Likelihood, Objective
+from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
-from sm_latent.solvers import Penalty, Status, TrustRegion, choose_solver
+from sm_latent.solvers import Status
 
 
 def fit(
@@ -51,6 +50,7 @@ def fit(
     devices: int | Sequence[Any] | None = None,
     transform: Any = None,
     callback: Callable[[int, Params], None] | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Fit:
     """Fit an unnormalised model to the rows of `data`, by score matching or by likelihood.
 
@@ -80,6 +80,8 @@ def fit(
         transform: "log", "standardize" or "log-standardize", for all columns or as a dict. The
             model and the objective see the new columns; results come back in the original ones.
         callback: Called after each step with its number and the current estimate.
+        dtype: "float32" makes the search quicker, for networks and GPUs. Its result is checked in
+            float64, in which all else is computed whatever JAX's own setting.
 
     >>> import numpyro, numpyro.distributions as dist
     >>> def model(x):
@@ -94,101 +96,102 @@ def fit(
         if count is not None:
             require_count(name, count)
 
+    if dtype not in (None, "float32", "float64", np.float32, np.float64):
+        raise ModelError(f'`dtype` must be "float64" or "float32", not {dtype!r}.')
+    callers, single = float_type(), np.dtype(dtype) == np.float32
+
     hardware = Devices(devices)
     holes = missing == "marginalize"
     whole = own_rows(data, None, holes, hardware, given=given, clusters=clusters, lags=lags)
     table = whole.for_fitting(hardware.gather)
-    bound = bind(model, common_sample(table, hardware), transform)
-    bound.sample.dependence.require_two_blocks()
-    with together(hardware):
-        bound.check(table)
-    objective = choose_objective(bound, objective)
-    engine = choose_engine(bound, posterior, objective, table.incomplete)
-    climbs = isinstance(objective, Likelihood)
-    matching, valid = start_objective(bound) if climbs else (objective, True)
-    sweep = Sweep.of(bound, table, matching, engine, seed, hardware)
-    unseen = beside = None
-    if held_out is not None:
-        alike = dependence_like(held_out, bound.sample)
-        unseen = common_sample(own_rows(held_out, bound.layout, holes, hardware, **alike), hardware)
-        bound.check(unseen)
-        beside = sweep.on(unseen)
-        if unseen.incomplete and not table.incomplete:  # Its holes need a program of their own.
-            beside = Sweep.of(bound, unseen, matching, engine, seed)
-
-    start = bound.space.free(bound.restore(init, "init"))
-    weights = context_of(bound, table).weights(getattr(matching, "scale", None))
-    unit_loss = (weights / bulk(bound)[1] ** 2).sum() / 2
-    solver = choose_solver(
-        sweep, Penalty.of(penalty, bound, start), optimizer, unit_loss, max_steps
-    )
-    doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
+    with precision():
+        bound = bind(model, common_sample(table, hardware), transform)
+        bound.sample.dependence.require_two_blocks()
+        with together(hardware):
+            bound.check(table)
+        unseen = None
+        if held_out is not None:
+            alike = dependence_like(held_out, bound.sample)
+            unseen = own_rows(held_out, bound.layout, holes, hardware, **alike)
+            bound.check(unseen := common_sample(unseen, hardware))
+        objective = choose_objective(bound, objective)
+        engine = choose_engine(bound, posterior, objective, table.incomplete)
+        start = bound.space.free(bound.restore(init, "init"))
+        settings = Settings(
+            objective,
+            engine,
+            optimizer,
+            penalty,
+            max_steps,
+            seed,
+            restarts,
+            hardware,
+            start,
+            init is None,
+        )
+        plan = Plan.of(bound, table, unseen, settings)
+        doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
     for finding in doubts:
         warn(finding.message)
-
-    run = Run(sweep, solver, max_steps or solver.max_steps, beside)
-    count = restarts or (bound.model._restarts if init is None and valid else 1)
-    ascent = Ascent.after(run, max_steps, seed, count) if climbs else None
-    run = ascent.leading(valid) if ascent else run
-    theta = start if optimizer is not None else break_symmetry(bound, start, seed)
-    # A family starts itself from the data, and `init` is the user's own choice.
-    ignorant = valid and init is None and type(bound.model) is Model
-    if ignorant and isinstance(solver.final, TrustRegion):
-        start = theta = carry_start(sweep, theta, unit_loss)
     empty_rows = int(hardware.total(len(whole) - len(table)))
+    long = hardware.processes == 1 and len(table) > len(bound.sample)
 
+    @precision()
     def judge(now: Progress, interrupted: bool) -> Record:
         now = now.with_search(status=Status.INTERRUPTED) if interrupted else now
-        if ascent:
-            last, end, findings = ascent.outcome(now, start)
-        else:
-            last, end, findings = run, now, [*after_fitting(run, start, now, run.sharpness(now))]
-        findings, theta = [*doubts, *findings], end.state.theta
-        kinks = solver.task.penalty.kinks
+        last, end, findings = plan.outcome(now, start, confirm=single)
+        findings, theta, task = [*doubts, *findings], end.state.theta, last.solver.task
+        kinks, ascent = task.penalty.kinks, plan.ascent
         return Record(
             theta=theta,
             converged=not any(finding.name in FATAL for finding in findings),
             findings=findings,
             history=ascent.table(now) if ascent else now.table(),
-            objective=matching if ascent and last is ascent.matching else objective,
+            objective=plan.matching if ascent and last is ascent.matching else objective,
             engine=engine,
-            method=last.title or solver.name,
+            method=last.title or last.solver.name,
             seed=seed,
-            rows=sweep.count,
+            rows=last.sweep.count,
             empty_rows=empty_rows,
             averaged=0 if last.sweep.exact else end.state.search.averaged,
-            at_edge=end.verdict.at_edge
-            | (theta <= bound.floor)
-            | ((theta == kinks) & (kinks != 0)),
-            penalty=solver.task.penalty,
+            at_edge=end.verdict.at_edge | (theta <= task.floor) | ((theta == kinks) & (kinks != 0)),
+            penalty=task.penalty,
             restarts=np.zeros((0, 2)) if trials is None else trials,
             held_out=unseen,
+            whole=(table, table.digest()) if long and not interrupted else None,
         )
 
     def after_step(now: Progress) -> None:
         keeper.now_and_then(now, lambda: judge(now, True))
         if callback:
             latest = now.ascent if now.steps > len(now.history) else now
-            callback(now.steps, bound.export(bound.space.params(latest.state.theta)))
+            params = own.export(own.space.params(latest.state.theta))
+            with precision(callers):
+                callback(now.steps, params)
 
-    first = run.start(theta, random_key(seed, 0))
-    first = ascent.begin(first) if ascent else first
-    limit = max_steps or (np.inf if ascent else run.max_steps)
-    keeper = Checkpoint(checkpoint, run, first, objective, seed, count, limit)
-    now, trials = keeper.resume() or (first, None)
-    interrupted = False
-    if trials is None and count > 1:
-        best, trials = best_of(run, theta, count, seed, progress)
-        interrupted = trials is None
-        now = best if interrupted else run.start(best.state.theta, first.state.key)
-        now = now._replace(ascent=first.ascent)
-    resumable = not interrupted
-    if resumable:
-        now, interrupted = run.finish(now, progress, after_step)
-    if now.status == Status.NOT_FINITE:
-        refuse_non_finite_start(bound, table, start)
-    if ascent and not interrupted:
-        now, interrupted = ascent.finish(now, first.state.theta, progress, after_step)
+    with precision(np.float32 if single else np.float64):
+        own = bind(model, bound.sample, transform) if single else bound
+        search = Plan.of(own, table, unseen, settings) if single else plan
+        run, ascent, count = search.run, search.ascent, search.restarts
+        start, theta = search.starts(settings)
+        first = run.start(theta, random_key(seed, 0))
+        first = ascent.begin(first) if ascent else first
+        limit = max_steps or (np.inf if ascent else run.max_steps)
+        keeper = Checkpoint(checkpoint, run, bound, first, objective, seed, count, limit)
+        now, trials = keeper.resume() or (first, None)
+        interrupted = False
+        if trials is None and count > 1:
+            best, trials = best_of(run, theta, count, seed, progress)
+            interrupted = trials is None
+            now = best if interrupted else run.start(best.state.theta, first.state.key)
+            now = now._replace(ascent=first.ascent)
+        resumable = not interrupted
+        if resumable:
+            now, interrupted = run.finish(now, progress, after_step)
+        if now.status == Status.NOT_FINITE:
+            refuse_non_finite_start(own, table, start)
+        if ascent and not interrupted:
+            now, interrupted = ascent.finish(now, first.state.theta, progress, after_step)
 
     record = judge(now, interrupted)
     keeper.write(now if resumable else None, record)

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Table
-from sm_latent.errors import Finding, ModelError
+from sm_latent.errors import DataError, Finding, ModelError
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.standard_errors import Solution
+from sm_latent.inference.solution import Solution
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.solvers import Penalty
@@ -37,11 +37,25 @@ class Record:
     held_out: Table | None
     # A penalty is code, so a loaded fit has only its Hessian: NaN where even that is unknown.
     stored_curvature: np.ndarray | None = None
+    # A table that is longer than its sample, and its digest. It may be the user's own array.
+    whole: tuple[Table, str] | None = None
+
+    @property
+    def settled(self) -> bool:
+        """Whether `converged` makes the weaker claim of a network."""
+        return self.converged and any(one.name == "spare weights" for one in self.findings)
 
     def solution(self, bound: BoundModel) -> Solution:
+        table, digest = self.whole or (bound.sample, None)
+        if digest and table.digest() != digest:
+            raise DataError(
+                "The table has changed since it was fitted, and standard errors need its rows. "
+                "Fit a copy, or call `summary()` before you change it."
+            )
         smooth = self.stored_curvature is not None or self._has_smooth_penalty
         return Solution(
             bound=bound,
+            table=table,
             theta=self.theta,
             objective=self.objective,
             engine=self.engine,
@@ -51,6 +65,7 @@ class Record:
             sparse=self.penalty.weights > 0,
             penalty=self._penalty_products if smooth else None,
             seed=self.seed,
+            converged=self.converged,
         )
 
     def curvature_to_store(self) -> np.ndarray | None:
@@ -67,12 +82,12 @@ class Record:
         slopes = self.penalty.smooth(nearby)[1]
         return not (np.abs(slopes) <= 1e-5 * self.penalty.weights).all()
 
-    def _penalty_products(self, vectors: np.ndarray) -> np.ndarray:
+    def _penalty_products(self, vector: np.ndarray) -> np.ndarray:
         if self.stored_curvature is None:
-            return self.penalty.hessian_products(self.theta, vectors)
+            return self.penalty.times(self.theta, vector)
         if np.isnan(self.stored_curvature).any():
             raise ModelError(
                 "Standard errors need this fit's penalty, which is code and was not saved. "
                 "Fit again with `init=fit.params`, and call `summary()` before `save`."
             )
-        return self.stored_curvature @ vectors
+        return self.stored_curvature @ vector

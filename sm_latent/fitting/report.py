@@ -102,7 +102,8 @@ def fit_page(
     if distance:
         facts.append(("Total variation", distance))
     kind = "Maximum-likelihood" if climbed else "Score-matching"
-    title = f"{kind} fit: {'converged' if record.converged else 'not converged'}"
+    claim = "converged" if record.converged else "not converged"
+    title = f"{kind} fit: {'settled, with spare weights' if record.settled else claim}"
     return Page(title, facts, [*record.findings, *more], _parameters(params))
 
 
@@ -114,6 +115,7 @@ def _listed(names: list[str]) -> str:
 def convergence(record: Record) -> str:
     steps = len(record.history)
     outcome = "converged" if record.converged else "did not converge (see the findings)"
+    outcome = "settled" if record.settled else outcome
     starts = f", from the best of {len(record.restarts)} starts" if len(record.restarts) else ""
     if isinstance(record.objective, Likelihood):
         first = int((record.history["stage"] != "likelihood").sum())

@@ -15,16 +15,26 @@ from sm_latent.sampling import Density
 from sm_latent.solvers import Status
 
 _TRIAL_ROWS, _RANKING_ROWS = 4096, 1000
+_NUDGE = 0.01  # Of an entry's own size, or of the change that would alter ℓ by its own range,
+_NUDGED_ROWS = 16  # over so many rows.
 
 
 def break_symmetry(bound: BoundModel, theta: np.ndarray, seed: int) -> np.ndarray:
     """θ with repeated entries nudged apart. At a start of zeros, a gradient can vanish for good."""
-    noise = np.random.default_rng(random_key(seed, 1)).normal(size=len(theta))
-    for name in set(bound.space.owners) - set(bound.space.constraints):
-        own = bound.space.owners == name
+    space, sizes = bound.space, np.zeros(len(theta))
+    for name in set(space.owners) - set(space.constraints):
+        own = space.owners == name
         if len(np.unique(theta[own])) < own.sum() or not theta[own].any():
-            theta = theta + own * 0.01 * _size(theta[own]) * noise
-    return theta
+            sizes[own] = _size(theta[own])
+    if not sizes.any():
+        return theta
+    # An entry that multiplies a large covariate, such as a year, must not swamp the log density.
+    values, slopes = bound.slopes(
+        theta, np.linspace(0, len(bound.sample) - 1, _NUDGED_ROWS, dtype=int)
+    )
+    effects = np.abs(slopes).max(0) * np.sqrt(len(theta)) / max(np.ptp(values), 1)
+    noise = np.random.default_rng(random_key(seed, 1)).normal(size=len(theta))
+    return theta + _NUDGE * noise * sizes / np.maximum(sizes * effects, 1)
 
 
 def best_of(
@@ -88,6 +98,6 @@ def _log_likelihood(bound: BoundModel, end: Progress, seed: int) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
         try:
-            return float(np.nan_to_num(density.log_prob(rows, seed=seed).mean(), nan=-np.inf))
+            return float(np.nan_to_num(density._likelihood(rows, seed).values.mean(), nan=-np.inf))
         except (ModelError, DataError):  # Rows that a margin hides may have no density.
             return -np.inf

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_latent._numbers import precision
 from sm_latent._progress import long_work
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
 from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
+from sm_latent.fitting.storage.container import writable
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.estimates import Estimates, WaldTest
 from sm_latent.inference.inference_data import inference_data
@@ -47,6 +50,7 @@ class Fit(Density):
     array([[3.  , 1.08]])
     """
 
+    @precision()
     def __init__(self, bound: BoundModel, record: Record, progress: bool = True) -> None:
         self._set(bound, bound.space.params(record.theta), record.engine, progress)
         self._record = record
@@ -74,7 +78,7 @@ class Fit(Density):
             labels: Names for the places along parameters' axes, as in `summary`.
         """
         order, names = _entries(self.params, "parameter", labels)
-        covariance = self._estimates().covariance(order, noise=False)
+        covariance = self._estimates().covariance(order)
         return pd.DataFrame(covariance, names, names, copy=False)
 
     @long_work
@@ -177,14 +181,20 @@ class Fit(Density):
         """
         return inference_data(self, rows, draws, seed)
 
+    @long_work
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one netCDF file, which `load` opens. An existing file is replaced atomically.
 
         It holds training and held-out rows, any standard errors already computed, and no code.
+        Of a very long table it holds a subset, so the errors are computed first.
 
         Args:
             path: The file to write, in a directory that exists.
         """
+        writable(path)
+        if self._record.whole and not self._sandwich:
+            with suppress(ModelError, DataError):  # A fit that has no errors is still saved.
+                _ = self._own_estimates
         kept = self._sandwich, self._stored_errors
         write_fit(path, Saved(self._bound, self._record, self.params, *kept))
 
@@ -199,6 +209,7 @@ class Fit(Density):
     def _repr_html_(self) -> str:
         return self._page().html()
 
+    @precision()
     def _page(self) -> Page:
         distance, findings = None, []
         if self._sandwich or self._stored_errors:
@@ -247,6 +258,8 @@ class Fit(Density):
         found = self._own_estimates if fn is None else self._estimate(Quantities(self._bound, fn))
         if not self.converged:
             warn("The fit did not converge, so its standard errors and intervals do not hold.")
+        elif self._record.settled:
+            warn("The fit has spare weights, so its standard errors and intervals do not hold.")
         for finding in found.findings:
             warn(finding.message)
         return found
@@ -262,7 +275,9 @@ class Fit(Density):
         return replace(found, values=flatten(self.params))
 
     def _estimate(self, quantities: Quantities) -> Estimates:
-        solution = self._record.solution(self._bound)
+        # Once there is a sandwich, the table is needed no more.
+        record = replace(self._record, whole=None) if self._sandwich else self._record
+        solution = record.solution(self._bound)
 
         def dense() -> Sandwich:
             self._sandwich = self._sandwich or solution.sandwich()
@@ -288,6 +303,7 @@ def _entries(like: Params, noun: str, labels: Any) -> tuple[np.ndarray, pd.Index
     return order, pd.Index(names[order], name=noun)
 
 
+@precision()
 def load(path: str | os.PathLike[str], model: Any) -> Fit:
     """The `Fit` in a file that `Fit.save` or `checkpoint=` wrote.
 

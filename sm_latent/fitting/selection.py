@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_latent._numbers import random_key
+from sm_latent._numbers import precision, random_key
 from sm_latent.data import read_table
 from sm_latent.data.units import Units, mean_and_spread, transform_names
 from sm_latent.errors import ModelError, warn
@@ -119,6 +119,7 @@ def choose_sigma(
     return selection
 
 
+@precision()
 def _held_out_losses(one: Fit) -> np.ndarray:
     record = one._record
     assert record.held_out is not None

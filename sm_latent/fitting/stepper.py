@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sm_latent._jax import own_settings
+from sm_latent._jax import compiled, one_matrix_at_a_time, own_settings
 from sm_latent._numbers import as_float, numbered_keys, random_key
 from sm_latent.data import Row, read_table
 from sm_latent.errors import require_count
@@ -72,6 +72,7 @@ class Stepper:
         self._problem = Problem.of(bound, table, objective, engine)
         self._descent = Descent(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)
         self._rows, self._size = bound.rows(table), min(batch_size, len(table))
+        self._step = compiled(one_matrix_at_a_time(self._advance))
 
     @own_settings()
     def init(self, seed: int = 0, init: Mapping[str, Any] | None = None) -> FitState:
@@ -82,19 +83,17 @@ class Stepper:
         state = FitState(self._descent.init(theta), chains, random_key(seed, 1))
         return jax.tree.map(jnp.asarray, state)
 
-    @own_settings()
     def step(self, state: FitState) -> tuple[FitState, Info]:
         """The next state, and the batch's `objective`, `acceptance` and `divergences`."""
-        state, info = step(
-            self._descent.step,
-            self._measure,
-            state._replace(search=state.search._replace(accepted=True)),
-        )
-        return jax.tree.map(jnp.asarray, (state, info))
+        return self._step(state)
 
     def params(self, state: FitState) -> Params:
         """The parameters of a `state`, as the model's author wrote them."""
         return self._bound.description.export(self._bound.space.constrain(state.theta))
+
+    def _advance(self, state: FitState) -> tuple[FitState, Info]:
+        state = state._replace(search=state.search._replace(accepted=True))
+        return step(self._descent.step, self._measure, state)
 
     def _measure(
         self, request: Request, chains: Chains | None, key: Any

@@ -8,7 +8,7 @@ then suits the table as well as it would suit the standardised one.
 import numpy as np
 
 from sm_latent._numbers import as_float, random_key
-from sm_latent.estimating import Curvature, Request, Sweep
+from sm_latent.estimating import Request, Sweep
 from sm_latent.estimating.batch import evaluate
 from sm_latent.frontends import BoundModel
 
@@ -37,7 +37,7 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
         return theta
 
     def loss(theta: np.ndarray) -> float:
-        request = Request(theta, sweep.size, 1, Curvature.GAUSS_NEWTON)
+        request = Request(theta, sweep.size, 1, by_row=True)
         return sweep.measure(request, sweep.new_chains(), random_key(0))[0].loss / unit_loss
 
     if loss(theta) < -_SUITS[0]:

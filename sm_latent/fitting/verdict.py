@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import stage
-from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._numbers import as_float, random_key
 from sm_latent.data import Row, Table
 from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating import Sweep
@@ -23,7 +23,7 @@ from sm_latent.posterior.agreement import LEAST_DRAWS, R_HAT, TOLERATED, Agreeme
 from sm_latent.solvers import Status
 from sm_latent.solvers.check import Outcome
 
-# Findings under which `converged` is false. With the last three, the objective itself is wrong.
+# Findings under which `converged` is false. With kinks or jumps, the objective itself is wrong.
 FATAL = frozenset(
     {
         "not converged",
@@ -55,11 +55,12 @@ _WHY = {
     "go on, or resume from the checkpoint.",
 }
 _STALLED_BY = {
-    Outcome.ROUNDING: "{precision} cannot resolve the minimum. Drop a column that the others "
-    'nearly determine, use transform="standardize", or turn on float64 with '
-    'jax.config.update("jax_enable_x64", True).',
-    Outcome.PLATEAU: "it is on a plateau, where {dead} no longer change the density at any row. "
-    "Start nearer the data with `init=`, or use `restarts=`.",
+    Outcome.ROUNDED: "float32 is too coarse for this model and table. In float64 the minimum is "
+    "{distance:.2g} standard errors away. Leave out `dtype`.",
+    Outcome.UNBOUNDED: "its many parameters are so nearly collinear that the distance to the "
+    "minimum could not be bounded. Leave out some that others determine, or add a `penalty=`.",
+    Outcome.PLATEAU: "it is on a plateau or a ridge, where {dead} hardly change the density at any "
+    "row. Start nearer the data with `init=`, or use `restarts=`.",
 }
 
 
@@ -72,7 +73,7 @@ def after_fitting(
         yield from separated
         return
     unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
-    rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDING
+    rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDED
     if status == Status.COLLAPSED or (unfinished and not rounded and sharpness > COLLAPSING):
         shrunk = space.owners[verdict.dead | space.bounded & (np.abs(theta - start) > _SHRUNK)]
         named = f" ({_list(shrunk)})" if len(shrunk) else ""
@@ -90,17 +91,17 @@ def after_fitting(
         why = (why or _WHY[status]).format(
             steps=len(progress.history),
             distance=verdict.distance,
-            precision=float_type(),
-            remedy=run.solver.remedy.format(precision=float_type()),
+            remedy=run.solver.remedy,
             dead=_list(names[verdict.dead]),
         )
         message = f"The fit did not converge: {why} These are the last good parameters."
-        yield Finding("not converged", message)
+        yield Finding("precision" if rounded else "not converged", message)
     elif verdict.outcome == Outcome.SPARE_WEIGHTS:
         yield Finding(
             "spare weights",
-            "The objective has settled, but some parameters could go on fitting the rows' own "
-            "noise, as a network's can. Use the density, and do not interpret single parameters.",
+            "The objective has stopped falling, but this is no minimum: the data do not determine "
+            "many of the parameters, which could go on fitting the rows' own noise, as a network's "
+            "do. Judge the density on held-out rows, and do not interpret single parameters.",
         )
     if status == Status.CONVERGED and verdict.dead.any():
         yield Finding(

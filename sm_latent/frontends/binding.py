@@ -125,7 +125,7 @@ class BoundModel:
         u = rng.normal(size=(count, len(self.flattened.where(is_half_line))))
         return jax.tree.map(lambda *leaves: np.stack(leaves), *params), x, c, u
 
-    def typical_rows(self, positions: np.ndarray) -> np.ndarray:
+    def typical_rows(self, positions: np.ndarray | slice) -> np.ndarray:
         """Encoded rows of the sample, with column means in their holes."""
         x = self.columns.snap(self.units.encode(self.sample.rows(positions)))
         return np.where(np.isnan(x), self.columns.centre, x)
@@ -202,8 +202,8 @@ class BoundModel:
             if not len(chosen):
                 continue
             x, c = self.rows(table, start + chosen)
-            x = np.where(np.isnan(x), as_float(self.columns.centre), x)
-            params, _, _, u = as_float(self.trials())
+            x = np.where(np.isnan(x), self.columns.centre, x)
+            params, _, _, u = self.trials()
 
             def at(params: Params, u: Array, x: Array, c: Array) -> Array:
                 return self.joint().given(c)(params, x, u, jnp.ones_like(u))
@@ -223,6 +223,22 @@ class BoundModel:
     def rows(self, table: Table, positions: np.ndarray | slice = slice(None)) -> Row:
         """The chosen rows of a checked table, as the joint takes them."""
         return Row(self.encode(table.rows(positions)), as_float(table.covariates(positions)))
+
+    def slopes(self, theta: np.ndarray, positions: np.ndarray | slice) -> tuple[np.ndarray, ...]:
+        """ℓ and its gradient in θ for these rows of the sample, at middling latents."""
+        joint, rows = (
+            self.joint(),
+            Row(self.typical_rows(positions), self.sample.covariates(positions)),
+        )
+
+        def log_joint(theta: Array, row: Row) -> Array:
+            u = jnp.ones(joint.size)
+            return joint.given(row.c)(self.space.constrain(theta), row.x, 0 * u, u)
+
+        found = evaluate(
+            jax.vmap(jax.value_and_grad(log_joint), (None, 0)), *as_float((theta, rows))
+        )
+        return tuple(np.nan_to_num(one, posinf=0, neginf=0).astype(float) for one in found)
 
     def restore(self, given: Mapping[str, Any] | None, argument: str = "params") -> Params:
         """The model's own parameters, from some or all of them in the user's form."""
@@ -253,7 +269,7 @@ class BoundModel:
         if gaps and gaps.states > 1:
             key, own = jax.random.split(key)
             x = gaps.draw(own, lambda x: self.joint().given(c)(params, x, u, bend), x)
-        h = jnp.zeros(0, x.dtype)
+        h = jnp.zeros(0)
         if self.flattened.discrete:
             h = self.discrete.draw(key, lambda h: model(params, x, u, bend, h))
         return x, self.description.export_latents(params, model.trace(params, x, u, bend, h)[1])

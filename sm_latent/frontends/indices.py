@@ -9,7 +9,6 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import Program, indexes_out_of_bounds, stage
-from sm_latent._numbers import as_float
 from sm_latent.data import Table
 from sm_latent.errors import DataError
 from sm_latent.model.latents import Flattened, is_half_line
@@ -39,7 +38,7 @@ class IndexCheck:
 
     def _faults(self, c: np.ndarray) -> np.ndarray:
         assert self._out_of_range
-        return self._out_of_range.run_small(as_float(np.resize(c, (_BATCH, c.shape[1]))))[: len(c)]
+        return self._out_of_range.run_small(np.resize(c, (_BATCH, c.shape[1])))[: len(c)]
 
     def _explain(self, table: Table, position: int, c: np.ndarray) -> DataError:
         given = table.layout.given
@@ -62,9 +61,8 @@ class IndexCheck:
         description = self.model.description
         u = np.ones(len(self.model.where(is_half_line)))
         h = np.zeros(sum(latent.size for latent in self.model.discrete.values()))
-        *point, c = as_float(
-            (description.params, self.x, u, u, h, np.zeros((_BATCH, len(description.covariates))))
-        )
+        point = description.params, self.x, u, u, h
+        c = np.zeros((_BATCH, len(description.covariates)))
         log_joint = stage(lambda c, *point: self.model.given(c)(*point), c[0], *point)
 
         def fails(c: Array) -> Array:

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from sm_latent._analysis import dependence
-from sm_latent._numbers import as_float
 from sm_latent.data import Layout, Table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model
@@ -84,7 +83,7 @@ def _checked(model: Flattened, layout: Layout) -> Flattened:
     u = np.ones(len(model.where(is_half_line)))
     h = np.zeros(sum(latent.size for latent in model.discrete.values()))
     c = np.zeros(len(layout.given))
-    args = as_float((c, model.description.params, np.zeros(layout.width), u, u, h))
+    args = c, model.description.params, np.zeros(layout.width), u, u, h
     levels = dependence(lambda c, *args: model.given(c).trace(*args)[0], *args, on=(2,))
     if not any(levels.values()):
         raise ModelError(

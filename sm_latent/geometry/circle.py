@@ -19,7 +19,7 @@ class Circle(Geometry):
     coordinates = "periodic"
 
     def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        return wrap(u), np.zeros(u.shape, u.dtype)
+        return wrap(u), np.zeros(u.shape)
 
     def spare_log_density(self, u: Any, xp: Any = jnp) -> Any:
         return 2 * xp.cos(u) - np.log(2 * np.pi * i0(2))

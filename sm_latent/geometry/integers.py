@@ -39,7 +39,7 @@ class Integers(Geometry):
         """For each neighbour: the column that differs, its value there, and whether it exists."""
 
     def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        return jax.lax.stop_gradient(u) if xp is jnp else u, np.zeros(u.shape, u.dtype)
+        return jax.lax.stop_gradient(u) if xp is jnp else u, np.zeros(u.shape)
 
     def measured(self, x: np.ndarray) -> Self:
         present = np.ma.masked_invalid(self.snap(x) - self.lower)

@@ -12,7 +12,7 @@ class Line(Geometry):
     coordinates = "real"
 
     def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        return u, np.zeros(u.shape, u.dtype)
+        return u, np.zeros(u.shape)
 
     def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
         return self.centre + self.spread * u, xp.zeros_like(u) + xp.log(self.spread)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_latent._numbers import precision
 from sm_latent._progress import counted, showing
 from sm_latent.data import Table
 from sm_latent.data.frames import as_pandas
@@ -21,6 +22,7 @@ from sm_latent.sampling import Density
 from sm_latent.sampling.derivatives import neighbour_ratios, objective_terms
 
 
+@precision()
 def compare(
     fits: Mapping[Hashable, Density],
     held_out: Any,

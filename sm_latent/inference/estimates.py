@@ -9,11 +9,10 @@ from scipy import sparse
 
 from sm_latent.errors import Finding
 from sm_latent.inference.quantities import Quantities
-from sm_latent.inference.sandwich import Sandwich
+from sm_latent.inference.sandwich import Sandwich, lengths
 
 FIXED = "fixed by its constraint"
-_BLOCK = 512
-_REDUNDANT = 1e-9  # An eigenvalue of a correlation matrix, below which a constraint repeats others.
+_REDUNDANT = 1e-9  # A constraint repeats others if it adds less than this share to them.
 
 
 @dataclass(frozen=True)
@@ -55,20 +54,16 @@ class Estimates:
 
     @cached_property
     def errors(self) -> np.ndarray:
-        return self._deviations(self.sandwich.covariance)
+        return np.where(self.known, lengths(self.slopes, self.sandwich.root), np.nan)
 
     @cached_property
     def monte_carlo(self) -> np.ndarray:
-        return self._deviations(self.sandwich.noise)
+        return np.where(self.known, lengths(self.slopes, self.sandwich.noise_root), np.nan)
 
-    def covariance(self, entries: np.ndarray, noise: bool = True) -> np.ndarray:
-        """Between the entries at these positions, with or without Monte Carlo noise."""
-        slopes = self.slopes[entries]
-        used = np.unique(slopes.indices)
-        slopes, inner = slopes[:, used], self.sandwich.covariance[np.ix_(used, used)]
-        if noise and self.sandwich.noise.size:
-            inner += self.sandwich.noise[np.ix_(used, used)]
-        result = slopes @ (slopes @ inner).T
+    def covariance(self, entries: np.ndarray) -> np.ndarray:
+        """Between the entries at these positions, without Monte Carlo noise."""
+        root = self.slopes[entries] @ self.sandwich.root
+        result = root @ root.T
         result[~self.known[entries]] = result[:, ~self.known[entries]] = np.nan
         return result
 
@@ -111,15 +106,16 @@ class Estimates:
         if fixed.all() or not np.allclose(self._centre[entries[fixed]], 0):
             return WaldTest(np.nan, 0, np.nan, "a quantity in it is fixed, whatever the data")
         entries = entries[~fixed]
-        covariance = self.covariance(entries)
-        scale = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
+        roots = [one for one in (self.sandwich.root, self.sandwich.noise_root) if one.size]
+        root = np.hstack([self.slopes[entries] @ one for one in roots])
+        scale = np.linalg.norm(root, axis=1).clip(1e-150)
         axes, z = self._distinct(entries, scale), self._centre[entries] / scale
         count = axes.shape[1]
-        roots, turns = np.linalg.eigh(axes.T @ (covariance / scale / scale[:, None]) @ axes)
-        if count > self.df or roots[0] < _REDUNDANT:
+        turns, spreads, _ = np.linalg.svd(axes.T / scale @ root, full_matrices=False)
+        if count > self.df or (spreads > _REDUNDANT).sum() < count:
             note = f"the rows or clusters are too few for {count} constraints at once"
             return WaldTest(np.nan, count, np.nan, note)
-        statistic = float(((z @ axes @ turns) ** 2 / roots).sum())
+        statistic = float(((z @ axes @ turns / spreads) ** 2).sum())
         if np.linalg.norm(z - axes @ (z @ axes)) ** 2 > max(statistic, 1):
             return WaldTest(np.nan, count, np.nan, "its constraints contradict each other")
         if np.isinf(self.df):
@@ -136,22 +132,12 @@ class Estimates:
         """Orthonormal combinations of the scaled entries, without those that θ cannot change."""
         if len(entries) == 1:
             return np.ones((1, 1))
-        slopes = self.slopes[entries] * np.sqrt(np.diag(self.sandwich.covariance).clip(1e-300))
+        slopes = self.slopes[entries] * self._deviations
         gram = (slopes @ slopes.T).toarray()
-        lengths = np.sqrt(np.maximum(np.diag(gram), 1e-300))
-        roots, axes = np.linalg.eigh(gram / lengths / lengths[:, None])
-        return np.linalg.qr(axes[:, roots > _REDUNDANT] * (lengths / scale)[:, None])[0]
+        sizes = np.sqrt(np.maximum(np.diag(gram), 1e-300))
+        roots, axes = np.linalg.eigh(gram / sizes / sizes[:, None])
+        return np.linalg.qr(axes[:, roots > _REDUNDANT] * (sizes / scale)[:, None])[0]
 
-    def _deviations(self, covariance: np.ndarray) -> np.ndarray:
-        variance = np.zeros(len(self.values))
-        for start in range(0, len(variance) if covariance.size else 0, _BLOCK):
-            part = self.slopes[start : start + _BLOCK]
-            variance[start : start + _BLOCK] = (part * (part @ covariance)).sum(1)
-        return np.where(self.known, np.sqrt(variance.clip(0)), np.nan)
-
-
-def lengths(slopes: sparse.csr_array, columns: np.ndarray) -> np.ndarray:
-    """|j·columns| for each row j of `slopes`."""
-    starts = range(0, slopes.shape[0], _BLOCK)
-    parts = [np.linalg.norm(slopes[one : one + _BLOCK] @ columns, axis=1) for one in starts]
-    return np.concatenate(parts)
+    @cached_property
+    def _deviations(self) -> np.ndarray:
+        return np.sqrt(self.sandwich.variances)

@@ -1,4 +1,4 @@
-"""Any JAX function of the user's parameters, as a flat function of θ in double precision."""
+"""Any JAX function of the user's parameters, as a flat function of θ."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -13,7 +13,7 @@ from scipy import sparse
 from sm_latent._jax import stage
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
-from sm_latent.model import Params, Space
+from sm_latent.model import Params
 
 _BATCH, _BATCH_NUMBERS = 64, 1 << 22  # The most points, and numbers, in one call.
 _ROUNDING = 1e-13
@@ -30,8 +30,8 @@ class Quantities:
         description, self.inputs = bound.description, len(bound.space.owners)
         self.like: dict[Any, Any] = {}
 
-        def entries(theta: Array) -> Array:
-            params = description.export(constrain(theta))
+        def entries(own: Params) -> Array:
+            params = description.export(own)
             params = {name: params[name] for name in description.params}
             found = params if function is None else _call(function, params)
             self.like = {name: jax.tree.map(_blank, value) for name, value in found.items()}
@@ -39,26 +39,22 @@ class Quantities:
                 [jnp.ravel(leaf) for leaf in jax.tree.leaves(found)], dtype=float
             )
 
-        with jax.enable_x64(True):
-            constrain = Space.of(description.params, bound.space.constraints).constrain
-            self._entries = stage(entries, np.zeros(self.inputs))
-            self.size = self._entries.shapes.size
-            self._batch = int(np.clip(_BATCH_NUMBERS // (self.inputs + self.size), 1, _BATCH))
-            points = np.zeros((self._batch, self.inputs))
-            along = jax.vmap(lambda at, by: jax.jvp(self._entries, (at,), (by,)))
-            self._along = stage(along, points, points)
+        program, constrain = stage(entries, description.params), bound.space.constrain
+        self._entries = stage(lambda theta: program(constrain(theta)), np.zeros(self.inputs))
+        self.size = self._entries.shapes.size
+        self._batch = int(np.clip(_BATCH_NUMBERS // (self.inputs + self.size), 1, _BATCH))
+        points = np.zeros((self._batch, self.inputs))
+        along = jax.vmap(lambda at, by: jax.jvp(self._entries, (at,), (by,)))
+        self._along = stage(along, points, points)
 
     def along(self, points: Any, tangents: Any) -> tuple[np.ndarray, np.ndarray]:
         """The entries at each point, and their derivatives along each tangent."""
         points, tangents = np.broadcast_arrays(*np.atleast_2d(points, tangents))
         found = []
         for part in self._parts(len(points)):
-            padded = (
-                np.resize(one[part], (self._batch, self.inputs)) for one in (points, tangents)
-            )
-            with jax.enable_x64(True):
-                results = self._along.run_small(*(one.astype(float) for one in padded))
-            found.append(np.array(results)[:, : len(part)])
+            padded = np.zeros((2, self._batch, self.inputs))
+            padded[:, : len(part)] = points[part], tangents[part]
+            found.append(np.array(self._along.run_small(*padded))[:, : len(part)])
         return tuple(np.concatenate(found, axis=1))
 
     def at(self, points: np.ndarray) -> np.ndarray:
@@ -67,8 +63,7 @@ class Quantities:
     def slopes(self, theta: np.ndarray, backwards: bool = False) -> sparse.csr_array:
         """The Jacobian, entries × θ. `backwards` is quicker if the entries are much fewer."""
         if backwards:
-            with jax.enable_x64(True):
-                return sparse.csr_array(stage(jax.jacrev(self._entries), theta).run_small(theta))
+            return sparse.csr_array(stage(jax.jacrev(self._entries), theta).run_small(theta))
         axes = (np.equal.outer(part, np.arange(self.inputs)) for part in self._parts(self.inputs))
         slopes = sparse.vstack([sparse.csr_array(self.along(theta, one)[1]) for one in axes])
         slopes = slopes.T.tocsr()

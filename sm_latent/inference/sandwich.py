@@ -1,54 +1,51 @@
-"""The sandwich covariance H⁻¹VH⁻¹ of θ, as a dense matrix.
+"""The sandwich covariance H⁻¹VH⁻¹, within the span of some columns of θ-space.
 
-H is the Hessian of the objective, and V the covariance of the sum of the rows' gradients, which
-allows for their dependence.
+H is the Hessian of the objective, which is known only by its products with those columns. V is the
+covariance of the sum of the rows' gradients, which allows for their dependence. Both are taken on
+every row, a piece of the table at a time.
+
+Anything that is sampled is measured twice, on independent chains. The product of one *replicate*
+with the other is free of Monte Carlo noise, and their difference measures it.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh, lapack
+from scipy import sparse
+from scipy.linalg import eigh
 
-from sm_latent._numbers import float_type
+from sm_latent._linear import root_of, triangle
+from sm_latent._numbers import random_key, resolution
 from sm_latent._progress import counted
-from sm_latent.data import RowDependence
 from sm_latent.errors import Finding
-from sm_latent.estimating import Request, Sweep
-from sm_latent.inference.identification import Directions, identify
-from sm_latent.inference.replicates import (
-    Replicates,
-    cross_moment,
-    cross_square,
-    products,
-    row_gradients,
-)
+from sm_latent.estimating import Request, Stats, Sweep
 from sm_latent.inference.serial import serial_findings
 
 ROUGH = 0.1  # A relative Monte Carlo error of a standard error that is worth a note,
 _TARGET = 0.025  # and the one that is aimed for, from each of V and H.
-_ROW_VISITS = 100_000  # The budget for each of them, which is four times this while it is rough,
+ROW_VISITS = 100_000  # The budget for each of them, which is four times this while it is rough,
 _MOST_REPEATS = 64  # and likewise the most passes over a small table.
-_CONFIRMING_VISITS = 32  # A direction is called flat only once noise is averaged this far.
 _UNCURVED_SHARE = 0.01  # Of a quantity's slopes, that may lie along directions with no curvature.
-_BLOCK = 512  # Columns that are summed over the rows at a time.
-_BATCH_NUMBERS = 1 << 24
+_PIECE_CELLS, _PIECE_ROWS = 1 << 23, 5000  # The gradients held at once, and their fewest rows.
+_BLOCK = 512  # Quantities whose errors are taken at a time.
 _NONE = np.zeros((0, 0))
 
 
 class Sandwich(NamedTuple):
     """The covariance of the `free` entries of an estimate `theta`, and where it does not hold.
 
-    For a quantity with the slopes j in them it fails if |j·flat| > |j·flat_tolerance|, and
-    likewise for the `uncurved` directions. Matrices that are not needed are empty.
+    A quantity with the slopes j in them has the standard error |j·root|, which keeps its digits
+    however collinear they are. It fails if |j·flat| > |j·flat_tolerance|, and likewise for the
+    `uncurved` directions. Matrices that are not needed are empty.
     """
 
     theta: np.ndarray
     free: np.ndarray
-    covariance: np.ndarray
+    root: np.ndarray
     step: np.ndarray  # Newton's, towards the minimum of the objective without its penalty.
-    noise: np.ndarray = _NONE  # The covariance that Monte Carlo noise adds.
+    noise_root: np.ndarray = _NONE  # Likewise for the error that Monte Carlo noise adds.
     error: np.ndarray | float = 0.0  # The relative Monte Carlo error of each standard error.
     flat: np.ndarray = _NONE
     flat_tolerance: np.ndarray = _NONE
@@ -60,203 +57,160 @@ class Sandwich(NamedTuple):
     debiased: bool = False  # Whether `theta` is a penalised estimate after its Newton step.
     findings: tuple[Finding, ...] = ()
 
-    def scaled(self, covariance: float, noise: float) -> "Sandwich":
-        return self._replace(covariance=self.covariance * covariance, noise=self.noise * noise)
+    @property
+    def variances(self) -> np.ndarray:
+        """Those of the free entries. None is quite zero, so that they can serve as weights."""
+        return np.einsum("ij,ij->i", self.root, self.root).clip(1e-300)
+
+    def failures(self, slopes: sparse.csr_array) -> dict[str, np.ndarray]:
+        """Which quantities lean on directions in which it does not hold."""
+        kinds = {
+            "not identified": (self.flat, self.flat_tolerance),
+            "no clear curvature": (self.uncurved, self.uncurved_tolerance),
+        }
+        return {note: lengths(slopes, a) > lengths(slopes, b) for note, (a, b) in kinds.items()}
+
+    def scaled(self, variance: float, noise: float) -> "Sandwich":
+        roots = {"root": self.root * variance**0.5, "noise_root": self.noise_root * noise**0.5}
+        return self._replace(**roots)  # type: ignore[arg-type]
 
 
 class NotFinite(ArithmeticError):
     """The objective's derivatives are not finite at the estimate."""
 
 
+class Span(NamedTuple):
+    """Columns of θ-space along which H is about I, and what a step along each does."""
+
+    basis: np.ndarray
+    entries: np.ndarray  # To the entries whose covariance is wanted.
+    penalty: np.ndarray | float  # The Hessian of a penalty between the columns.
+
+
 def sandwich(
-    sweep: Sweep,
-    theta: np.ndarray,
-    free: np.ndarray,
-    penalty: np.ndarray | None,
-    key: np.ndarray,
-    replicate: Callable[..., Replicates] = Replicates,
+    sweep: Sweep, theta: np.ndarray, stats: Stats, span: Span, key: np.ndarray
 ) -> Sandwich:
-    """For these rows, with the `noise` of one visit to one row. `penalty` is a penalty's Hessian.
+    """With the noise of one visit to one row. `stats` are those of all rows, with no penalty.
 
     Visits and Hessians are doubled until their noise hardly moves a standard error.
     """
-    replicates = replicate(sweep, theta, free, key)
-    passes = min(_ROW_VISITS / (2 * replicates.rows), _MOST_REPEATS)
-    pairs = min(_ROW_VISITS / (2 * replicates.hessian_cost), passes)
-    replicates.add_visits(1 if replicates.exact else 2)
-    while True:
-        directions = identify(finite(replicates.responses))
-        settled = replicates.exact or directions.certain
-        if settled or replicates.visits >= min(4 * passes, _CONFIRMING_VISITS):
-            break
-        replicates.add_visits(replicates.visits)
+    rows, size, dependence = sweep.count, span.basis.shape[1], sweep.table.dependence
+    pieces = dependence.pieces(rows, max(_PIECE_CELLS // max(size, 1), _PIECE_ROWS))
 
-    basis, held = directions.identified, 0.0
-    if penalty is not None:
-        basis = np.hstack([basis, _held_by_penalty(directions.flat, finite(penalty))])
-        held = basis.T @ penalty @ basis
+    @lru_cache(1)
+    def gradients(piece: int, visits: int) -> np.ndarray:
+        """With the axes (row, replicate, column), and about their mean."""
+        own = sweep.on(sweep.table.take(pieces[piece]))
+        keys = [random_key(*key, piece, visits, number) for number in range(2 - sweep.exact)]
+        found = [row_gradients(own, theta, span.basis, visits, one) for one in keys]
+        return finite(np.stack(found, 1)) - stats.gradient @ span.basis
+
+    passes = min(ROW_VISITS / (2 * rows), _MOST_REPEATS)
+    pairs = min(ROW_VISITS / (2 * sweep.hessian_cost(size + 1)), passes)
     hessians: list[np.ndarray] = []
-    more = 1
+    more, visits = 1, 2 - sweep.exact
     while True:
         for _ in counted(range(more), "Hessian"):
-            hessians += [finite(one) + held for one in replicates.hessians(basis)]
-        found, meat, bread = _solve(sweep, replicates, directions, basis, hessians, theta, free)
-        bread = max(bread, ROUGH * bool(found.uncurved.size))
-        more = len(hessians) // 2 * _is_worth_doubling(bread, len(hessians) / 2 / pairs)
-        if len(hessians) == 2 and bread > _TARGET / 5:  # Two can agree roughly by chance.
+            found = sweep.hessians(theta, span.basis, random_key(*key, len(hessians)))
+            hessians += [finite(one + one.T) / 2 + span.penalty for one in found]
+        axes, uncurved = _inverse_root(hessians)
+        slopes = span.entries @ axes
+        influence, first = slopes @ axes.T / rows, gradients(0, visits).mean(1)  # Of a gradient.
+        settled = dependence.settled(first @ influence.T) if dependence.lags else dependence
+        serial = serial_findings(first) if dependence.independent else []
+        terms = (gradients(piece, visits) for piece in counted(range(len(pieces)), "piece"))
+        inner, meat = _meat(settled.streamed_sums(pieces, terms), influence, sweep.exact)
+        root = influence @ inner.T
+        variances = (root**2).sum(1).clip(1e-150)
+        # So many windows share each row's noise.
+        meat = np.sqrt((1 + int(settled.lags or 0)) * meat) / (2 * variances)
+        bread = 0 * meat
+        if not sweep.exact:  # To first order, a change δH moves a variance by -2 H⁻¹ δH C.
+            left, right = rows * influence, root @ inner @ axes @ axes.T / rows
+            shifts = [(left @ one * right).sum(1) for one in hessians]
+            bread = np.std(shifts, 0, ddof=1) / np.sqrt(len(hessians)) / variances
+
+        worst = max(bread.max(initial=0), ROUGH * bool(uncurved.size))
+        more = len(hessians) // 2 * _is_worth_doubling(worst, len(hessians) / 2 / pairs)
+        if len(hessians) == 2 and worst > _TARGET / 5:  # Two can agree roughly by chance.
             more = 1
-        visits = replicates.visits * _is_worth_doubling(meat, replicates.visits / passes)
-        if replicates.exact or not (more or visits):
-            return found
-        if visits:
-            replicates.add_visits(visits)
+        doubled = _is_worth_doubling(meat.max(initial=0), visits / passes)
+        if sweep.exact or not (more or doubled):
+            break
+        visits *= 1 + doubled
 
-
-def _is_worth_doubling(error: float, spent: float) -> bool:
-    return error > _TARGET and 2 * spent <= (4 if error > ROUGH / np.sqrt(2) else 1)
-
-
-def _solve(
-    sweep: Sweep,
-    replicates: Replicates,
-    directions: Directions,
-    basis: np.ndarray,
-    hessians: list[np.ndarray],
-    theta: np.ndarray,
-    free: np.ndarray,
-) -> tuple[Sandwich, float, float]:
-    """The sandwich, and the largest relative errors that V and H leave in its standard errors."""
-    count, rows = len(hessians), replicates.rows
-    roots, turns = eigh(sum(one.astype(float) for one in hessians) / count, driver="evd")
-    noise = np.std([(one @ turns * turns).sum(0) for one in hessians], 0, ddof=1) / np.sqrt(count)
-    curved = roots > 3 * noise + 100 * np.finfo(float_type()).eps
-    uncurved, turns, roots = basis @ turns[:, ~curved], turns[:, curved], roots[curved]
-    slopes = basis @ turns
-
-    # Each row's Newton step, first in the whitened directions and then in θ.
-    steps = np.stack([part @ slopes for part in finite(replicates.gradients)]) / (rows * roots)
-    mean = steps.mean(0) @ slopes.T
-    dependence = sweep.table.dependence.settled(mean)
-    sums = [block_sums(dependence, one) for one in steps]
-    inner = cross_moment(*sums)
-    if not replicates.exact:  # A product of two replicates need not be positive.
-        spreads, axes = eigh(inner, driver="evd")
-        inner = axes * spreads.clip(0) @ axes.T
-    inner = slopes @ inner
-    covariance = inner @ slopes.T
-    variance = np.maximum(np.diag(covariance), 1e-150)
-
-    # To first order, a change δH moves a variance by -2 H⁻¹ δH C.
-    shifts = np.empty((count, len(slopes)))
-    for part in (slice(start, start + _BLOCK) for start in range(0, len(slopes), _BLOCK)):
-        left, right = slopes[part] / roots @ turns.T, inner[part] @ turns.T
-        shifts[:, part] = [(left @ one * right).sum(1) for one in hessians]
-    bread = shifts.std(0, ddof=1) / np.sqrt(count) / variance
-    del inner, turns
-    overlap = 1 + int(dependence.lags or 0)  # So many windows share each row's noise.
-    meat = np.sqrt(overlap * cross_square(*(one @ slopes.T for one in sums))[1])
-    meat /= 2 * variance
-    visit = _NONE
-    if not replicates.exact:
-        visit = (steps[0] - steps[1]) @ slopes.T * np.sqrt(rows * replicates.visits / 2)
-        visit = visit.T @ visit
-        if replicates.shared_noise is not None:
-            inverse = slopes / roots @ slopes.T
-            visit += inverse @ replicates.shared_noise @ inverse
-    found = Sandwich(
+    noise = stats.roots.noise[: (not sweep.exact) * len(stats.roots.noise)] @ span.basis
+    return Sandwich(
         theta,
-        free,
-        covariance,
-        step=-mean.sum(0),
-        noise=visit,
+        np.ones(len(root), bool),
+        root,
+        step=-rows * influence @ (stats.gradient @ span.basis),
+        noise_root=rows * np.sqrt(stats.visits) * influence @ noise.T,
         error=np.hypot(meat, bread),
-        visits=2 * rows * replicates.visits,
-        **describe(dependence, replicates.gradients.mean(0)),
+        uncurved=span.entries @ uncurved,
+        uncurved_tolerance=_UNCURVED_SHARE * slopes if uncurved.size else _NONE,
+        df=float(settled.degrees_of_freedom(rows)),
+        lags=settled.lags,  # type: ignore[arg-type]
+        visits=rows * stats.visits,
+        findings=(*settled.findings(), *serial),
     )
-    if directions.flat.size:
-        tolerance = directions.identified * directions.tilt
-        found = found._replace(flat=directions.flat, flat_tolerance=tolerance)
-    if uncurved.size:
-        found = found._replace(uncurved=uncurved, uncurved_tolerance=_UNCURVED_SHARE * slopes)
-    return found, meat.max(initial=0), bread.max(initial=0)
 
 
-def _held_by_penalty(flat: np.ndarray, penalty: np.ndarray) -> np.ndarray:
-    """The flat directions that a penalty curves. Other estimates move with the data along them."""
-    flat = flat / np.abs(flat).max(0, initial=0)
-    roots, turns = np.linalg.eigh(flat.T @ penalty @ flat)
-    axes = flat @ turns
-    held = roots > 1e-3 * (np.abs(penalty) @ np.abs(axes) * np.abs(axes)).sum(0)
-    return axes[:, held] / np.sqrt(roots[held])
+def row_gradients(
+    sweep: Sweep, theta: np.ndarray, basis: np.ndarray, visits: int, key: np.ndarray
+) -> np.ndarray:
+    """Each row's gradient along the columns of `basis`, in the table's order."""
+    found = np.empty((sweep.count, basis.shape[1]))
+    starts = counted(range(0, sweep.count, sweep.size), "batch")
+    with np.errstate(all="ignore"):
+        batches = sweep.once(Request(theta, sweep.count, visits, by_row=True), key)
+        for start, batch in zip(starts, batches, strict=True):
+            found[sweep.order[start : start + sweep.size]] = batch.gradients.mean(0) @ basis
+    return found
 
 
-class LinearSandwich:
-    """The same for a large objective that is exactly quadratic, at a tenth of the cost.
-
-    Its Hessian is the same at every θ and is zero only along flat directions, so one pivoted
-    Cholesky factor gives both those and the inverse.
-    """
-
-    def __init__(self, sweep: Sweep, free: np.ndarray, penalty: np.ndarray | None) -> None:
-        self._sweep, self._free, size = sweep, free, int(free.sum())
-        # The curvature in x drops out of this Hessian, so a batch can take many more rows.
-        batch = min(sweep.count, max(_BATCH_NUMBERS // sweep.problem.joint.cost, sweep.size))
-        batch = -(-sweep.count // -(-sweep.count // batch))
-        request = Request(np.zeros(len(free)), sweep.count)
-        operator = replace(sweep, size=batch).hessian(request, None, np.zeros(2, np.uint32))
-        hessian = finite(products(operator, free, np.eye(size, dtype=bool)))
-        hessian += 0 if penalty is None else finite(penalty)
-        diagonal = np.diag(hessian).copy()
-        units = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))
-        hessian *= units
-        hessian *= units[:, None]
-
-        rounding = max(1000 * np.finfo(float_type()).eps, 1e-10)
-        factor, pivots, rank, _ = lapack.dpstrf(hessian.T, rounding, overwrite_a=True)
-        kept, dropped = pivots[:rank] - 1, pivots[rank:] - 1
-        root = np.zeros((size, rank))  # Its square is the inverse, with the dropped entries fixed.
-        root[kept] = np.triu(lapack.dtrtri(factor[:rank, :rank])[0]) if rank else 0
-        self._flat = np.eye(size)[:, dropped] - root @ factor[:rank, rank:]
-        self._flat *= units[:, None] / np.sqrt(rounding)
-        root *= units[:, None]
-        self._inverse, self._tolerance = root @ root.T, root if rank < size else _NONE
-
-    def __call__(self, theta: np.ndarray) -> Sandwich:
-        sweep, key = self._sweep, np.zeros(2, np.uint32)
-        gradients = finite(row_gradients(sweep, theta, self._free, key))
-        steps = np.empty_like(gradients)
-        for start in range(0, len(steps), _BLOCK):
-            steps[start : start + _BLOCK] = gradients[start : start + _BLOCK] @ self._inverse
-        dependence = sweep.table.dependence.settled(steps)
-        sums = block_sums(dependence, steps)
-        return Sandwich(
-            theta,
-            self._free,
-            covariance=sums.T @ sums / sweep.count**2,
-            step=-steps.mean(0, float),
-            flat=self._flat,
-            flat_tolerance=self._tolerance,
-            **describe(dependence, gradients),
-        )
-
-
-def block_sums(dependence: RowDependence, terms: np.ndarray) -> np.ndarray:
-    """`dependence.sums` in double precision, with little memory beside the result."""
-    parts = np.split(terms, range(_BLOCK, terms.shape[1], _BLOCK), axis=1)
-    return np.hstack([dependence.sums(part.astype(float)) for part in parts])
-
-
-def describe(dependence: RowDependence, gradients: np.ndarray) -> dict[str, Any]:
-    """The fields of a `Sandwich` that follow from the rows' dependence, once that is settled."""
-    serial = serial_findings(gradients) if dependence.independent else []
-    return {
-        "df": float(dependence.degrees_of_freedom(len(gradients))),
-        "lags": dependence.lags,
-        "findings": (*dependence.findings(), *serial),
-    }
+def lengths(slopes: sparse.csr_array, columns: np.ndarray) -> np.ndarray:
+    """|j·columns| for each row j of `slopes`."""
+    found = np.zeros(slopes.shape[0])
+    for start in range(0, len(found) if columns.size else 0, _BLOCK):
+        part = slice(start, start + _BLOCK)
+        found[part] = np.linalg.norm(slopes[part] @ columns, axis=1)
+    return found
 
 
 def finite(values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise NotFinite
     return values
+
+
+def _inverse_root(hessians: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Columns A with AAᵀ = H⁻¹ where H curves upwards beyond its noise, and the others."""
+    count = len(hessians)
+    values, turns = eigh(sum(hessians) / count, driver="evd")
+    noise = 0.0
+    if count > 1:
+        noise = np.std([(one @ turns * turns).sum(0) for one in hessians], 0, ddof=1) / count**0.5
+    curved = values > 3 * noise + np.sqrt(resolution())
+    return turns[:, curved] / np.sqrt(values[curved]), turns[:, ~curved]
+
+
+def _meat(
+    sums: Iterator[np.ndarray], influence: np.ndarray, exact: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The root of V, from the sums over blocks of rows with the axes (block, replicate, column),
+    and the Monte Carlo variance that it leaves in each entry's variance."""
+    total, doubt = np.zeros((influence.shape[1],) * 2), np.zeros(len(influence))
+    for part in sums:
+        if exact:
+            total = triangle(total, part[:, 0])
+            continue
+        first, second = part.swapaxes(0, 1)
+        total += (first.T @ second + second.T @ first) / 2
+        doubt += (((first @ influence.T) ** 2 - (second @ influence.T) ** 2) ** 2).sum(0) / 4
+    # A product of two replicates need not be positive.
+    return total if exact else root_of(total), doubt
+
+
+def _is_worth_doubling(error: float, spent: float) -> bool:
+    return bool(error > _TARGET and 2 * spent <= (4 if error > ROUGH / np.sqrt(2) else 1))

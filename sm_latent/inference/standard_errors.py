@@ -1,34 +1,21 @@
 """Standard errors of any quantities of a fit, and the reasons for having none."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sm_latent._numbers import as_float, random_key
-from sm_latent.data import Row
+from sm_latent._linear import root_of
 from sm_latent.errors import Finding, ModelError
-from sm_latent.estimating import Sweep
-from sm_latent.frontends import BoundModel
-from sm_latent.inference.estimates import FIXED, Estimates, lengths
-from sm_latent.inference.likelihood import LikelihoodReplicates
+from sm_latent.inference.estimates import FIXED, Estimates
 from sm_latent.inference.quantities import Quantities
-from sm_latent.inference.replicates import row_gradients
-from sm_latent.inference.sandwich import ROUGH, LinearSandwich, NotFinite, Sandwich, sandwich
-from sm_latent.inference.selected import Products, row_slopes, selected_sandwich
-from sm_latent.inference.serial import WATCHED, serial_findings
+from sm_latent.inference.sandwich import ROUGH, NotFinite, Sandwich
+from sm_latent.inference.solution import PARAMETER_LIMIT, Solution
 from sm_latent.model.parameters import entry_names
-from sm_latent.objectives import Denoising, Likelihood, Objective, ParzenExplicit
-from sm_latent.posterior import Engine
 
-PARAMETER_LIMIT = 6000  # Past so many free parameters,
-_QUANTITY_LIMIT = 100  # there are errors for so many quantities at a time.
-_FEW_PARAMETERS = 500  # Up to here, gradients by row and eigenvalues cost next to nothing.
-_GRADIENT_CELLS = 30_000_000  # Rows × parameters. A larger table is thinned.
-_SERIAL_ROWS = 5000  # The first of them are checked, if nothing else needs their gradients.
+_QUANTITY_LIMIT = 100  # Past `PARAMETER_LIMIT`, there are errors for so many quantities at a time.
 _USELESS = 0.3  # The relative Monte Carlo error past which a standard error is not given.
 
 _EXPLANATIONS = {
@@ -42,112 +29,12 @@ _EXPLANATIONS = {
     "no slope": "they are flat at the estimate but not everywhere, so the delta method fails.",
     "not identified": "they can change without changing the density, so the data do not identify "
     "them. Remove the redundancy, for example by fixing a scale or a rotation, or ask `derive` for "
-    "a quantity that it leaves unchanged.",
+    "a quantity that it leaves unchanged. High powers of a raw year are redundant too, to within "
+    "rounding, unless it is centred first.",
     "no clear curvature": "the objective does not curve upwards there by more than noise and "
-    "rounding. They are barely identified, or this is no minimum. Try more rows, "
-    'transform="standardize", float64 or `restarts=`.',
-    "too noisy": "Monte Carlo noise or rounding swamps them. Fit with more `draws`, `projections` "
-    "or noise, or in float64.",
+    "rounding. They are barely identified, or this is no minimum. Try more rows or `restarts=`.",
+    "too noisy": "Monte Carlo noise swamps them. Fit with more `draws`, `projections` or noise.",
 }
-
-
-@dataclass(frozen=True)
-class Solution:
-    """An estimate θ, and what its errors depend on. The arrays run over the entries of θ."""
-
-    bound: BoundModel
-    theta: np.ndarray
-    objective: Objective
-    engine: Engine
-    rows: int
-    averaged: int
-    at_edge: np.ndarray
-    sparse: np.ndarray
-    penalty: Products | None  # By the Hessian of the penalty's smooth part.
-    seed: int
-
-    @property
-    def dense(self) -> bool:
-        """Whether one `sandwich` can serve all quantities."""
-        return len(self.theta) <= PARAMETER_LIMIT
-
-    @property
-    def free(self) -> np.ndarray:
-        return ~self.at_edge & ~(self.sparse & (self.theta == 0))
-
-    def has_rows_for(self, free: np.ndarray) -> bool:
-        return self.rows * self.bound.layout.width > free.sum()
-
-    def sandwich(self) -> Sandwich:
-        """That of the estimate or, after an L1 penalty, of the debiased one if the rows allow."""
-        if self.sparse.any() and self.has_rows_for(~self.at_edge):
-            at = self._sandwiches(~self.at_edge, None)
-            first, theta = at(self.theta), self.theta.copy()
-            axes = sparse.eye_array(first.free.sum(), format="csr")[self.sparse[first.free]]
-            if not np.any(list(_failures(first, axes).values()), axis=0).all():
-                theta[first.free] += first.step
-                visits, first = first.visits, None  # type: ignore[assignment]
-                # The step saw only these rows, so its errors are not scaled to the whole table.
-                return at(theta).scaled(1, 1 / visits)._replace(debiased=True)
-        size = len(self.theta)
-        penalty = self.penalty and self.penalty(np.eye(size))[np.ix_(self.free, self.free)]
-        return self._to_whole(self._sandwiches(self.free, penalty)(self.theta), self._thinned)
-
-    def selected(self, slopes: np.ndarray) -> Sandwich:
-        """One whose entries are the quantities with these slopes."""
-        settings = self.theta, self.free, self.penalty or np.zeros_like, slopes, self._key
-        return self._to_whole(selected_sandwich(self._sweep, *settings), self._sweep)
-
-    def serial_findings(self) -> list[Finding]:
-        """The finding of a `Sandwich` on rows that are not independent, without a Hessian."""
-        table, size = self.bound.sample, len(self.theta)
-        if not table.dependence.independent:
-            return []
-        try:
-            if isinstance(self.objective, Likelihood):  # Its gradients need the normaliser's.
-                return list(self.sandwich().findings)
-            sweep = self._sweep.on(table.take(np.arange(min(len(table), _SERIAL_ROWS))))
-        except (ModelError, NotFinite):  # A loaded fit may lack the code of its objective.
-            return []
-        if size <= _FEW_PARAMETERS:
-            return serial_findings(row_gradients(sweep, self.theta, self.free, self._key))
-        vectors = np.random.default_rng(0).normal(size=(WATCHED // 32, size)) * self.free
-        return serial_findings(
-            row_slopes(sweep, self.theta, vectors, sweep.new_chains(), self._key)
-        )
-
-    def _sandwiches(self, free: np.ndarray, penalty: Any) -> Callable[[np.ndarray], Sandwich]:
-        sweep, row = (
-            self._thinned,
-            Row(*(one[0] for one in self.bound.rows(self.bound.sample, slice(1)))),
-        )
-        if isinstance(self.objective, Likelihood):
-            settings = {"free": free, "penalty": penalty, "key": self._key}
-            return partial(sandwich, sweep, replicate=LikelihoodReplicates, **settings)
-        if len(free) > _FEW_PARAMETERS and sweep.problem.is_quadratic(as_float(self.theta), row):
-            return LinearSandwich(sweep, free, penalty)
-        return partial(sandwich, sweep, free=free, penalty=penalty, key=self._key)
-
-    def _to_whole(self, found: Sandwich, sweep: Sweep) -> Sandwich:
-        return found.scaled(sweep.count / self.rows, (self.averaged > 0) / max(self.averaged, 1))
-
-    @property
-    def _key(self) -> np.ndarray:
-        return random_key(self.seed, 4)
-
-    @cached_property
-    def _sweep(self) -> Sweep:
-        objective = self.objective
-        if isinstance(objective, ParzenExplicit):
-            # Each of its terms involves every row. Denoising has its optimum, and one row a term.
-            objective = Denoising(objective.sigma)
-        least = 8 if getattr(objective, "regularization", 0) else 4  # For an unbiased Hessian.
-        engine = replace(self.engine, chains=max(self.engine.chains, least))
-        return Sweep.of(self.bound, self.bound.sample, objective, engine, self.seed)
-
-    @property
-    def _thinned(self) -> Sweep:
-        return self._sweep.on(self.bound.sample.subset(_GRADIENT_CELLS // len(self.theta)))
 
 
 def estimate(
@@ -187,16 +74,16 @@ def estimate(
     jacobian = _only(jacobian, wanted := ~np.any([*reasons.values()], axis=0))
 
     slopes, weights = jacobian[:, found.free], np.zeros(len(theta))
-    weights[found.free] = np.diag(found.covariance).clip(1e-300)
+    weights[found.free] = found.variances
     if not solution.dense and wanted.any():
         try:
             found = solution.selected(jacobian[wanted].toarray())
             slopes, weights = sparse.eye_array(len(values), format="csr")[:, wanted], solution.free
         except NotFinite:
             reasons["not finite"] = wanted
-    shares = slopes**2 * np.diag(found.covariance).clip(1e-300)
+    shares = slopes**2 * found.variances
     error = shares @ np.broadcast_to(found.error, shares.shape[1]) / shares.sum(1).clip(1e-300)
-    reasons |= _failures(found, slopes) | {"too noisy": ~(error <= _USELESS)}
+    reasons |= found.failures(slopes) | {"too noisy": ~(error <= _USELESS)}
 
     names = np.array(entry_names(quantities.like), object)
     notes, findings = np.where(fixed, FIXED, "").astype(object), list(found.findings)
@@ -225,30 +112,15 @@ def stored_estimates(
 ) -> Estimates:
     """The parameters' errors as a file of version 1 holds them, entry by entry."""
     theta, size, known = solution.theta, quantities.size, np.isfinite(stored["monte_carlo"])
-    covariance, noise = map(np.nan_to_num, (stored["covariance"], stored["monte_carlo"] ** 2))
-    found = Sandwich(
-        np.zeros(size), np.ones(size, bool), covariance, np.zeros(size), np.diag(noise)
-    )
+    covariance, noise = map(np.nan_to_num, (stored["covariance"], stored["monte_carlo"]))
+    root, none = root_of(covariance).T, np.zeros(size)
+    found = Sandwich(none, np.ones(size, bool), root, none, np.diag(noise))
     moves = _moves(_only(quantities.slopes(theta), known), solution.free)
     values, slopes = quantities.at(theta)[0], sparse.eye_array(size, format="csr")
     findings = [Finding(*pair) for pair in stored["findings"]]
     return Estimates(
         quantities, values, None, found, slopes, theta, moves, known, stored["notes"], findings
     )
-
-
-def _failures(found: Sandwich, slopes: sparse.csr_array) -> dict[str, np.ndarray]:
-    """Which quantities lean on directions in which the sandwich does not hold."""
-    kinds = {
-        "not identified": (found.flat, found.flat_tolerance),
-        "no clear curvature": (found.uncurved, found.uncurved_tolerance),
-    }
-    return {
-        note: lengths(slopes, bad) > lengths(slopes, tolerance)
-        if bad.size
-        else np.zeros(slopes.shape[0], bool)
-        for note, (bad, tolerance) in kinds.items()
-    }
 
 
 def _only(slopes: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from sm_latent._numbers import random_key
+from sm_latent._numbers import precision, random_key
 from sm_latent._progress import counted, showing
 from sm_latent.data import RowDependence, Table
 from sm_latent.data.units import mean_and_spread
@@ -58,6 +58,7 @@ class _Features(NamedTuple):
         return lambda first, second: stein_kernel(self.take(first), self.take(second))
 
 
+@precision()
 def goodness_of_fit(
     density: Density, held_out: Any, seed: int = 0, *, clusters: Any = None, lags: Any = None
 ) -> GoodnessOfFit:

@@ -69,9 +69,13 @@ class RandomFeatures:
 
         c = table.covariates()
         coded = [one.levels is not None for one in table.layout.given.columns]
-        parts = [_indicators(v) if code else v[:, None] for v, code in zip(c.T, coded, strict=True)]
+        parts = [
+            v[:, None] == np.unique(v) if code else v[:, None]
+            for v, code in zip(c.T, coded, strict=True)
+        ]
         context = np.hstack([c[:, :0], *parts])
-        context = (context - mean_and_spread(context)[0]) / mean_and_spread(context)[1]
+        middle, width = mean_and_spread(context)
+        context = (context - middle) / width
         centre, spread = mean_and_spread(rows)
         scaling = centre, np.where(columns.support.linear | columns.discrete, spread, 1)
         for block in np.unique(columns.support.block[columns.together]):
@@ -142,7 +146,3 @@ class RandomFeatures:
 
 def _along(columns: Columns, x: np.ndarray, column: Any, t: float) -> np.ndarray:
     return columns.step(x, np.broadcast_to(t * (np.arange(x.shape[1]) == column), x.shape), xp=np)
-
-
-def _indicators(codes: np.ndarray) -> np.ndarray:
-    return 1.0 * (codes[:, None] == np.unique(codes))

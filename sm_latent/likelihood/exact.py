@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import softmax
 
 from sm_latent._jax import Program, compiled, evaluate, stage
 from sm_latent._numbers import as_float
@@ -38,7 +39,7 @@ class _Exact(Normaliser):
 
         if sampled is not None:
             return [by_secants(gradient, theta, basis)] * 2
-        return [self._products(theta, rows, basis.T) @ basis] * 2
+        return [self._products(theta, rows, basis.T) @ basis]
 
     @abstractmethod
     def _products(self, theta: np.ndarray, rows: Row, vectors: np.ndarray) -> np.ndarray:
@@ -79,12 +80,25 @@ class Summed(_Exact):
         distinct, groups = _distinct(rows)
         parts = []
         for places, nodes, inputs in self._batches(distinct, theta):
-            slopes, log_values = (np.asarray(one, float) for one in _slopes(*inputs))
-            parts.append([one[: len(places)] for one in (slopes, *nodes.integrate(log_values))])
-        slopes, log_z, errors = (np.concatenate(one)[groups] for one in zip(*parts, strict=True))
+            slopes, log_values, covariances = (np.asarray(one, float) for one in _slopes(*inputs))
+            shares, x = softmax(log_values, 1), nodes.x[..., 0]
+            mean = (shares * x).sum(1)
+            spread = np.sqrt((shares * (x - mean[:, None]) ** 2).sum(1))
+            own = slopes, *nodes.integrate(log_values), covariances, mean, spread
+            parts.append([one[: len(places)] for one in own])
+        slopes, log_z, errors, covariances, mean, spread = (
+            np.concatenate(one)[groups] for one in zip(*parts, strict=True)
+        )
         if not resolved(errors, len(rows.x)):
             return Slopes.blocked(theta, "quadrature does not resolve the density there")
-        return Slopes(slopes, log_z)
+        residuals = (rows.x[:, :1] - mean[:, None]) / spread[:, None]
+        rates = np.where(np.isfinite(residuals), covariances / spread[:, None], 0)
+        return Slopes(
+            slopes,
+            log_z,
+            residuals=np.where(rates.any(1, keepdims=True), residuals, 0),
+            rates=rates,
+        )
 
     def _products(self, theta: np.ndarray, rows: Row, vectors: np.ndarray) -> np.ndarray:
         distinct, groups = _distinct(rows)
@@ -117,7 +131,8 @@ def _distinct(rows: Row) -> tuple[Row, np.ndarray]:
     """A row for each distinct value of the covariates, and each row's place among them."""
     if not rows.c.size:
         return Row(rows.x[:1], rows.c[:1]), np.zeros(1, int)
-    _, first, groups = np.unique(rows.c, return_index=True, return_inverse=True, axis=0)
+    as_bytes = np.ascontiguousarray(rows.c).view(f"V{rows.c[0].nbytes}")[:, 0]
+    _, first, groups = np.unique(as_bytes, return_index=True, return_inverse=True)
     return Row(rows.x[first], rows.c[first]), groups
 
 
@@ -147,8 +162,15 @@ def log_sum_over(
 
 @compiled
 def _slopes(joint: Joint, constrain: Program, theta: Array, nodes: Row, log_volumes: Array) -> Any:
-    slopes = jax.grad(partial(_log_sum, joint, constrain), has_aux=True)
-    return jax.vmap(slopes, (None, 0, 0))(theta, nodes, log_volumes)
+    """∂θ log Z, the nodes' terms, and the covariance of g with the first column under the model."""
+
+    def of_row(nodes: Row, log_volumes: Array) -> tuple[Array, ...]:
+        slopes = partial(jax.grad(partial(_log_sum, joint, constrain), has_aux=True), theta, nodes)
+        # Tilting the nodes' weights by the column moves the mean of g by that covariance.
+        (found, terms), (covariance, _) = jax.jvp(slopes, (log_volumes,), (nodes.x[:, 0],))
+        return found, terms, covariance
+
+    return jax.vmap(of_row)(nodes, log_volumes)
 
 
 @compiled

@@ -12,9 +12,9 @@ import numpy as np
 
 from sm_latent._numbers import next_key
 from sm_latent._progress import counted
-from sm_latent.estimating import Curvature, Request, Sweep, commit
+from sm_latent.estimating import Request, Sweep, commit
+from sm_latent.estimating.sweep import WARM_UP
 
-WARM_UP = 16  # For chains that serve once. A bias that is left does not fall with their number.
 _SECANT = 0.04  # A standard error of 600 rows. Longer ones bend, and shorter ones are noisy.
 
 
@@ -30,9 +30,9 @@ def rows_hessian(
     sweep: Sweep, theta: np.ndarray, basis: np.ndarray, key: np.ndarray, weights: Any
 ) -> np.ndarray:
     """The mean of -∂²θ log p̃ over a sweep's rows. With `weights` for them, it is by secants."""
-    request = Request(theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
+    request = Request(theta, sweep.count, 1, by_row=True)
     if weights is None:
-        return basis.T @ (sweep.hessian(request, None, key) @ basis)
+        return basis.T @ (sweep.hessian(request, key) @ basis)
     if chains := sweep.tuned_chains(theta, key, sweep.count):
         warmed = sweep.halves(request, chains, next_key(key), WARM_UP)
         chains = commit(chains, [part for one in warmed for part in one.update])

@@ -31,6 +31,10 @@ class Slopes(NamedTuple):
     noise: Any = 0.0  # The Monte Carlo covariance of the mean of `slopes`.
     pool: Pool = Pool.empty()
     obstacle: str = ""
+    # If they are known: each row's first column in the model's deviations from the model's mean,
+    # and the slopes of that mean in the same unit.
+    residuals: Any = None
+    rates: Any = None
 
     @classmethod
     def blocked(cls, theta: np.ndarray, obstacle: str) -> "Slopes":
@@ -56,5 +60,6 @@ class Normaliser(ABC):
     ) -> list[np.ndarray]:
         """Two independent estimates of the mean ∂²θ log Z, between the columns of `basis`.
 
+        There is only one if nothing is sampled.
         `sampled` is None if the rows' own gradients are exact, and otherwise their mean g.
         """

@@ -14,10 +14,9 @@ from scipy.special import softmax
 
 from sm_latent._numbers import as_float, random_key
 from sm_latent.data import Row
-from sm_latent.estimating import Curvature, Problem, Request, Sweep
+from sm_latent.estimating import Problem, Request, Sweep
 from sm_latent.estimating.batch import differentiate
-from sm_latent.estimating.sweep import Halves
-from sm_latent.likelihood.hessian import WARM_UP, rows_hessian
+from sm_latent.likelihood.hessian import rows_hessian
 from sm_latent.likelihood.normaliser import IMPROPER, Normaliser, Pool, Slopes
 from sm_latent.sampling.conditional import INFINITE, SOUND, Conditional
 from sm_latent.sampling.model_sampler import ModelSampler
@@ -41,10 +40,6 @@ class _Drawn(Sweep):
     """A sweep over `rows`, which are in the model's units and keep their order."""
 
     rows: Row
-
-    def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
-        """Each batch, on chains that are not kept."""
-        return self.halves(request, self.tuned_chains(request.theta, key, 0), key, WARM_UP)
 
     def places(self, rows: int) -> np.ndarray:
         return np.arange(rows)
@@ -98,7 +93,7 @@ class Particles(Normaliser):
         for number, runs in enumerate(np.array_split(x, 2)):
             half, own = runs.swapaxes(0, 1).reshape(-1, *x.shape[2:]), random_key(*key, number)
             sweep = self._over(half, c)
-            request = Request(theta, sweep.count, 2, Curvature.GAUSS_NEWTON)
+            request = Request(theta, sweep.count, 2, by_row=True)
             g = np.hstack([one.gradients for one in sweep.once(request, own)])
             g = np.nan_to_num(-g @ basis).reshape(2, *half.shape[:2], -1)
             first, second = (g - g.mean(1, keepdims=True)).reshape(2, sweep.count, -1)
@@ -172,7 +167,7 @@ class Particles(Normaliser):
         chunks = min(-(-x[..., 0].size * len(theta) // _CHUNK_CELLS), len(x))
         for number, chunk in enumerate(np.array_split(x, chunks)):
             sweep, values, terms = self._over(chunk, c), [], []
-            request = Request(theta, sweep.count, 1, Curvature.GAUSS_NEWTON)
+            request = Request(theta, sweep.count, 1, by_row=True)
             for found in sweep.once(request, random_key(*key, number)):
                 parts = [-found.gradients[0]]
                 if controlled and self.control:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sm_latent._numbers import float_type, random_key
+from sm_latent._linear import root_of
+from sm_latent._numbers import random_key
 from sm_latent.data import Row, Table
 from sm_latent.estimating import Info, Problem, Request, Stats, Sweep, commit
 from sm_latent.estimating.devices import Devices
@@ -15,9 +16,10 @@ from sm_latent.estimating.sweep import Halves
 from sm_latent.frontends import BoundModel
 from sm_latent.likelihood.coverage import missed_rows
 from sm_latent.likelihood.exact import ClosedForm, Summed
+from sm_latent.likelihood.hessian import rows_hessian
 from sm_latent.likelihood.nodes import place_nodes
 from sm_latent.likelihood.normaliser import Normaliser, Pool, Slopes
-from sm_latent.likelihood.particles import Particles, without_directions
+from sm_latent.likelihood.particles import LEAST, Particles, without_directions
 from sm_latent.objectives import Implicit, Likelihood
 from sm_latent.objectives.likelihood import Control
 from sm_latent.posterior import Engine
@@ -64,7 +66,7 @@ class LikelihoodSweep(Sweep):
 
         `controlled` says that the score-matching gradient is valid for this model.
         """
-        sweep = Sweep.of(bound, table, Likelihood(), engine, seed, devices)
+        sweep = Sweep.of(bound, table, Likelihood(), engine, seed, devices, dense=True)
         whole = replace(table, incomplete=False)
         drawn = Sweep.of(bound, whole, Likelihood(), engine, seed, least_rows=_LEAST_BATCH)
         matching = (Control if biases_neighbours(bound) else Implicit)(scale="data")
@@ -98,7 +100,7 @@ class LikelihoodSweep(Sweep):
     def afresh(self, state: Carried) -> Carried:
         return state._replace(pool=Pool.empty())
 
-    def measure(self, request: Request, state: Any, key: np.ndarray, warm_up: int = 0) -> Any:
+    def measure(self, request: Request, state: Any, key: np.ndarray) -> Any:
         """The means over all rows, the update for `commit`, and what to report."""
         stats, moved, info, found = self._measure(request, state, key)
         if not self.exact:
@@ -109,6 +111,27 @@ class LikelihoodSweep(Sweep):
         stats = stats._replace(score_square=(np.fmax(_LONGEST_STEP, _STRIDE * gain) / 2) ** 2)
         after = Carried(None, found.pool, request.theta, stats.gradient, stats.loss)
         return stats, (moved, after), info._replace(objective=stats.loss)
+
+    def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
+        found = self.normaliser.slopes(request.theta, self.rows, request.visits, Pool.empty(), key)
+        return _with_normaliser(super().once(request, key), found)
+
+    def hessians(self, theta: np.ndarray, basis: np.ndarray, key: np.ndarray) -> list[np.ndarray]:
+        sampled = weights = None
+        with np.errstate(all="ignore"):
+            if not self.problem.exact:
+                batches = super().once(Request(theta, self.count, 2, by_row=True), key)
+                sampled = -sum(one.gradients.mean(0).sum(0) for one in batches) / self.count
+                weights = 1.0
+            parts = self.normaliser.hessians(theta, self.rows, basis, key, sampled)
+        return [
+            part + rows_hessian(self, theta, basis, random_key(*key, number), weights)
+            for number, part in enumerate(parts, 2)
+        ]
+
+    def hessian_cost(self, columns: int) -> float:
+        """Secants take two passes for each direction, over the rows and any particles."""
+        return (self.count + (not self.normaliser.exact) * LEAST) * 2 * columns
 
     def obstacle(self, request: Request, key: np.ndarray) -> str:
         """Why the likelihood cannot be measured at the requested θ, or nothing."""
@@ -126,16 +149,17 @@ class LikelihoodSweep(Sweep):
         halves = self.halves(request._replace(visits=visits), state.chains, random_key(*key, 1))
         stats, moved, info = self.summarise(request, _with_normaliser(halves, found))
 
-        noise, scale = found.noise * len(rows.x) ** 2, (found.slopes**2).mean(0) * len(rows.x)
+        noise = found.noise * len(rows.x) ** 2
         missed = found.pool.theta is request.theta and self._misses(rows, stats, found.pool)
-        noise, scale, missed = self.devices.total((noise, scale, 1.0 * missed))
+        noise, missed = self.devices.total((noise, 1.0 * missed))
         if missed:
             found, stats = Slopes.blocked(request.theta, _MISSED), stats._replace(loss=np.nan)
             stats = stats._replace(gradient=found.slopes[0])
-        # The two means of g cancel only to within rounding.
-        rounding = np.diag((10 * np.finfo(float_type()).eps) ** 2 * scale / stats.rows)
-        noise = noise / stats.rows + rounding
-        stats = stats._replace(variance=stats.variance + noise, noise=stats.noise + noise)
+        if stats.finite and np.any(noise):
+            root, roots = root_of(noise / stats.rows), stats.roots
+            both = {name: np.vstack([getattr(roots, name), root]) for name in ("variance", "noise")}
+            variance = stats.variance + (root**2).sum(0)
+            stats = stats._replace(variance=variance, roots=roots._replace(**both))
         return stats, moved, info, found
 
     def _misses(self, rows: Row, stats: Stats, pool: Pool) -> bool:
@@ -148,9 +172,15 @@ class LikelihoodSweep(Sweep):
 
 
 def _with_normaliser(batches: Iterator[Halves], found: Slopes) -> Iterator[Halves]:
-    start = 0
+    """Where the model's mean is known, the part of a gradient that the row's residual explains is
+    replaced by its expected size. For a generalised linear model that gives Fisher's scoring."""
+    rows = slice(0)
     for batch in batches:
-        own = slice(start, start + batch.losses.shape[1]) if len(found.slopes) > 1 else slice(1)
-        gradients, start = batch.gradients + found.slopes[own], own.stop
+        rows = slice(rows.stop, rows.stop + batch.losses.shape[1])
+        own = rows if len(found.slopes) > 1 else slice(1)
+        responses = gradients = batch.gradients + found.slopes[own]
+        if found.rates is not None:
+            rates = np.broadcast_to(found.rates[rows], gradients.shape)
+            responses = np.stack([rates, gradients + found.residuals[rows] * rates], 2)
         log_z = 0.0 if found.log_z is None else np.atleast_1d(found.log_z)[own]
-        yield batch._replace(losses=batch.losses + log_z, gradients=gradients, responses=gradients)
+        yield batch._replace(losses=batch.losses + log_z, gradients=gradients, responses=responses)

@@ -18,7 +18,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from sm_latent._jax import evaluate
-from sm_latent._numbers import as_float
+from sm_latent._numbers import as_float, precision
 from sm_latent.errors import ModelError
 from sm_latent.geometry import softplus
 from sm_latent.geometry.support import elementwise
@@ -126,7 +126,7 @@ def _prove(
         return model.given(c)(params, x, u, jnp.ones_like(u), h)
 
     points = trials()
-    one = as_float(jax.tree.map(lambda leaf: leaf[0], points))
+    one = jax.tree.map(lambda leaf: leaf[0], points)
     found = structure(log_joint, as_float(state), units, *one)
     if found.form <= Form.LINEAR:
         return DiscreteSum(state[None], units)
@@ -157,7 +157,7 @@ def _rational_terms_cancel(plan: DiscreteSum, log_joint: Callable[..., Array], p
         miss = jnp.abs(ends[0] - off) + jnp.abs(ends[1] - off - gains.sum())
         return miss / (1 + jnp.abs(off) + jnp.abs(gains).sum())
 
-    with jax.enable_x64(True):
+    with precision():
         errors = evaluate(jax.vmap(error), sizes, *points)
     finite = np.isfinite(errors)
     return bool(finite.mean() >= 0.25 and errors[finite].max() < _ROUNDING)

@@ -83,7 +83,7 @@ class Joint:
         """The second derivatives of ℓ in x, along the axes or the given directions."""
         if directions is None and self.split:
             return self.split.curvature(self.inputs(params, x, u, bend))
-        directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
+        directions = jnp.eye(len(x)) if directions is None else directions
         along = partial(second_derivative, lambda x: self(params, x, u, bend), x)
         return jax.vmap(along)(directions)
 
@@ -106,7 +106,7 @@ def build_joint(
     params, x, u, h = as_float(
         (model.description.params, columns.centre, np.ones(len(bent)), discrete.states[0])
     )
-    c = as_float(np.zeros(len(model.description.covariates)))
+    c = np.zeros(len(model.description.covariates))
 
     def at_state(params: Params, x: Array, u: Array, bend: Array, h: Array, c: Array) -> Array:
         return model.given(c)(params, x, u, bend, h)
@@ -131,7 +131,7 @@ def build_joint(
     if incomplete:
         bent = np.append(bent, np.zeros(len(x), bool))
         periodic = np.append(periodic, columns.coordinates == "periodic")
-        u = as_float(np.ones(len(bent)))
+        u = np.ones(len(bent))
     program = stage(with_holes if incomplete else complete, params, x, u, u, c)
 
     def step(x: Array, t: Array) -> Array:

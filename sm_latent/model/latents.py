@@ -75,7 +75,7 @@ class Flattened:
 def row_covariates(c: Any, width: int) -> Any:
     """c, once it is known to be one row's. Only a model without covariates may go without."""
     if not width:
-        return np.zeros(0, np.float32)
+        return np.zeros(0)
     if c is None or c.shape != (width,):
         raise RuntimeError(f"The model needs `.given(c)` with {width} covariates, and has {c}.")
     return c

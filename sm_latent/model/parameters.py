@@ -117,7 +117,7 @@ class Space:
         def constrain(theta: jax.Array) -> Params:
             return _convert(unflatten(theta, shapes), bounded, lambda t: t)
 
-        return cls(bounded, shapes, stage(constrain, as_float(np.zeros(size))), unconstrain)
+        return cls(bounded, shapes, stage(constrain, np.zeros(size)), unconstrain)
 
     @property
     def owners(self) -> np.ndarray:

@@ -67,13 +67,13 @@ def find_band(program: Program, trials: Trials, incomplete: bool) -> Band | None
     """A narrow band, if some order of the latents has one. It must suit any pattern of holes."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    params, x, c, u = as_float(jax.tree.map(lambda leaf: leaf[:_POINTS], trials()))
+    params, x, c, u = jax.tree.map(lambda leaf: leaf[:_POINTS], trials())
     if incomplete:
         u = np.hstack([u, np.full_like(x, 0.5)])
         x[0] = np.nan
     size, blocks = u.shape[1], []
     for start in range(0, size, _AXES):
-        axes = np.eye(_AXES, size, start, u.dtype)
+        axes = np.eye(_AXES, size, start)
         links = np.asarray(_links(program, params, x, c, u, axes))[: size - start]
         if (links[:, :size].sum(1) > 2 * _WIDEST + 1).any():
             return None

@@ -52,11 +52,11 @@ class Mixed:
             return directions**2 @ own + self._slopes(directions) ** 2 @ mixed
         if not len(mixed):
             return own
-        return own + mixed @ self._slopes(jnp.eye(len(own), dtype=own.dtype)).T ** 2
+        return own + mixed @ self._slopes(jnp.eye(len(own))).T ** 2
 
     def total_curvature(self, in_y: Array, weights: Array) -> Array:
         """Σ wᵢcᵢ. Rows that share their weights share its one matrix product too."""
-        slopes = self._slopes(jnp.eye(len(weights), dtype=weights.dtype))
+        slopes = self._slopes(jnp.eye(len(weights)))
         return (in_y * jnp.append(weights, weights @ slopes**2)).sum()
 
     def _slopes(self, directions: Array) -> Array:
@@ -108,7 +108,7 @@ class Split:
             inputs = inputs if partners is None else _with(inputs, _U, v[size:])
             return self.log_joint(inputs, v[:size])
 
-        return is_additive(log_joint, np.zeros(len(labels), shapes[_X].dtype), labels, shapes)
+        return is_additive(log_joint, np.zeros(len(labels)), labels, shapes)
 
 
 def diagonal_hessian(function: Callable[[Array], Array], y: Array) -> Array:

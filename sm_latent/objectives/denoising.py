@@ -70,7 +70,7 @@ class Denoising(Objective):
 
         def probes(key: Array, x: Array) -> list[Probe]:
             first, second = jax.random.split(key)
-            level = jax.random.choice(first, np.ravel(self.levels).astype(x.dtype))
+            level = jax.random.choice(first, np.ravel(self.levels).astype(float))
             present = jnp.where(jnp.isnan(x), 0, weight)
             return [Probe(x + level * e, present, score / level) for e, score in noise(second)]
 

@@ -121,7 +121,7 @@ class Sliced(Objective):
 
     def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
         def probes(key: Array, x: Array) -> list[Probe]:
-            signs = jax.random.rademacher(key, (self.projections, len(x)), x.dtype)
+            signs = jax.random.rademacher(key, (self.projections, len(x)), float)
             return [_weighted_probe(context, self.scale, x, {"signs": signs})]
 
         return probes
@@ -158,7 +158,7 @@ class Explicit(Objective):
         def probes(_: Array, x: Array) -> list[Probe]:
             x = context.columns.interior(x)
             row = (x + context.origin).reshape(context.layout.shape)
-            target = jnp.asarray(self.score(row), x.dtype)
+            target = jnp.asarray(self.score(row), float)
             if target.shape != row.shape and target.size * row.size != 1:
                 raise ModelError(
                     f"The target `score` has shape {target.shape}; a row has {row.shape}."
@@ -175,7 +175,7 @@ class Explicit(Objective):
 def _weighted_probe(
     context: Context, scale: Any, x: Array, inputs: dict[str, Any], boundary: Any = ()
 ) -> Probe:
-    columns, weight = context.columns, jnp.asarray(context.weights(scale), x.dtype)
+    columns, weight = context.columns, jnp.asarray(context.weights(scale), float)
     if not (columns.support.bounded | columns.together).any():
         return Probe(x, weight, inputs)
     x = columns.interior(x)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from sm_latent._numbers import precision
 from sm_latent.errors import DataError, ModelError, require_count
 from sm_latent.inference.total_variation import total_variation as distance
 from sm_latent.plots._rows import labelled
@@ -14,6 +15,7 @@ from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
 from sm_latent.sampling import Density
 
 
+@precision()
 def repeated_distances(
     learned: Density,
     true: Any,

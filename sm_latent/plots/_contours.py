@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from scipy.ndimage import gaussian_filter
 
+from sm_latent._numbers import precision
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._rows import complete_rows, labelled, named_sources
@@ -18,6 +19,7 @@ from sm_latent.sampling import Density
 _CELLS = 64
 
 
+@precision()
 def contours(
     learned: Density,
     true: Any = None,

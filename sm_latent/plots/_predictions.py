@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from sm_latent._numbers import precision
 from sm_latent.data import Table
 from sm_latent.data.covariates import find_column
 from sm_latent.data.frames import as_pandas
@@ -22,6 +23,7 @@ _POINTS = 5000
 _LETTERS = 40  # About as many as fit side by side along a small axis.
 
 
+@precision()
 def predictions(
     fit: Density,
     table: Any,

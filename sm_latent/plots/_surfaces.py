@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from scipy.ndimage import gaussian_filter
 
+from sm_latent._numbers import precision
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._contours import levels_holding
 from sm_latent.plots._rows import complete_rows, named_sources
@@ -21,6 +22,7 @@ _RIM, _APART = 2**0.5, 3.1  # A hemisphere's radius on an equal-area map, and th
 _GRID: dict[str, Any] = {"color": "0.88", "linewidth": 0.7, "zorder": 0}
 
 
+@precision()
 def ternary(
     learned: Density,
     true: Any = None,
@@ -68,6 +70,7 @@ def ternary(
     return ax
 
 
+@precision()
 def sphere(
     learned: Density,
     true: Any = None,

@@ -111,7 +111,7 @@ def rescaled(matrix: Array, factors: Array) -> Array:
 
 def cholesky(matrix: Array) -> Array:
     """U with UᵀU = matrix. Where that is not positive definite, the chain is cut."""
-    alone = np.eye(1, matrix.shape[1], dtype=matrix.dtype)[0]
+    alone = np.eye(1, matrix.shape[1])[0]
 
     def step(owed: Array, row: Array) -> tuple[Array, Array]:
         left = row - owed[0]
@@ -119,7 +119,7 @@ def cholesky(matrix: Array) -> Array:
         factor = left * jax.lax.rsqrt(left[0])
         return jnp.pad((owed + factor * factor[:, None])[1:, 1:], (0, 1)), factor
 
-    return _scan(step, jnp.zeros(2 * alone.shape, matrix.dtype), matrix)
+    return _scan(step, jnp.zeros(2 * alone.shape), matrix)
 
 
 def covariances(root: Array) -> Array:
@@ -132,7 +132,7 @@ def covariances(root: Array) -> Array:
         block = jnp.vstack([jnp.append(own, across), jnp.hstack([across[:, None], later])])
         return block[:-1, :-1], block
 
-    return _scan(step, jnp.zeros((root.shape[1] - 1,) * 2, root.dtype), root, reverse=True)
+    return _scan(step, jnp.zeros((root.shape[1] - 1,) * 2), root, reverse=True)
 
 
 def solve_upper(root: Array, vectors: Numbers) -> Array:
@@ -159,7 +159,7 @@ def solve_lower(root: Array, vectors: Numbers) -> Array:
 
 
 def _solve(step: Callable[..., Any], root: Array, vectors: Numbers, reverse: bool) -> Array:
-    values = jnp.moveaxis(jnp.asarray(vectors, root.dtype), -1, 0)
+    values = jnp.moveaxis(vectors, -1, 0)
     start = (jnp.zeros_like(values[0]),) * (root.shape[1] - 1)
     return jnp.moveaxis(_scan(step, start, (root, values), reverse), 0, -1)
 

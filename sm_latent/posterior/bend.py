@@ -51,7 +51,7 @@ def log_curvature(
             jnp.where(bent, z * np.log(np.e - 1), mean), z
         )  # The softplus is then 1.
 
-    log_densities = jax.vmap(at)(jnp.asarray(multiples, mean.dtype))
+    log_densities = jax.vmap(at)(jnp.asarray(multiples, float))
     return (2 * log_densities[1] - log_densities[0] - log_densities[2]) / (
         multiples[1] - multiples[0]
     ) ** 2

@@ -172,7 +172,7 @@ def visit(
         return _Walk(epsilon, log_density, pace, step_size.clip(1e-4, 2), correlation, kept)
 
     shape = (*log_density.shape, engine.draws)
-    kept = jnp.zeros((*shape, joint.size), bend.dtype), jnp.zeros(shape, bend.dtype)
+    kept = jnp.zeros((*shape, joint.size)), jnp.zeros(shape)
     pace = jnp.broadcast_to(old.pace[:, None], log_density.shape)
     walk = _Walk(
         epsilon, log_density, pace, tuning.step_size, 0 * bend, (*kept, jnp.zeros(shape, bool))

@@ -85,7 +85,7 @@ class HMC(Engine):
         steps = self.steps or jnp.ceil(jnp.pi / 2 / step_size).clip(1, 32).astype(int)
         if self.steps is None:
             step_size = jnp.minimum(step_size, jnp.pi / 2 / steps)
-        noise = normals(key, len(position) + 2, position.dtype)
+        noise = normals(key, len(position) + 2)
 
         def evaluate(position: Array) -> Point:
             return Point(position, *jax.value_and_grad(log_density)(position))
@@ -116,7 +116,7 @@ class NUTS(Engine):
         self, key: Array, log_density: LogDensity, position: Array, step_size: Array
     ) -> Transition:
         first, second = jax.random.split(key)
-        momentum = jax.random.normal(first, position.shape, position.dtype)
+        momentum = jax.random.normal(first, position.shape)
         initialise, leapfrog = velocity_verlet(lambda z: -log_density(z), euclidean_kinetic_energy)
         start, ones = initialise(position, momentum), jnp.ones_like(position)
         limits = _DIVERGENCE, self.max_tree_depth

@@ -5,7 +5,6 @@ Curvature is measured by secants across the posterior's own width, not at its mo
 first derivatives only, and suits skewed and heavy-tailed posteriors.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import one_at_a_time
 from sm_latent._numbers import Numbers
 
 RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rule.
@@ -46,14 +44,7 @@ class Frame(NamedTuple):
         """root⁻¹ times each row of `offsets`."""
         if self.root.ndim == 1:
             return offsets / self.root
-
-        def solve(_: object, columns: Array, trans: int = 0) -> Array:
-            lapack = one_at_a_time(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, trans))
-            return lapack(self.root, columns)
-
-        # The loop has no reverse derivative, so derivatives come from the equation that it solves.
-        product = partial(jnp.matmul, jnp.triu(self.root))
-        return jax.lax.custom_linear_solve(product, offsets.T, solve, partial(solve, trans=1)).T
+        return jax.scipy.linalg.solve_triangular(self.root, offsets.T).T
 
     @property
     def entropy(self) -> Array:
@@ -65,7 +56,7 @@ class Frame(NamedTuple):
         """The log of the ratio of volumes, to first order, for a frame that equals this one."""
         if self.root.ndim == 1:
             return jnp.log(moved.root / self.root).sum()
-        inverse = self.shrink(jnp.eye(len(self.root), dtype=self.root.dtype))
+        inverse = self.shrink(jnp.eye(len(self.root)))
         return (inverse * (moved.root - self.root)).sum()
 
     def whiten(self, u: Array) -> Array:
@@ -99,5 +90,5 @@ def secants(values: Array) -> Array:
 
 def distance_from_identity(matrix: Array) -> Array:
     """The 4-norm of the eigenvalues of matrix - I. Small entries can add up to a large one."""
-    gap = matrix - np.eye(len(matrix), dtype=matrix.dtype)
+    gap = matrix - np.eye(len(matrix))
     return jnp.sqrt(jnp.sqrt((times(gap, gap) ** 2).sum()))

@@ -245,7 +245,7 @@ class PairedMarginal(SampledMarginal):
     """
 
     def __init__(self, split: Split, joint: Joint, params: Params, x: Array, *rest: Any) -> None:
-        self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size, x.dtype)
+        self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size)
         self._mixed = split.mix(joint.inputs(params, x, ones, ones))
         super().__init__(joint, params, x, *rest)
 

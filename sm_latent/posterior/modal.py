@@ -22,23 +22,24 @@ _LONGEST = 2.0  # Of Newton's steps towards a mode.
 _STEPS, _NEAR = 30, 0.03  # The most of them, and the length of the last. Its square is the error.
 
 
-def modal_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Array:
-    """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column."""
-    split, zeros = joint.split, jnp.zeros(joint.size, weights.dtype)
+def modal_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> tuple[Array, Array]:
+    """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column, and the scores s."""
+    split, zeros = joint.split, jnp.zeros(joint.size)
     assert split and split.paired is not None
     own = slice(split.paired, split.paired + joint.size)
 
     def mix(params: Params, row: Row) -> Mixed:
         return split.mix(joint.given(row.c).inputs(params, row.x, zeros, zeros + 1))
 
-    def loss(row: Row, v: Array) -> Array:
+    def loss(row: Row, v: Array) -> tuple[Array, Array]:
         mixed, rates = mix(params, row), partial(_rates, split, joint, params, row)
         (_, slope), (_, bend) = rates(mixed.y, v, along_y=False)
         v = v - slope / stop_gradient(bend)  # This step lets the mode follow θ.
         (score, _), (direct, crossed) = rates(mixed.y, v, along_y=True)
         bend = rates(mixed.y, v, along_y=False)[1][1]
         curvature = direct - jnp.pad(crossed**2 / bend, (own.start, len(score) - own.stop))
-        return weights @ mixed.gradient(score) ** 2 / 2 + mixed.total_curvature(curvature, weights)
+        score = mixed.gradient(score)
+        return weights @ score**2 / 2 + mixed.total_curvature(curvature, weights), score
 
     fixed = stop_gradient(params)
     y = jax.vmap(lambda row: mix(fixed, row).y)(rows)
@@ -51,7 +52,7 @@ def modal_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Arr
         step = jax.vmap(newton)(rows, y, state[2])
         return state[0] + 1, jnp.abs(step).max(), state[2] + step
 
-    start = jnp.array(0), jnp.array(np.inf, y.dtype), jnp.zeros((len(y), joint.size), y.dtype)
+    start = jnp.array(0), jnp.array(np.inf, y.dtype), jnp.zeros((len(y), joint.size))
     with jax.disable_jit(False):
         modes = jax.lax.while_loop(lambda s: (s[0] < _STEPS) & (s[1] > _NEAR), climb, start)[2]
     return jax.vmap(loss)(rows, modes)

@@ -57,7 +57,7 @@ def choose_motion(joint: Joint, params: Params, row: Row, wanted: bool) -> Motio
     def both(params: Params, row: Row, u: Array, bend: Array) -> Any:
         return jax.value_and_grad(joint.given(row.c))(params, row.x, u, bend)
 
-    u = np.ones(joint.size, row.x.dtype)
+    u = np.ones(joint.size)
     levels = jax.tree.leaves(dependence(both, params, row, u, u, on=(2,)))
     return Motion.CONTROLS if max(levels) <= Dependence.KINKED else Motion.NOTHING
 

@@ -36,7 +36,7 @@ def move(
     are the new ε, its log density, the engine's acceptance, and whether it diverged.
     """
     second = numbered_keys(jax.random.key_data(key), (), np.uint32(1 << 31))
-    noise = normals(key, joint.size + 4, epsilon.dtype)
+    noise = normals(key, joint.size + 4)
     jumped = _jump(joint, log_density, frame, epsilon, current, noise[1:])
     epsilon = jnp.where(falling, epsilon, jumped)
     # A varying pace breaks periodic orbits, and an occasional slow one gets into narrow places.

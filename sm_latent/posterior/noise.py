@@ -17,11 +17,9 @@ _PARITY = np.uint32(0x1BD11BDA)
 _LOWEST = np.nextafter(np.float32(-1), np.float32(0))
 
 
-def normals(key: Array, count: int, dtype: Any) -> Array:
-    """`jax.random.normal(key, (count,), dtype)`."""
-    if dtype != np.float32:
-        return jax.random.normal(key, (count,), dtype)
-    return _drawing(count)(jax.random.key_data(key))
+def normals(key: Array, count: int) -> Array:
+    """`jax.random.normal(key, (count,), float32)`, cast to JAX's precision."""
+    return _drawing(count)(jax.random.key_data(key)).astype(float)
 
 
 @cache

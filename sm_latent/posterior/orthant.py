@@ -28,13 +28,13 @@ _SHARP = 0.01  # With this bend, a positive latent is u itself from u = ½ on.
 _TAIL = 5.0  # Beyond this many deviations, h follows its continued fraction.
 
 
-def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> Array:
-    """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column."""
-    ones, bent = jnp.ones(joint.size, weights.dtype), np.array(joint.bent)
+def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> tuple[Array, Array]:
+    """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column, and the scores s."""
+    ones, bent = jnp.ones(joint.size), np.array(joint.bent)
     first, x = joint.given(rows.c[0]), rows.x[0]
     mixed, hessian = jax.jacfwd(lambda u: _gradients(first, params, x, u))(ones)
     root = jax.scipy.linalg.cho_factor(-hessian)
-    covariance = jax.scipy.linalg.cho_solve(root, np.eye(joint.size, dtype=x.dtype))
+    covariance = jax.scipy.linalg.cho_solve(root, np.eye(joint.size))
     deviations = jnp.sqrt(jnp.diagonal(covariance))
     pairs = np.outer(bent, bent) & ~np.eye(joint.size, dtype=bool)
     correlations = pairs * covariance / deviations / deviations[:, None]
@@ -56,7 +56,7 @@ def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> A
     metric = slopes.T * weights @ slopes
     own = (first_rate + second_rate * pull) @ jnp.diagonal(metric)
     across = (first_rate @ (correlations * metric) * first_rate).sum(1)
-    return scores**2 @ weights / 2 + shared + own + across
+    return scores**2 @ weights / 2 + shared + own + across, scores
 
 
 def is_quadratic(joint: Joint, trials: Trials) -> bool:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import one_at_a_time
 from sm_latent.model import Joint
 from sm_latent.posterior import banded
 from sm_latent.posterior.banded import BandedFrame
@@ -88,7 +87,7 @@ def refine(joint: Joint, log_density: LogDensity, frame: Any, damping: Array) ->
 
 def _whitened(joint: Joint, gradients_at: Callable[[Array], Array], frame: Frame) -> _Newton:
     """From secants along the frame's own axes."""
-    points = frame.position(sigma_points(joint.size, joint.full_frame).astype(frame.mean.dtype))
+    points = frame.position(sigma_points(joint.size, joint.full_frame))
     gradients = frame.pull_back(gradients_at(points))
     tilt = _widening(gradients) if joint.full_frame and joint.smooth else 0 * frame.mean
     gradient, tilt = jnp.nan_to_num(jnp.stack([gradients[0], tilt]), posinf=0, neginf=0)
@@ -143,14 +142,14 @@ def _scales(curvature: Array) -> Array:
 
 def _rewhiten(precision: Array) -> tuple[Array, Array]:
     """T with Tᵀ · precision · T ≈ I. Its correlations shrink until it is positive definite."""
-    eye = np.eye(len(precision), dtype=precision.dtype)
+    eye = np.eye(len(precision))
     precision = (precision + precision.T) / 2
     diagonal = jnp.diagonal(precision)
     norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
     correlation = eye + (1 - eye) * precision * norms * norms[:, None]
 
-    whitening = _by_elimination if len(eye) <= _SMALL else one_at_a_time(_by_lapack)
-    change, kept = jnp.asarray(eye), jnp.asarray(_KEPT, eye.dtype)[:, None, None]
+    whitening = _by_elimination if len(eye) <= _SMALL else _by_lapack
+    change, kept = jnp.asarray(eye), jnp.asarray(_KEPT)[:, None, None]
     for inverse in jax.vmap(whitening)(kept * correlation + (1 - kept) * eye):
         change = jnp.where(_all_below(inverse, 30), inverse, change)
     return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
@@ -159,7 +158,7 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
 def _by_lapack(matrix: Array) -> Array:
     """U⁻¹, for the Cholesky factor with UᵀU = matrix. It has NaN if there is none."""
     factor = jnp.linalg.cholesky(matrix, upper=True)
-    return jax.scipy.linalg.solve_triangular(factor, np.eye(len(matrix), dtype=matrix.dtype))
+    return jax.scipy.linalg.solve_triangular(factor, np.eye(len(matrix)))
 
 
 def _by_elimination(matrix: Array) -> Array:
@@ -173,7 +172,7 @@ def _by_elimination(matrix: Array) -> Array:
         )
 
     with jax.disable_jit(False):  # `inlined` would unroll the loop.
-        both = jnp.hstack([matrix, np.eye(size, dtype=matrix.dtype)])
+        both = jnp.hstack([matrix, np.eye(size)])
         return jax.lax.fori_loop(0, size, eliminate, both)[:, size:].T
 
 

@@ -10,7 +10,7 @@ from sm_latent.model.discrete import Trials
 from sm_latent.posterior.modal import modal_losses
 from sm_latent.posterior.orthant import is_quadratic, orthant_losses
 
-RoughLosses = Callable[[Joint, Params, Row, Array], Array]
+RoughLosses = Callable[[Joint, Params, Row, Array], tuple[Array, Array]]
 
 
 def choose_rough_losses(joint: Joint, trials: Trials) -> RoughLosses | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sm_latent._numbers import as_float, random_key
+from sm_latent._numbers import as_float, precision, random_key
 from sm_latent._progress import long_work
 from sm_latent.data import Row, Table, read_table
 from sm_latent.data.units import transform_names
@@ -99,6 +99,7 @@ class Density:
     array([-1.838])
     """
 
+    @precision()
     def __init__(
         self, model: Any, params: Params, *, like: Any, transform: Any = None, given: Any = None
     ) -> None:
@@ -303,9 +304,7 @@ class Density:
         require_memory(16 * math.prod(shape), what, "Ask for fewer rows or `draws`.")
         if bound.layout.given:
             model = Conditional(bound, self._params, seed)
-            draws, centres, status = model.predict(
-                as_float(table.covariates()), copies, means=means
-            )
+            draws, centres, status = model.predict(table.covariates(), copies, means=means)
             return Replicas(draws, centres, _of_covariates(table, status))
         sampler, count = self._sampler(seed), copies * len(table)
         pool = bound.units.decode(sampler.draw(max(count, 4 * MEAN_DRAWS * means)))

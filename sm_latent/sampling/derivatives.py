@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import compiled
-from sm_latent._numbers import as_float
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.agreement import Agreement, disagree
@@ -35,7 +34,7 @@ class Scores(NamedTuple):
 
 def estimate_scores(rows: Conditioned, tolerance: float) -> Scores:
     """Draws are added until each column's error is within `tolerance` of its scores' size."""
-    joint, params = rows.joint, as_float(rows.params)
+    joint, params = rows.joint, rows.params
     result = Scores(np.empty(rows.x.shape), *np.zeros((2, len(rows.x)), bool))
     for places, batch in rows.batches():
         if joint.size:
@@ -82,7 +81,7 @@ def _usual(squares: np.ndarray) -> np.ndarray:
 
 def objective_terms(rows: Conditioned) -> np.ndarray:
     """Unbiased sᵢ, sᵢ² and cᵢ, with the axes (3, rows, columns)."""
-    joint, params = rows.joint, as_float(rows.params)
+    joint, params = rows.joint, rows.params
     terms = np.empty((len(rows.x), 3, rows.x.shape[1]))
     for places, batch in rows.batches():
         if joint.size:
@@ -91,7 +90,7 @@ def objective_terms(rows: Conditioned) -> np.ndarray:
             blocks = [kernel(chains.advance(), chains.bend) for _ in range(_CURVATURE_BLOCKS)]
         else:
             blocks = [_terms(joint, Motion.NOTHING, params, batch, None, None)]
-        terms[places] = np.mean(blocks, axis=0, dtype=float)[: places.stop - places.start]
+        terms[places] = np.mean(blocks, axis=0)[: places.stop - places.start]
     return terms.swapaxes(0, 1)
 
 
@@ -100,7 +99,7 @@ def neighbour_ratios(rows: Conditioned) -> Iterator[tuple[slice, np.ndarray]]:
 
     It is -∞ for a neighbour that does not exist. With nothing to draw, one value is exact.
     """
-    joint, params = rows.joint, as_float(rows.params)
+    joint, params = rows.joint, rows.params
     for places, batch in rows.batches():
         u, bend = np.zeros((len(batch.x), 1, 0)), np.zeros(0)
         if joint.size:
@@ -108,8 +107,8 @@ def neighbour_ratios(rows: Conditioned) -> Iterator[tuple[slice, np.ndarray]]:
             u, bend = chains.positions(chains.advance())[:, :, ::4], chains.bend
             u = u.reshape(len(u), -1, joint.size)
         column, values, exists = rows.bound.columns.neighbours(batch.x, np)
-        found = _log_ratios(joint, params, batch, column, *as_float((values, u, bend)))
-        ratios = np.where(exists[:, None], np.asarray(found, float), -np.inf)
+        found = _log_ratios(joint, params, batch, column, values, u, bend)
+        ratios = np.where(exists[:, None], found, -np.inf)
         yield places, ratios[: places.stop - places.start]
 
 

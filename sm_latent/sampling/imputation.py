@@ -41,7 +41,7 @@ def draw_cells(rows: Conditioned, draws: int) -> tuple[Cells, np.ndarray]:
     sums, counts = np.zeros(rows.x.shape, complex), np.zeros((len(rows.x), 1))
     kept, doubtful = np.empty((draws, *rows.x.shape)), np.empty(len(rows.x), bool)
     for block in draw_blocks(rows, length):
-        x = bound.units.decode(block.x.astype(float))
+        x = bound.units.decode(block.x)
         sums[block.places] += bound.columns.embed(x)[0].mean((1, 2))
         counts[block.places] += 1
         here = (step >= block.draws.start) & (step < block.draws.stop)

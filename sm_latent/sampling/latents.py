@@ -9,7 +9,7 @@ import pandas as pd
 from jax import Array
 
 from sm_latent._jax import stage
-from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._numbers import random_key
 from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.errors import DataError
@@ -55,7 +55,7 @@ def require_memory(size: int, what: str, advice: str) -> None:
 
 def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
     """At least `draws` draws of each chain of each row, a block at a time."""
-    joint, params, program = rows.joint, as_float(rows.params), None
+    joint, params, program = rows.joint, rows.params, None
     blocks = max(-(-draws // BLOCK), _LEAST_BLOCKS if joint.size else 1)
 
     gaps = rows.bound.gaps(rows.x)
@@ -69,7 +69,7 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
 
     for places, batch in rows.batches():
         x, chains = batch.x, rows.warm(places, batch) if joint.size else None
-        u, bend = as_float((np.zeros((len(x), rows.chains, BLOCK, 0)), np.zeros(0)))
+        u, bend = np.zeros((len(x), rows.chains, BLOCK, 0)), np.zeros(0)
         acceptance, diverging = np.ones(u.shape[:3]), np.zeros(u.shape[:3], bool)
         agreement, divergences, doubtful = Agreement(), np.zeros(len(x)), np.zeros(len(x), bool)
         for index in counted(range(blocks), "block"):
@@ -88,15 +88,15 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
 
 def draw_latents(rows: Conditioned, draws: int) -> LatentDraws:
     latents, shape = rows.bound.description.latents, (rows.chains, draws, len(rows.x))
-    each = (sum(latent.size for latent in latents.values()) + 1) * float_type().itemsize + 1
+    each = (sum(latent.size for latent in latents.values()) + 1) * 8 + 1
     what = f"{shape[0]} chains of {draws:,} posterior draws for {len(rows.x):,} rows"
     require_memory(rows.chains * draws * len(rows.x) * each, what, "Ask for fewer rows or `draws`.")
     result = LatentDraws(
         {
-            name: np.empty(shape + one.shape, np.int32 if one.support.is_discrete else float_type())
+            name: np.empty(shape + one.shape, np.int32 if one.support.is_discrete else float)
             for name, one in latents.items()
         },
-        np.empty(shape, float_type()),
+        np.empty(shape),
         np.empty(shape, bool),
         np.empty(len(rows.x), bool),
     )

@@ -225,7 +225,7 @@ def _climb(
             frame, misfit = refine(joint, lambda u: _POWER * log_joint(u, bend), frame, damping)
             return count + 1, frame, bend, bending | (misfit > _FITS)
 
-        frame = Frame(start, scale * unit_frame(joint).root.astype(scale.dtype))
+        frame = Frame(start, scale * unit_frame(joint).root)
         state = jnp.array(0), frame, bend, jnp.array(True)
         _, frame, bend, _ = jax.lax.while_loop(lambda s: s[3] & (s[0] < _UPDATES), update, state)
         return (

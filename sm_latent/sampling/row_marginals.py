@@ -105,7 +105,7 @@ def _parts(places: np.ndarray, size: int) -> list[np.ndarray]:
 
 @compiled
 def _at_zero(joint: Joint, params: Params, x: Array, c: Array) -> Array:
-    u = jnp.zeros(joint.size, x.dtype)
+    u = jnp.zeros(joint.size)
     return jax.vmap(lambda x, c: joint.given(c)(params, x, u, u + 1))(x, c)
 
 

@@ -157,7 +157,7 @@ class TemperedSampler:
                 IMPROPER,
                 f"The density piles up nearer to a boundary than {float_type()} can resolve, so it "
                 "may have no finite normaliser, and its draws and likelihood are unreliable. Check "
-                "the parameters that govern that boundary, or use float64.",
+                "the parameters that govern that boundary.",
             )
         elif not covered:
             problem = Finding(

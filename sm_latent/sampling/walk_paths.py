@@ -54,7 +54,7 @@ class Target:
 
     def at(self, x: Array, u: Array, added: Array) -> Array:
         def row(c: Array, x: Array, u: Array) -> Array:
-            joint, bend = self.joint.given(c), jnp.ones(self.joint.size, u.dtype)
+            joint, bend = self.joint.given(c), jnp.ones(self.joint.size)
             return jax.vmap(lambda x, u: joint(self.params, x, u, bend))(x, u)
 
         found = jax.vmap(row)(self.rows.c, x, u) + added

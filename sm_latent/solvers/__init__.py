@@ -3,49 +3,42 @@
 from typing import Any
 
 from sm_latent.data import Row
-from sm_latent.estimating import Sweep
 from sm_latent.solvers.base import Search, Solver, Status, Task
 from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent, FirstOrder
-from sm_latent.solvers.guided import Guided
+from sm_latent.solvers.limited_memory import LimitedMemory
+from sm_latent.solvers.linear import LinearSolve
 from sm_latent.solvers.penalty import L1, Penalty
-from sm_latent.solvers.second_order import DENSE_LIMIT, LimitedMemory, LinearSolve
+from sm_latent.solvers.relay import Guided, Relay
 from sm_latent.solvers.trust_region import TrustRegion
 
 __all__ = [
-    "DENSE_LIMIT",
     "L1",
-    "Guided",
+    "MANY",
     "Penalty",
     "Search",
     "Solver",
     "Status",
+    "Task",
     "TrustRegion",
     "choose_solver",
 ]
 
+MANY = 500  # With more parameters, hundreds of gradients cost less than one Newton step.
 _GUIDED_LATENTS = 4  # With fewer, a whole fit takes less time than compiling the rough loss.
 
 
-def choose_solver(
-    sweep: Sweep, penalty: Penalty, optimizer: Any, unit_loss: float, max_steps: int | None
-) -> Solver:
-    bound, problem, space = sweep.bound, sweep.problem, sweep.bound.space
-    batch = sweep.size * sweep.devices.processes
-    magnitude = max((abs(bound.columns.centre) + bound.columns.spread).max(), 1)
-    sizes = sweep.count, batch, unit_loss
-    task = Task(penalty, space.bounded, bound.floor, magnitude, problem.exact, *sizes)
+def choose_solver(task: Task, optimizer: Any, max_steps: int | None) -> Solver:
+    sweep, penalty = task.sweep, task.penalty
+    bound, problem, shapes = sweep.bound, sweep.problem, sweep.bound.space.free_shapes
     if optimizer is not None:
-        return FirstOrder(task, Descent(optimizer, space.free_shapes))
+        return FirstOrder(task, Descent(optimizer, shapes))
     row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))
     if penalty.program is None and problem.is_quadratic(penalty.weights, row):
         return LinearSolve(task)
-    solver: Solver
-    if len(space.owners) <= DENSE_LIMIT:
-        solver = TrustRegion(task)
-    elif problem.exact:
-        solver = LimitedMemory(task)
-    else:
-        solver = FirstOrder(task, Descent(DEFAULT_OPTIMIZER, space.free_shapes))
     if problem.joint.size >= _GUIDED_LATENTS and sweep.rough:
-        return Guided(task, solver, bound.layout.width, max_steps)
-    return solver
+        return Guided(task, LimitedMemory(task, 0), max_steps)
+    # A wide regression is nearly linear, and Newton's steps do not mind how collinear it is.
+    if len(task.floor) <= MANY or (problem.exact and bound.layout.given):
+        return TrustRegion(task)
+    adam = FirstOrder(task, Descent(DEFAULT_OPTIMIZER, shapes))
+    return Relay(task, LimitedMemory(task, 1) if problem.exact else adam)

@@ -7,21 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sm_latent.estimating import Request, Stats
+from sm_latent.estimating import Request, Stats, Sweep
 from sm_latent.solvers.penalty import Penalty
 
 
 class Status(IntEnum):
     RUNNING = 0
-    ARRIVED = 1  # The solver's claim to be at a minimum, which the loop then checks.
-    SETTLED = 2  # Its weaker claim, that the objective has long stopped falling.
-    CONVERGED = 3
-    STALLED = 4
-    NOISY = 5
-    NOT_FINITE = 6
-    COLLAPSED = 7
-    OVERFITTED = 8
-    INTERRUPTED = 9
+    ARRIVED = 1  # The solver's claim that it can gain no more, which the loop then checks.
+    CONVERGED = 2
+    STALLED = 3
+    NOISY = 4
+    NOT_FINITE = 5
+    COLLAPSED = 6
+    OVERFITTED = 7
+    INTERRUPTED = 8
 
 
 class Search(NamedTuple):
@@ -44,14 +43,25 @@ class Search(NamedTuple):
 class Task:
     """What a solver knows of the problem. The arrays run over the entries of θ."""
 
+    sweep: Sweep  # For what it knows of θ, and for products with matrices too large to measure.
     penalty: Penalty
-    bounded: np.ndarray  # Constrained entries, whose edges lie at infinity.
-    floor: np.ndarray
-    magnitude: float  # Of the data's largest column, or 1 if that is more.
-    exact: bool
     rows: int
     batch: int  # Rows in one batch, over all processes.
-    unit_loss: float  # -J for independent Gaussian columns.
+    unit_loss: float  # -J for independent Gaussian columns,
+    unit_variance: float  # and their least ratio of V to C.
+
+    @property
+    def exact(self) -> bool:
+        return self.sweep.exact
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Constrained entries, whose edges lie at infinity."""
+        return self.sweep.bound.space.bounded
+
+    @property
+    def floor(self) -> np.ndarray:
+        return self.sweep.bound.floor
 
     def sharpness(self, loss: float) -> float:
         """-J, as a multiple of its value for independent Gaussian columns."""
@@ -82,10 +92,7 @@ class Solver(ABC):
 
     name = ""
     max_steps = 1000
-    remedy = (  # For a search that stalls.
-        "{precision} may be too coarse for this model, or it may have a kink in its parameters. "
-        'Try transform="standardize", or turn on float64.'
-    )
+    remedy = "The model may have a kink in its parameters."  # For a search that stalls.
 
     @property
     def final(self) -> "Solver":
@@ -102,4 +109,9 @@ class Solver(ABC):
 
     def resume(self, search: Search, stats: Stats) -> Search:
         """The state after a claim failed its check, whose measurement is `stats`."""
-        return search._replace(status=Status.RUNNING)
+        return search._replace(status=Status.STALLED)
+
+
+def claim(search: Search, rows: int, visits: int = 2) -> Search:
+    """The search with its claim, and with the measurement that is to check it."""
+    return search._replace(request=Request(search.theta, rows, visits, True), status=Status.ARRIVED)

@@ -16,9 +16,8 @@ from sm_latent.errors import ModelError
 from sm_latent.estimating import Request, Stats
 from sm_latent.model import Params
 from sm_latent.model.parameters import unflatten
-from sm_latent.solvers.base import Search, Solver, Status
+from sm_latent.solvers.base import Search, Solver, Status, claim
 from sm_latent.solvers.check import TOLERANCE
-from sm_latent.solvers.second_order import claim
 
 DEFAULT_OPTIMIZER = optax.adam(0.01)
 _SHORTEST_WINDOW = 60  # Steps. Later windows are a quarter of the run so far.
@@ -180,6 +179,4 @@ class FirstOrder(Solver):
         )
         claims = flat and search.memory.rate < _CLAIMING_RATE
         search = search._replace(theta=theta, memory=memory, averaged=int(rows.sum()))
-        if claims:
-            return search._replace(request=claim(theta, task.rows), status=Status.SETTLED)
-        return search
+        return claim(search, task.rows) if claims else search

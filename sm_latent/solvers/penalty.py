@@ -12,6 +12,7 @@ from jax import Array
 
 from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, stage
+from sm_latent._linear import root_of
 from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
 from sm_latent.estimating import Stats
@@ -98,25 +99,30 @@ class Penalty:
             return np.zeros((len(theta),) * 2)
         return self._second.run(as_float(theta)).astype(float)
 
-    def hessian_products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """The same times each column of `vectors`, without forming it."""
-        columns = as_float(vectors.reshape(len(theta), -1).T)
-        return np.array([self._product.run(as_float(theta), one) for one in columns], float).T
+    def times(self, theta: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        """The same times a vector, without forming it."""
+        if self.program is None:
+            return np.zeros_like(theta)
+        return self._product.run(*as_float((theta, vector))).astype(float)
 
     def absolute(self, theta: Any) -> Any:
         """The value of the part that is not smooth."""
         return self.weights @ abs(theta - self.kinks)
 
-    def add_to(self, stats: Stats, theta: np.ndarray) -> Stats:
-        """`stats` with the smooth part's value, gradient and, if dense, positive curvature."""
+    def add_to(self, stats: Stats, theta: np.ndarray, dense: bool) -> Stats:
+        """`stats` with the smooth part's value, gradient and curvature."""
         if self.program is None:
             return stats
         value, gradient = self.smooth(theta)
         stats = stats._replace(loss=stats.loss + value, gradient=stats.gradient + gradient)
-        if stats.variance.ndim == 1:
+        if not stats.curvature.size:
             return stats
-        roots, axes = np.linalg.eigh(np.nan_to_num(self.hessian(theta)))
-        return stats._replace(penalty_curvature=axes * roots.clip(0) @ axes.T)
+        if dense:
+            root = root_of(np.nan_to_num(self.hessian(theta)))
+            roots = stats.roots._replace(penalty=root)
+            return stats._replace(penalty_curvature=(root**2).sum(0), roots=roots)
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], len(theta))  # Exact for a diagonal.
+        return stats._replace(penalty_curvature=np.abs(self.times(theta, signs)))
 
     def steepest(self, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """The smallest subgradient, given the gradient of all that is smooth."""

@@ -1,89 +1,142 @@
 """The quadratic model of J about a point, and its minimiser within a box and a radius."""
 
+from collections.abc import Callable
+
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cho_solve
 
-from sm_latent.solvers.distance import rounding_share
+from sm_latent._linear import conjugate_gradients, triangle
+from sm_latent._numbers import resolution
+from sm_latent.estimating import Products
+from sm_latent.solvers.local import Local
 
-_DAMPINGS, _ACTIVE_SETS = 40, 20  # The most that are tried for one step.
+_DAMPINGS = 40  # The most that are tried for one step,
+_ACTIVE_SETS = 4, 20  # and of the sets of entries on the box, by products and with whole matrices.
 _POWELL = 0.2  # The least share of its curvature that a secant leaves along a step (Powell 1978).
+_EXACT = 1e-12  # The relative residual that a solve with whole matrices leaves.
+
+Bound = np.ndarray | float
+Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]  # From a target and the free entries.
 
 
-def constrained_step(
-    matrix: np.ndarray,
-    metric: np.ndarray,
-    gradient: np.ndarray,
-    box: list[np.ndarray],
-    radius: float,
-) -> np.ndarray:
-    """The least damped step within `box` whose length in `metric` is at most `radius`.
+class Quadratic:
+    """g·δ + ½δᵀAδ. A step's length is that of the change in the score, and of `ridge` · δ.
 
-    The entries must be scaled so that the matrix has a diagonal of about 1 or less.
+    Without whole matrices, a solve leaves this `share` of its residual.
     """
-    matrix = matrix + 100 * rounding_share() * np.eye(len(matrix))
-    best, factor, short, long = np.zeros(len(gradient)), 1.0, 1.0, np.inf  # Of 1 + the damping.
-    for _ in range(_DAMPINGS):
-        try:
-            step = _in_box(matrix + (factor - 1) * metric, gradient, *box)
-            length = np.sqrt(step @ metric @ step)
-        except ValueError:  # Rounding left the matrix short of positive definite.
-            length = 2 * radius if np.isfinite(radius) else np.nan
-        if length <= radius:
-            best, long = step, factor
-            if factor == 1 or length > 0.7 * radius:
-                break
-        else:
-            short = factor
-        if long < np.inf:
-            factor = 1 + np.sqrt((long - 1) * max(short - 1, 1e-4 * (long - 1)))
-        else:
-            factor *= np.fmax(length / radius, 2)
-    return best
+
+    def __init__(self, local: Local, times: Products, ridge: np.ndarray, share: float) -> None:
+        self.local, self.times, self._ridge, self._share = local, times, ridge, share
+
+    def length(self, step: np.ndarray) -> float:
+        return np.sqrt(abs(step @ self._metric(step)))
+
+    def fall(self, step: np.ndarray) -> float:
+        return -(self.local.gradient + self.times(step) / 2) @ step
+
+    def step(
+        self, low: Bound = -np.inf, high: Bound = np.inf, radius: float = np.inf
+    ) -> np.ndarray:
+        """The least damped step within the box whose length is at most `radius`."""
+        low, high = (np.where(self.local.free, end, 0) for end in (low, high))
+        if not self.local.dense:
+            return self._truncated(low, high, radius)
+        best, factor, short, long = np.zeros(len(low)), 1.0, 1.0, np.inf  # Of 1 + the damping.
+        for _ in range(_DAMPINGS):
+            step = self._damped(factor - 1, low, high)
+            if (length := self.length(step)) <= radius:
+                best, long = step, factor
+                if factor == 1 or length > 0.7 * radius:
+                    break
+            else:
+                short = factor
+            if long < np.inf:
+                factor = 1 + np.sqrt((long - 1) * max(short - 1, 1e-4 * (long - 1)))
+            else:
+                factor *= np.fmax(length / radius, 2)
+        return best
+
+    def _metric(self, vector: np.ndarray) -> np.ndarray:
+        return self.local.curvature(vector) + self._ridge**2 * vector
+
+    def _damped(self, damping: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """C and the damping are factored. Conjugate gradients add what A has beyond them."""
+        local = self.local
+        diagonal = np.sqrt(damping) * self._ridge + resolution() * local.sizes
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            return self.times(vector) + damping * self._metric(vector)
+
+        def solve(target: np.ndarray, free: np.ndarray) -> np.ndarray:
+            root = triangle(np.diag(diagonal[free]), np.sqrt(1 + damping) * local.root[:, free])
+
+            def precondition(residual: np.ndarray) -> np.ndarray:
+                found = np.zeros(len(free))
+                found[free] = cho_solve((root, False), residual[free], check_finite=False)
+                return found
+
+            least = _EXACT * np.sqrt(abs(target @ precondition(target)))
+            return conjugate_gradients(times, precondition, target, lambda _, r: r <= least)[0]
+
+        return _in_box(times, solve, local.gradient, low, high, _ACTIVE_SETS[1] + len(low) // 4)
+
+    def _truncated(self, low: np.ndarray, high: np.ndarray, radius: float) -> np.ndarray:
+        """As in Steihaug's method, conjugate gradients end at the radius.
+
+        Trying many dampings would take too many products, so the ridge is the one that is used.
+        """
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            return self.times(vector) + self._ridge**2 * vector
+
+        def solve(target: np.ndarray, free: np.ndarray) -> np.ndarray:
+            settings = self.local.sizes**2, target, self._share, free
+            return self.local.solve(times, *settings, stop=lambda x: x @ target > radius**2)[0]
+
+        step = _in_box(times, solve, self.local.gradient, low, high, _ACTIVE_SETS[0])
+        return step / max(self.length(step) / radius, 1)
 
 
 def _in_box(
-    matrix: np.ndarray, gradient: np.ndarray, low: np.ndarray, high: np.ndarray
+    times: Products, solve: Solve, slope: np.ndarray, low: np.ndarray, high: np.ndarray, most: int
 ) -> np.ndarray:
-    """The minimiser of g·δ + ½δᵀAδ, by projected Newton steps (Bertsekas 1982)."""
-
-    def value(step: np.ndarray) -> float:
-        return (gradient + matrix @ step / 2) @ step
-
-    step, blocked = np.clip(0, low, high), np.zeros(len(gradient), bool)
-    for _ in range(_ACTIVE_SETS + len(step) // 4):
-        slope = gradient + matrix @ step
-        free = (low < high) & ~(
-            blocked | ((step <= low) & (slope >= 0)) | ((step >= high) & (slope <= 0))
-        )
-        newton = np.zeros(len(step))
-        if free.any():
-            newton[free] = -cho_solve(cho_factor(matrix[np.ix_(free, free)]), slope[free])
+    """The minimiser of slope·δ + ½δᵀAδ, by projected Newton steps (Bertsekas 1982)."""
+    gradient, step, blocked = slope, 0 * slope, np.zeros(len(slope), bool)
+    for _ in range(most):
+        pressed = ((step <= low) & (slope >= 0)) | ((step >= high) & (slope <= 0))
+        free = (low < high) & ~(blocked | pressed)
+        newton = solve(-slope, free) if free.any() else 0 * step
         ends = np.where(newton > 0, high, low)
         room = np.divide(ends - step, newton, np.full(len(step), np.inf), where=newton != 0)
-        if room.min() >= 1:
-            step = step + newton
-            slope = gradient + matrix @ step
-            if not (~free & (low < high) & np.where(step <= low, slope < 0, slope > 0)).any():
-                break
-            blocked[:] = False
-        else:  # As far as the first bound, or the projection of a longer step if that is lower.
-            lengths = [room.min(), *(one for one in (1, 0.3, 0.1) if one > room.min())]
-            options = [np.where(room <= one, ends, step + one * newton) for one in lengths]
-            step = min(options, key=value)
-            blocked = (step <= low) | (step >= high)
+        # As far as the first bound, or the projection of a longer step if that is lower.
+        lengths = [min(room.min(), 1), *(one for one in (1, 0.3, 0.1) if one > room.min())]
+        options = [np.where(room <= one, ends, step + one * newton) for one in lengths]
+        pairs = [(one, gradient + times(one)) for one in options]
+        step, slope = min(pairs, key=lambda pair: (gradient + pair[1]) @ pair[0])
+        blocked = (room.min() < 1) & ((step <= low) | (step >= high))
+        released = ~free & (low < high) & np.where(step <= low, slope < 0, slope > 0)
+        if room.min() >= 1 and not released.any():
+            break
     return step
 
 
-def with_secants(matrix: np.ndarray, secants: np.ndarray) -> np.ndarray:
+def with_secants(times: Products, secants: np.ndarray) -> Products:
     """The matrix after a BFGS update for each pair of a step and its change in the gradient."""
-    for step, change in secants:
-        expected = matrix @ step
+    added, removed = np.zeros((2, *secants[:, 0].shape))
+
+    def updated(vector: np.ndarray) -> np.ndarray:
+        return times(vector) + added @ vector @ added - removed @ vector @ removed
+
+    for index, (step, change) in enumerate(secants):
+        expected = updated(step)
         predicted, observed = step @ expected, step @ change
-        if predicted <= 100 * rounding_share() * step**2 @ np.diag(matrix):
+        if predicted <= 0:
             continue
         if observed < _POWELL * predicted:
             share = (1 - _POWELL) * predicted / (predicted - observed)
             change = share * change + (1 - share) * expected
-        matrix = matrix + np.outer(change, change) / (step @ change)
-        matrix -= np.outer(expected, expected) / predicted
-    return matrix
+        added[index], removed[index] = (
+            change / np.sqrt(step @ change),
+            expected / np.sqrt(predicted),
+        )
+    return updated

@@ -24,13 +24,11 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("dependence", "weights", "correction"), KINDS)
-def test_sums_and_multipliers_weigh_each_pair_of_rows(dependence, weights, correction):
+def test_sums_weigh_each_pair_of_rows(dependence, weights, correction):
     terms = np.random.default_rng(1).normal(size=(12, 3))
     centred, sums = terms - terms.mean(0), dependence.sums(terms)
     np.testing.assert_allclose(sums.T @ sums, correction * centred.T @ weights @ centred)
     assert dependence.variance(terms[:, 0]) == pytest.approx(sums[:, 0] @ sums[:, 0])
-    signs = dependence.multipliers(np.random.default_rng(2), 12, 40_000)
-    np.testing.assert_allclose(signs @ signs.T / 40_000, weights, atol=6 * 1.4 / 200)
 
 
 def test_automatic_lags_find_the_long_run_variance():

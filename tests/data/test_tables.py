@@ -91,10 +91,7 @@ def test_bad_tables_are_refused_by_cause(data, message):
         fit(gaussian, data)
 
 
-def test_an_offset_that_float32_cannot_hold_is_reported_and_has_a_remedy():
-    with pytest.warns(sml.FitWarning) as caught:
-        fit(natural_gaussian(2), CLEAN + 1e8)
-    assert 'transform="standardize"' in str(caught[0].message)
+def test_standardising_takes_out_a_large_offset():
     result = fit(natural_gaussian(2), CLEAN + 1e8, transform="standardize")
     expected = (CLEAN.mean(0) - CLEAN) / CLEAN.var(0)
     np.testing.assert_allclose(result.score(CLEAN + 1e8), expected, atol=1e-5)

@@ -72,7 +72,7 @@ def test_an_exponential_family_takes_one_linear_solve_and_counts_every_row_once(
     )
 
 
-@pytest.mark.parametrize("objective", [sml.Implicit(), sml.Sliced()], ids=["L-BFGS", "Adam"])
+@pytest.mark.parametrize("objective", [sml.Implicit(), sml.Sliced()], ids=["exact", "random"])
 @pytest.mark.slow
 def test_many_parameters(objective):
     x = np.random.default_rng(0).normal(0.5, 1.5, (300, 260))

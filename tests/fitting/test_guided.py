@@ -1,7 +1,5 @@
 """Rough losses are near the true one, and a search that they guide ends where any other does."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +12,8 @@ from experiments.benchmark.measures import score_error
 from sm_latent import solvers
 from sm_latent._numbers import random_key
 from sm_latent.data import read_table
-from sm_latent.estimating import Request, Stats, Sweep
+from sm_latent.estimating import Request, Sweep
 from sm_latent.frontends import bind
-from sm_latent.solvers import Guided, Penalty, Status, Task
-from sm_latent.solvers.check import check
-from sm_latent.solvers.second_order import LimitedMemory
 from tests import closed_forms as exact
 from tests.example_models import fit
 from tests.posterior import test_split as paired
@@ -91,56 +86,32 @@ def test_other_models_and_tables_have_none():
     assert sweep_of(factors(constraints.real), np.where(X > 2, np.nan, X)).rough is None
 
 
-SIZE, ROWS = 600, 10_000
-CURVATURES, MINIMUM = RNG.uniform(0.5, 2, SIZE), RNG.normal(size=SIZE)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_loadings_that_can_rotate_reach_the_minimum_and_are_not_spare(seed):
+    result = fit(factors(constraints.real), X, seed=seed)
+    assert "fit: converged" in str(result)
+    # The minimiser keeps the four largest variances of the rows, as in probabilistic PCA.
+    w, sigma = result.params["W"], result.params["sigma"]
+    found, wanted = np.linalg.eigvalsh([w @ w.T + sigma**2 * np.eye(8), X.T @ X / len(X)])[:, 4:]
+    np.testing.assert_allclose(found, wanted, rtol=np.sqrt(2 / len(X)) / 2)
 
 
-def search_bowl(rough_loss, bounded=False):
-    """The end of a search of a known bowl, and the number of careful measurements that it took."""
-    penalty, floor = Penalty(None, np.zeros(SIZE)), np.full(SIZE, -np.inf)
-    task = Task(penalty, np.full(SIZE, bounded), floor, 1.0, False, ROWS, 100, 1.0)
-    solver, careful = Guided(task, LimitedMemory(task), columns=2000), []
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [1.0, np.nan], ids=["far off", "not finite"])
+def test_a_rough_loss_that_misleads_is_given_up(slope, monkeypatch):
+    def rough(joint, params, rows, weights):  # Right at the start, and least where W is all 9.
+        rise = ((params["W"] - 9) ** 2).sum() - ((TRUTH["W"] + 0.1 - 9) ** 2).sum()
+        return at_start + slope * rise + 0 * rows.x[:, 0], rows.x
 
-    def measure(request):
-        careful.append(request.visits > 0)
-        offset = request.theta - MINIMUM
-        true = CURVATURES @ offset**2 / 2, CURVATURES * offset
-        loss, gradient = true if request.visits else rough_loss(offset)
-        seen = Stats(loss - 1000, gradient, variance=CURVATURES, rows=request.rows)
-        return seen._replace(noise=0 * offset, mismatch=0 * offset, visits=request.visits)
-
-    search = solver.init(np.zeros(SIZE))
-    while search.status != Status.STALLED and search.steps < solver.max_steps:
-        search = solver.step(search, measure(search.request))
-        if search.status in (Status.ARRIVED, Status.SETTLED):
-            verdict, stats = check(replace(task, exact=True), measure, search.request, False)
-            if verdict.passed:
-                break
-            search = solver.resume(search, stats)
-    distance = np.sqrt(ROWS * np.mean(CURVATURES * (search.theta - MINIMUM) ** 2))
-    return distance, sum(careful)
-
-
-def test_tilts_remove_the_bias_of_a_rough_loss_in_a_few_careful_measurements():
-    def biased(offset):  # By ten standard errors in each entry, and a fifth in its curvature.
-        return 0.6 * CURVATURES @ (offset - 0.1) ** 2, 1.2 * CURVATURES * (offset - 0.1)
-
-    distance, careful = search_bowl(biased)
-    assert distance < 0.25 and careful <= 7
-
-
-@pytest.mark.parametrize(
-    ("rough_loss", "bounded"),
-    [
-        (lambda offset: (((offset - 3) ** 2).sum() / 20, (offset - 3) / 10), False),
-        (lambda offset: (offset.sum(), np.ones(SIZE)), True),
-        (lambda offset: (np.nan, offset), False),
-        (lambda offset: (offset @ offset / 200, offset / 100 + 0.002), False),
-    ],
-    ids=["far off", "bottomless", "not finite", "too flat"],
-)
-def test_a_rough_loss_that_misleads_is_given_up(rough_loss, bounded):
-    assert search_bowl(rough_loss, bounded)[0] < 0.25
+    model = factors(constraints.real)
+    right = fit(model, X)
+    at_start = right.history["objective"].iloc[0]
+    monkeypatch.setattr("sm_latent.estimating.sweep.choose_rough_losses", lambda *_: rough)
+    misled = fit(model, X)
+    assert misled.converged and misled.history["acceptance"].isna().any()
+    first, second = (one.params["W"] @ one.params["W"].T for one in (right, misled))
+    np.testing.assert_allclose(first, second, atol=0.01)
 
 
 @pytest.mark.slow
@@ -182,5 +153,5 @@ def test_many_experts_reach_the_minimum_of_their_integral():
     by_hand = sml.Model.from_log_joint(integrated, start)
     best = fit(by_hand, x, init=found.params, **decay)
     first, last = best.history["objective"].iloc[[0, -1]]
-    assert found.converged and found.history["acceptance"].notna().sum() < 10
+    assert found.converged and found.history["acceptance"].isna().mean() > 0.5
     assert first - last < 0.005 * abs(last)

@@ -1,8 +1,7 @@
-"""Starts and tables on which a search is easily misled. It arrives, or it says that it did not."""
+"""Starts and tables on which a search is easily misled. It arrives, or says why it cannot."""
 
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -64,22 +63,12 @@ def test_nearly_collinear_columns_reach_their_closed_form(seed):
     )
 
 
-@pytest.mark.parametrize("double", [False, slow(True)])
-@pytest.mark.parametrize("rest", [0.003, 0.001])
-def test_a_direction_that_rounding_hides_is_not_taken_for_a_flat_one(rest, double):
-    x = nearly_collinear(0, rest)
-    with jax.enable_x64(double):
-        result, _ = told(FAMILIES["correlated normal"].model, x, max_steps=150)
-    right = np.allclose(result.params["L"], np.linalg.cholesky(np.cov(x.T, ddof=0)), atol=0.01)
-    assert right or not result.converged
-
-
-def test_a_mean_that_float32_cannot_hold_is_named():
-    x = np.random.default_rng(0).normal(1e4, 0.01, textbook.ROWS)
-    x += 1e4 + 2**-11 - x.mean()  # Midway between two neighbours in float32.
-    with pytest.warns(sml.FitWarning, match="float32"):
-        result = fit(FAMILIES["normal"].model, x)
-    assert result.params["s"] == pytest.approx(x.std(), rel=0.01)
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+def test_a_direction_that_float32_would_hide_is_found(seed):
+    x = nearly_collinear(seed, 0.01)
+    result = fit(FAMILIES["correlated normal"].model, x)
+    assert result.converged
+    assert distance_to_minimum(FAMILIES["correlated normal"], result.params, x) < 0.25
 
 
 def test_a_target_that_the_model_matches_exactly_is_convergence():
@@ -104,7 +93,8 @@ def test_a_component_far_from_every_row_does_not_keep_its_start(seed):
     rng = np.random.default_rng(seed)
     x = np.where(rng.random(textbook.ROWS) < 0.35, 54, 80) + rng.normal(0, 6, textbook.ROWS)
     result, _ = told(FAMILIES["mixture"].model, x, init={"m": [-1.0, 1.0]}, seed=seed)
-    assert not result.converged or result.params["s"].min() > 2
+    assert result.converged
+    np.testing.assert_allclose(np.sort(result.params["m"]), [54, 80], atol=3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -168,10 +158,9 @@ def test_a_large_model_stops_where_the_held_out_objective_was_best():
 
 
 @pytest.mark.parametrize("number", [*range(7), *(slow(n) for n in range(7, 33))])
-def test_a_random_problem_is_never_wrong_and_converged(number):
+def test_a_random_problem_converges_to_its_minimum(number):
     trial = textbook.attempt(number)
-    assert not trial.wrong
-    assert trial.converged or any("float32" in message for message in trial.findings)
+    assert trial.converged and not trial.wrong
 
 
 @pytest.mark.parametrize("seed", [0, *(slow(seed) for seed in range(1, 8))])

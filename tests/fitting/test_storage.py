@@ -80,7 +80,7 @@ def test_nested_parameters_are_exact_in_either_precision(tmp_path):
 
 def test_the_file_is_plain_netcdf(path):
     with xarray.open_dataset(path, engine="h5netcdf") as file:
-        assert file.attrs["format_version"] == 2
+        assert file.attrs["format_version"] == 3
         np.testing.assert_allclose(file["params_mean"], X.mean(0), atol=1e-3)
         np.testing.assert_array_equal(file["data_values"], X)
 
@@ -97,8 +97,8 @@ def test_truncated_and_altered_files(path):
 
 def test_newer_and_foreign_files(path):
     with h5netcdf.File(path, "a") as file:
-        file.attrs["format_version"] = 3
-    with pytest.raises(sml.DataError, match=r"fit\.nc has format version 3.*newer"):
+        file.attrs["format_version"] = 4
+    with pytest.raises(sml.DataError, match=r"fit\.nc has format version 4.*newer"):
         sml.load(path, gaussian)
     other = xarray.Dataset({"x": ("n", np.ones(3))})
     for write in (lambda: other.to_netcdf(path, engine="h5netcdf"), lambda: path.write_text("a,b")):
@@ -210,14 +210,15 @@ def test_version_1_of_a_family_opens():
 
 
 def dosed(y, dose, ward):
-    """The model of `saved/version_2.nc`, which was fitted in clusters of "patient"."""
+    """The model of versions 2 and 3 in `saved`, which were fitted in clusters of "patient"."""
     level = jnp.asarray(numpyro.param("level", np.zeros(3)))[ward]
     scale = numpyro.param("scale", 1.0, constraint=constraints.positive)
     numpyro.sample("y", dist.Normal(level + numpyro.param("slope", 0.0) * dose, scale), obs=y)
 
 
-def test_version_2_opens(tmp_path):
-    loaded = sml.load(FILES / "version_2.nc", dosed)
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_versions_open(version, tmp_path):
+    loaded = sml.load(FILES / f"version_{version}.nc", dosed)
     sample, table = loaded._bound.sample, loaded.summary()
     assert sample.layout.given.columns[1].levels == ("east", "süd", "west")
     assert str(loaded._record.held_out.dependence) == "in clusters of 'patient'"

@@ -7,6 +7,7 @@ from scipy import stats
 
 import sm_latent as sml
 from experiments.dependent_checks import MODEL, clustered, series
+from sm_latent._numbers import precision
 from sm_latent.inference.held_out import read_held_out
 from sm_latent.inference.total_variation import CONDITIONAL_ROWS, draw_samples
 from tests.example_models import fit
@@ -37,6 +38,7 @@ def test_the_stein_test_keeps_its_level_and_has_power(normal, simulate):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("simulate", [clustered, series])
+@precision()
 def test_the_floor_is_the_true_models_mean_distance(normal, simulate):
     reports = [
         draw_samples(normal, read_held_out(normal, x, **more), 0).report(seed)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import sm_latent as sml
-from sm_latent.inference import standard_errors
+from sm_latent.inference import solution, standard_errors
 from tests.example_models import fit
 
 ROWS, COLUMNS = 200, 260
@@ -44,7 +44,8 @@ def test_more_parameters_than_rows(mean, inverse):
 
 
 def test_past_the_limit_chosen_quantities_get_errors(monkeypatch):
-    monkeypatch.setattr(standard_errors, "PARAMETER_LIMIT", 500)
+    for module in (solution, standard_errors):
+        monkeypatch.setattr(module, "PARAMETER_LIMIT", 500)
     result = at_optimum(jnp.sinh, np.arcsinh)
     with pytest.raises(sml.ModelError, match=r"limited to 500 .*`derive`"):
         result.summary()

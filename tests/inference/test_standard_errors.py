@@ -95,7 +95,7 @@ def test_noisy_chains_do_not_inflate_the_errors():
 
 
 @pytest.mark.slow
-def test_a_quiet_factor_in_clusters_gets_exact_errors_in_single_precision():
+def test_a_quiet_factor_in_clusters_gets_exact_errors():
     """The frame follows a Gaussian posterior exactly, so not even the Hessian is noisy."""
     rng, labels = np.random.default_rng(1), np.arange(ROWS) % 25
     z = rng.normal(size=25)[labels] + rng.normal(size=ROWS)
@@ -238,3 +238,23 @@ def test_an_unfinished_fit_says_that_its_errors_do_not_hold():
         result = fit(gaussian, SKEWED, max_steps=4)
     with pytest.warns(sml.FitWarning, match="did not converge"):
         assert (result.summary().note != "").all()
+
+
+def test_a_gradient_that_is_left_does_not_swamp_the_hessian():
+    """With one response 10⁴ times as wide as the other, 10⁻⁵ standard errors of it would."""
+
+    def model(y, c):
+        mean = numpyro.param("a", np.zeros(2)) + numpyro.param("b", np.zeros(2)) * c[0]
+        covariance = numpyro.param("S", np.eye(2), constraint=constraints.positive_definite)
+        numpyro.sample("y", dist.MultivariateNormal(mean, covariance), obs=y)
+
+    rng = np.random.default_rng(0)
+    design = np.column_stack([np.ones(ROWS), rng.normal(size=ROWS)])
+    y = (design[:, 1:] + rng.normal(size=(ROWS, 2)) @ [[1, 0.5], [0, 1]]) * [1e4, 1]
+    residuals = y - design @ np.linalg.lstsq(design, y)[0]
+    expected = (np.linalg.pinv(design)[1] * residuals.T).std(1, ddof=1) * np.sqrt(ROWS)
+    result = fit(model, np.c_[y, design[:, 1]], given=[2])
+    np.testing.assert_allclose(result.standard_errors["b"], expected, rtol=0.01)
+    short = result._record.theta + 1e-4 * np.append(np.zeros(5), expected)
+    errors = sml.Fit(result._bound, replace(result._record, theta=short)).standard_errors
+    np.testing.assert_allclose(errors["b"], expected, rtol=0.01)

@@ -154,9 +154,10 @@ def climb(problem, x, **options):
 
 
 def against_exact(problem, params, x):
-    """Each entry's distance to the exact maximum in standard errors, and those errors.
+    """Each entry's distance to the exact maximum in standard errors, and the exact errors.
 
-    Newton's method runs on central differences. The errors are the sandwich's.
+    Newton's method runs on central differences. The errors are the sandwich's at `params`, since on
+    a flat ridge it changes by a quarter within a tenth of a standard error.
     """
     names = list(params)
     start = np.concatenate([np.ravel(params[name]) for name in names]).astype(float)
@@ -170,10 +171,11 @@ def against_exact(problem, params, x):
         steps = 1e-4 * np.diag(np.maximum(np.abs(v), 0.01))
         return np.array([(function(v + h) - function(v - h)) / (2 * h.max()) for h in steps])
 
-    best = start
+    best, errors = start, None
     for _ in range(3):
         scores, hessian = slopes(rows, best), slopes(lambda v: slopes(rows, v).sum(1), best)
         best = best - np.linalg.solve(hessian, scores.sum(1))
+        own = np.linalg.norm(np.linalg.solve(hessian, scores), axis=1)
+        errors = own if errors is None else errors
     assert np.linalg.eigvalsh(hessian + hessian.T).max() < 0
-    errors = np.linalg.norm(np.linalg.solve(hessian, scores), axis=1)
-    return (start - best) / errors, errors
+    return (start - best) / own, errors

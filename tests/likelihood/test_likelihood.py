@@ -51,10 +51,9 @@ def test_the_estimate_and_its_errors_are_those_of_the_exact_likelihood(name):
     distances, errors = against_exact(problem, fit.params, x)
     assert fit.converged
     assert np.abs(distances).max() < 0.25
-    # The exact sandwich is no standard for these two. Student's rests on a few heavy rows, and on
-    # case b's flat ridge it changes by a quarter within a tenth of a standard error.
-    if name not in ("Student", "case b"):
-        np.testing.assert_allclose(fit.summary().standard_error, errors, rtol=0.15)
+    table = fit.summary()  # An error that says that it is rough may be off by twice what it says.
+    stated = table.note.str.extract(r"uncertain by (\d+)%")[0].astype(float).fillna(0) / 100
+    assert (np.abs(table.standard_error / errors - 1) < np.maximum(0.15, 2 * stated)).all()
 
 
 def test_a_kink_in_x_gives_the_median_regression():

@@ -12,11 +12,10 @@ from scipy import stats
 import sm_latent as sml
 from sm_latent._numbers import random_key
 from sm_latent.data import read_table
-from sm_latent.estimating import Curvature, Request, Sweep, commit
+from sm_latent.estimating import Request, Sweep, commit
 from sm_latent.frontends import bind
 from sm_latent.posterior.frame import Frame
 from sm_latent.posterior.moves import move
-from sm_latent.solvers.check import NOISE, TOLERANCE
 from tests import closed_forms as exact
 from tests.example_models import as_closed_form, fit, rectified, slow
 from tests.textbook import FAMILIES, Family, declare, distance_to_minimum
@@ -61,7 +60,7 @@ def test_the_first_gradient_after_a_leap_in_the_parameters_is_right(seed):
     near = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": 0.15, "r": 0.2}
     for index, params in enumerate([far, near]):
         theta = space.free({name: np.asarray(params[name]) for name in space.free_shapes})
-        request = Request(theta, len(CASE_A), 2, Curvature.GAUSS_NEWTON)
+        request = Request(theta, len(CASE_A), 2, by_row=True)
         seen, update, _ = sweep.measure(request, chains, random_key(seed, index))
         chains = commit(chains, update)
 
@@ -70,7 +69,7 @@ def test_the_first_gradient_after_a_leap_in_the_parameters_is_right(seed):
         return exact.rectified_marginal(params, CASE_A).objective
 
     answer = exact.central_differences(objective, {"theta": theta}, 1e-3)["theta"]
-    error = np.sqrt(np.diag(seen.noise) / seen.rows)
+    error = np.linalg.norm(seen.roots.noise, axis=0) / np.sqrt(seen.rows)
     assert (np.abs(seen.gradient - answer) < 5 * error).all()
     assert np.linalg.norm(error) < 0.02 * np.linalg.norm(answer)
 
@@ -83,7 +82,7 @@ def test_every_frame_of_many_positive_latents_comes_to_fit():
     sweep = sweep_of(sml.families.RectifiedGaussian(32, mean=False, noise="shared"), x)
     start = sweep.bound.space.free(sweep.bound.description.params)
     chains = sweep.new_chains()
-    update = sweep.measure(Request(start, len(x), 1, Curvature.NONE), chains, random_key(0, 0))[1]
+    update = sweep.measure(Request(start, len(x)), chains, random_key(0, 0))[1]
     assert commit(chains, update).rows.fits[: len(x)].all()
 
 
@@ -99,14 +98,8 @@ def test_long_first_order_steps_are_not_undone_by_lagging_rows(seed):
 
 def funnel(x):
     t, s = declare(t=1.0, s=1.0)
-    z = sample("z", dist.Normal(jnp.zeros(3), jnp.exp(sample("v", dist.Normal(0, t)) / 2)))
-    sample("x", dist.Normal(z, s), obs=x)
-
-
-def funnel_log_density(p, x):
-    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
-    variance = jnp.exp(p["t"] * nodes) + p["s"] ** 2
-    return jax.nn.logsumexp(np.log(weights) - 1.5 * jnp.log(variance) - x @ x / 2 / variance)
+    z, v = sample("z", dist.Normal(jnp.zeros(3))), sample("v", dist.Normal())
+    sample("x", dist.Normal(z * jnp.exp(t * v / 2), s), obs=x)
 
 
 def funnel_rows(rng, rows):
@@ -149,18 +142,13 @@ def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
     x = HARD[name].simulate(np.random.default_rng(seed), 2000)
     result = fit(HARD[name].model, x, seed=seed)
     assert result.converged
-    # The distance is a length, and the check bounds a sampled fit's mean square over directions.
-    promised = np.hypot(TOLERANCE, NOISE) * np.sqrt(sum(map(np.size, result.params.values())))
+    # A quarter of a standard error, and the Monte Carlo error that is allowed in each direction.
+    promised = np.hypot(0.25, 0.15) * np.sqrt(sum(map(np.size, result.params.values())))
     assert distance_to_minimum(HARD[name], result.params, x) < promised
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
-def test_a_funnel_is_fitted_or_else_the_fit_says_that_it_is_not(seed, recwarn):
-    family = Family(funnel, funnel_log_density, funnel_rows)
-    x = family.simulate(np.random.default_rng(seed), 500)
-    result = fit(funnel, x, seed=seed)
-    if result.converged:
-        assert distance_to_minimum(family, result.params, x) < 0.5
-    else:
-        assert any("noise hides the minimum" in str(one.message) for one in recwarn)
+def test_a_funnel_whose_gradient_is_too_noisy_claims_no_minimum():
+    with pytest.warns(sml.FitWarning, match="noise hides the minimum"):
+        result = fit(funnel, funnel_rows(np.random.default_rng(0), 500))
+    assert not result.converged

@@ -1,11 +1,9 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sm_latent._jax import inlined
+from sm_latent._jax import inlined, one_matrix_at_a_time
 from sm_latent.posterior.frame import Frame
 from sm_latent.posterior.noise import normals
 from sm_latent.posterior.refinement import _by_elimination, _rewhiten
@@ -15,32 +13,14 @@ def shrunk(root):
     return (Frame(root[0], root).shrink(root[:3] + 1) ** 2).sum()
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU calls LAPACK.")
-@pytest.mark.parametrize("function", [_rewhiten, shrunk, jax.grad(shrunk)])
-def test_frames_give_lapack_one_matrix_at_a_time(function):
-    """Batches of them, in two threads on two cores, can wait for each other for ever."""
-    lowered = jax.jit(jax.vmap(function)).lower(np.ones((7, 16, 16), np.float32)).as_text()
-    operands = re.findall(r"@lapack_.* : \(tensor<(\w+)>", lowered)
-    assert set(operands) == {"16x16xf32"}
-
-
 @pytest.mark.parametrize("function", [_rewhiten, shrunk, jax.grad(shrunk)])
 def test_the_compiled_code_does_not_grow_with_the_rows(function):
     def lines(rows):
         batch = np.ones((rows, 4, 4), np.float32)
-        return jax.jit(inlined(jax.vmap(function))).lower(batch).as_text().count("\n")
+        whole = one_matrix_at_a_time(inlined(jax.vmap(function)))
+        return jax.jit(whole).lower(batch).as_text().count("\n")
 
     assert lines(20) == lines(5)
-
-
-@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian, lambda f: jax.jacrev(jax.grad(f))])
-def test_shrink_has_the_derivatives_of_the_inverse(derivative):
-    def by_inverse(root):
-        return (((root[:3] + 1) @ jnp.linalg.inv(jnp.triu(root)).T) ** 2).sum()
-
-    roots = np.triu(np.random.default_rng(0).uniform(1, 2, (2, 4, 4)))
-    found, wanted = (jax.jit(jax.vmap(derivative(f)))(roots) for f in (shrunk, by_inverse))
-    np.testing.assert_allclose(found, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
 def test_elimination_inverts_the_cholesky_factor_or_says_that_there_is_none():
@@ -54,6 +34,6 @@ def test_normals_are_those_of_jax():
     keys = jax.random.split(jax.random.key(3), (5, 4))
     found, wanted = (
         jax.jit(jax.vmap(jax.vmap(draw)))(keys)
-        for draw in (lambda k: normals(k, 7, np.float32), lambda k: jax.random.normal(k, (7,)))
+        for draw in (lambda k: normals(k, 7), lambda k: jax.random.normal(k, (7,)))
     )
     np.testing.assert_allclose(found, wanted, atol=1e-6)

@@ -21,7 +21,7 @@ from sm_latent.model.parameters import flatten, unflatten
 from sm_latent.posterior.marginals import CrossChainMeans
 from tests import closed_forms as exact
 from tests import example_models as examples
-from tests.example_models import Z_LIMIT, flat, slow, z_scores
+from tests.example_models import flat, slow, z_scores
 
 POSITIVE = {"sigma": constraints.positive}
 RECTIFIED = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": np.array(0.35), "r": np.array(0.2)}
@@ -50,7 +50,7 @@ def assert_unbiased(model, params, x, answer, posterior=None):
             if error.max() < 0.01 * np.abs(answer).max():
                 break
     assert error.max() < 0.01 * np.abs(answer).max()
-    assert (np.abs(means.mean(0) - answer) < 5 * error).all()
+    assert (np.abs(means.mean(0) - answer) < 5 * error).all(), "The estimate is biased."
 
 
 def rectified_joint(p, x, z):
@@ -170,23 +170,27 @@ def test_value_and_gradient_are_unbiased(case, front_end, engine):
     assert_unbiased(models[front_end], params, x, answer, posterior=engine(draws=2))
 
 
-@pytest.mark.slow
-def test_the_same_check_rejects_the_same_draws_estimate(monkeypatch):
-    models, params, x, objective = rectified_case()
-    answer = truth(objective, params)
-    scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=False))
-    assert scores.max() < Z_LIMIT
-
+@pytest.fixture
+def same_draws_estimate(monkeypatch):
+    """Products of means from the same draws. Compiled code is dropped before and after."""
     monkeypatch.setattr(
         CrossChainMeans,
         "mean",
         lambda s, f: (s.weights[..., None] * f).sum((0, 1)) / s.weights.sum(),
     )
     monkeypatch.setattr(CrossChainMeans, "product", lambda s, f, g: s.mean(f) * s.mean(g))
-    # Another number of rows, so that the patched estimate is compiled apart from the real one.
-    x = np.tile(x, (6, 1))
-    scores, _ = z_scores(models["numpyro"], params, x, answer, posterior=sml.HMC(frame=False))
-    assert scores.max() > 2 * Z_LIMIT
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("same_draws_estimate")
+def test_the_same_check_rejects_the_same_draws_estimate():
+    models, params, x, objective = rectified_case()
+    answer = truth(objective, params)
+    with pytest.raises(AssertionError, match="biased"):
+        assert_unbiased(models["numpyro"], params, x, answer, posterior=sml.HMC(draws=2))
 
 
 @pytest.mark.slow

@@ -51,9 +51,13 @@ def test_separated_modes_get_their_weights():
 
 def test_a_needle_is_found_from_the_data():
     means = np.array([[-3.0] * 8, [3.0] * 8])
-    density = examples.mixture([0.3, 0.7], means, [1.0, 0.05], like=means + 0.01)
-    share = (density.sample(4000).mean(1) > 0).mean()
-    assert abs(share - 0.7) < 5 * np.sqrt(0.21 / 4000)
+    scales, rng = np.array([1.0, 0.05]), np.random.default_rng(0)
+    modes = rng.binomial(1, 0.7, 500)
+    like = rng.normal(means[modes], scales[modes, None])
+    density = examples.mixture([0.3, 0.7], means, scales, like=like)
+    for seed in range(4):
+        share = (density.sample(4000, seed).mean(1) > 0).mean()
+        assert abs(share - 0.7) < 5 * np.sqrt(0.21 / 4000)
 
 
 @pytest.mark.parametrize(("mean", "scale"), [(3000.0, 0.5), (0.0, 1e5), (0.0, 1e-5)])

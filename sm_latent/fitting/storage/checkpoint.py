@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sm_latent._numbers import precision
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.record import Record
@@ -17,6 +18,7 @@ from sm_latent.fitting.storage import container
 from sm_latent.fitting.storage.fits import Saved, write_fit
 from sm_latent.fitting.storage.identity import difference, identify
 from sm_latent.fitting.storage.signature import mismatch, sign
+from sm_latent.frontends import BoundModel
 from sm_latent.objectives import Objective
 
 _LEAST_INTERVAL = 1.0  # Seconds between writes,
@@ -30,6 +32,7 @@ class Checkpoint:
         self,
         path: str | os.PathLike[str] | None,
         run: Run,
+        bound: BoundModel,  # In float64, whatever the run's precision.
         first: Progress,
         objective: Objective,
         seed: int,
@@ -41,7 +44,7 @@ class Checkpoint:
             max_steps,
             jax.tree.structure(first),
         )
-        self._bound, self._devices = run.sweep.bound, run.sweep.devices
+        self._bound, self._devices = bound, run.sweep.devices
         self._written: list[dict[str, Any]] = []
         self._next_write = 0.0
         if path is None:
@@ -54,9 +57,11 @@ class Checkpoint:
         self._identity = identify(run, first, objective, seed, restarts)
         # Away from the start, at which terms of the model may vanish.
         noise = np.random.default_rng(0).normal(0, 0.3, len(first.state.theta))
-        self._probe = self._bound.space.params(first.state.theta + noise)
-        self._signature = sign(self._bound, self._probe)
+        with precision():
+            self._probe = bound.space.params(first.state.theta + noise)
+            self._signature = sign(bound, self._probe)
 
+    @precision()
     def resume(self) -> tuple[Progress, np.ndarray] | None:
         """The run where the file left it, and the outcome of its restarts.
 
@@ -97,6 +102,7 @@ class Checkpoint:
             self.write(progress, judge())
             self._next_write = now + max((perf_counter() - now) / _WRITE_SHARE, _LEAST_INTERVAL)
 
+    @precision()
     def write(self, progress: Progress | None, record: Record) -> None:
         """Save `record`, with the `progress` to resume from. A failure only costs a warning."""
         if self._path is None:

@@ -14,7 +14,7 @@ import numpy as np
 from sm_latent.errors import DataError
 from sm_latent.fitting.storage.codec import Arrays, decode, encode
 
-FORMAT, VERSION = "sm_latent", 2
+FORMAT, VERSION = "sm_latent", 3
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 

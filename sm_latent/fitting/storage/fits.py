@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from sm_latent._linear import root_of
 from sm_latent.data import Layout, RowDependence, Table
 from sm_latent.data.covariates import Argument, Covariate, Covariates
 from sm_latent.data.text import TextColumn
@@ -36,7 +37,6 @@ class Saved(NamedTuple):
 
 def write_fit(path: str | os.PathLike[str], saved: Saved, **sections: Any) -> None:
     """Write the fit, and any further `sections` beside it."""
-    container.writable(path)
     bound, record, params, sandwich, errors = saved
     content = {
         "params": _named_leaves(params),
@@ -96,7 +96,12 @@ def read_fit(path: str | os.PathLike[str], model: Any) -> Saved:
     )
     sandwich = None
     if content.get("sandwich") and free is content["free"]:  # It is in the coordinates of that θ.
-        sandwich = Sandwich(**content["sandwich"])
+        saved = content["sandwich"]
+        if "covariance" in saved:  # Version 2 holds the matrices, and not their roots.
+            saved["root"], saved["noise_root"] = (
+                root_of(saved.pop(name)).T for name in ("covariance", "noise")
+            )
+        sandwich = Sandwich(**saved)
         sandwich = sandwich._replace(findings=tuple(starmap(Finding, sandwich.findings)))
     return Saved(bound, record, params, sandwich, content["uncertainty"])
 

@@ -1,7 +1,6 @@
 """What must be the same for a checkpoint to be resumed."""
 
 import hashlib
-from itertools import chain
 from typing import Any
 
 import jax
@@ -10,7 +9,6 @@ from jax import Array
 
 from sm_latent._jax import evaluate, stage
 from sm_latent._numbers import as_float, float_type, numbered_keys, random_key
-from sm_latent.data import Table
 from sm_latent.estimating import Stats
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.fitting.storage.settings import stable_repr
@@ -19,7 +17,7 @@ from sm_latent.objectives import Objective
 from sm_latent.solvers.first_order import Descent, FirstOrder
 
 Identity = dict[str, list[Any]]
-_LAYOUT = 3  # Raise it when the fields of `Progress`, or their meaning, change.
+_LAYOUT = 4  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
 def identify(run: Run, first: Progress, objective: Objective, seed: int, restarts: int) -> Identity:
@@ -36,8 +34,8 @@ def identify(run: Run, first: Progress, objective: Objective, seed: int, restart
 
     return {
         "release of sm_latent": [_LAYOUT],
-        "data": [_hash_table(sweep.table), stable_repr(bound.layout)],
-        "held-out data": [run.held_out and _hash_table(run.held_out.table)],
+        "data": [sweep.table.digest(), stable_repr(bound.layout)],
+        "held-out data": [run.held_out and run.held_out.table.digest()],
         "precision": [float_type().name],
         "`transform`": [repr(bound.transform)],
         "`seed`": [int(seed)],
@@ -71,13 +69,6 @@ def difference(now: Identity, then: Identity) -> str | None:
         if len(parts) != len(saved) or not all(map(same, parts, saved)):
             return name
     return None
-
-
-def _hash_table(table: Table) -> str:
-    digest = hashlib.sha256()
-    for _, rows in chain(table.chunks(), table.covariate_chunks()):
-        digest.update(np.where(np.isnan(rows), np.nan, rows).tobytes())
-    return digest.hexdigest()
 
 
 def _hash_optimizer(descent: Descent, theta: np.ndarray) -> str:

@@ -30,8 +30,7 @@ def sign(bound: BoundModel, params: Params) -> Signature:
     def latents(params: Params, x: Array, c: Array, u: Array, h: Array) -> dict[str, Array]:
         return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[1]
 
-    with jax.enable_x64(True):
-        values = evaluate(jax.vmap(latents, (None, 0, 0, 0, 0)), params, x, c, u, h)
+    values = evaluate(jax.vmap(latents, (None, 0, 0, 0, 0)), params, x, c, u, h)
     points = {"rows": bound.units.decode(x), "covariates": c, "latents": values}
     return {"family": _family(bound), **points, **_measure(bound, params, points)}
 
@@ -86,14 +85,13 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
 
         return sum(map(jnp.asarray, bound.description.terms(params, x, latent, c).values())), ends  # type: ignore[return-value]
 
-    with jax.enable_x64(True):
-        x = bound.units.encode(points["rows"])
-        c = points.get("covariates", x[:, :0])  # Version 1 has none.
-        values, ends = evaluate(jax.vmap(at, (None, 0, 0, 0)), params, x, c, points["latents"])
+    x = bound.units.encode(points["rows"])
+    c = points.get("covariates", x[:, :0])  # Version 1 has none.
+    values, ends = evaluate(jax.vmap(at, (None, 0, 0, 0)), params, x, c, points["latents"])
     support, origin = bound.columns.support, bound.description.origin
     columns = np.stack([support.lower + origin, support.upper + origin, support.circular])
     return {
-        "log_joint": values.astype(float),
+        "log_joint": values,
         "support": columns,
         "kinds": np.stack([support.kind, support.block]),
         "latent_support": ends,

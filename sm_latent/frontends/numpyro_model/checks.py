@@ -9,7 +9,6 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
-from sm_latent._numbers import as_float
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.numpyro_model.run import Function
@@ -105,7 +104,7 @@ def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
     def both(*table: Array) -> tuple[Any, Any]:
         return gradients(*(part[1:2] for part in table)), gradients(*table)
 
-    alone, among = evaluate(both, *as_float((*table, np.array([-0.4, _LEVEL, 0.8]))))
+    alone, among = evaluate(both, *table, np.array([-0.4, _LEVEL, 0.8]))
     for name in alone:
         gradient, other = flatten(alone[name]), flatten(among[name])
         size = np.abs(np.nan_to_num(gradient)).max()

@@ -46,14 +46,14 @@ class Survey:
             runs.append(run)
             return run.params, run.constraints
 
-        params, declared = evaluate(start, probe, as_float(c))
+        params, declared = evaluate(start, probe, c)
         for name, (first, *others) in declared.items():
             if not all(_same(first, other) for other in others):
                 raise ModelError(
                     f"Parameter {name!r} is declared with the constraints {[first, *others]}. "
                     "Declare it once, and use that value in both places."
                 )
-        names, draws_keys = list(runs[0].params), runs[0].drew_key
+        names, draws_keys = list(runs[-1].params), runs[-1].drew_key
         own = {name: declared.get(name, [constraints.real])[0] for name in names}
         return cls(
             model,

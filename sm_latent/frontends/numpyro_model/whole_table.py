@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._numbers import as_float
+from sm_latent._jax import Graph
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.run import Function, Run
@@ -104,7 +103,7 @@ def sketch(model: Function, c: np.ndarray, with_terms: bool = False) -> Run:
         runs.append(
             Run(model, None, lambda _, z, row: supports.feasible(z.support, z.shape, 0.0), x, c)
         )
-        return with_terms and runs[0].terms()
+        return with_terms and runs[-1].terms()
 
-    jax.eval_shape(trace, *as_float((np.zeros((1, *model.shape)), c[None])))
-    return runs[0]
+    Graph.trace(trace, np.zeros((1, *model.shape)), c[None])
+    return runs[-1]

@@ -14,7 +14,7 @@ from sm_latent.inference.findings.discontinuities import discontinuities, kinks
 from sm_latent.inference.findings.edges import cut_data, hard_edges, low_edges
 from sm_latent.inference.findings.holes import informative_holes
 from sm_latent.inference.findings.modes import local_optima, separated_modes
-from sm_latent.inference.findings.scales import lost_precision, unequal_units
+from sm_latent.inference.findings.scales import unequal_units
 from sm_latent.inference.findings.sites import ignored_priors, undeclared_covariates
 from sm_latent.inference.findings.slants import slanted_edges
 from sm_latent.inference.findings.ties import tied_columns, tied_values, zero_shares
@@ -26,9 +26,8 @@ __all__ = ["before_fitting", "data_failures", "has_scores", "kinks", "local_opti
 def before_fitting(bound: BoundModel, objective: Objective) -> list[Finding]:
     """What shows before any step is taken."""
     rows = bound.units.encode(bound.sample.rows())
-    findings = [*lost_precision(bound), *discontinuities(bound, objective)]
-    findings += [*undeclared_covariates(bound), *ignored_priors(bound)]
-    findings += zero_shares(bound, objective, rows)
+    findings = [*discontinuities(bound, objective), *undeclared_covariates(bound)]
+    findings += [*ignored_priors(bound), *zero_shares(bound, objective, rows)]
     if _integrates_by_parts(objective):
         edges = [*hard_edges(bound, rows), *cut_data(bound, rows)]
         with threadpool_limits(1, "blas"):  # On a busy machine, threads make `eigh` crawl.

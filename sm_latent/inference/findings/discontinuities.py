@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from sm_latent._analysis import Dependence, along_line, dependence
-from sm_latent._jax import stage
+from sm_latent._jax import Graph, stage
+from sm_latent._numbers import precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings.sites import any_point, any_states, site_terms
@@ -93,17 +94,16 @@ def _find(bound: BoundModel) -> _Breaks:
         return _Breaks([], [], [], [])
     bound.joint()  # It refuses a model that has no forward derivatives.
 
-    def probe(line: Any, t: Array) -> tuple[Array, Array, Array]:
-        def suspects(t: Array) -> Array:
-            x, u = line.x + t * line.dx, line.u + t * line.du
-            found = terms(x, u, line.h, line.c, line.params)
-            return jnp.stack([found[name] for name in names]).astype(t.dtype)
-
-        return along_line(suspects, t)
+    def suspects(t: Array, line: Any) -> Array:
+        x, u = line.x + t * line.dx, line.u + t * line.du
+        found = terms(x, u, line.h, line.c, line.params)
+        return jnp.stack([found[name] for name in names]).astype(t.dtype)
 
     lines, others = _draw_lines(bound)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        program = stage(jax.vmap(probe), lines, np.zeros(3 * _LINES))
+    with precision(), np.errstate(all="ignore"):
+        graph, _ = Graph.trace(suspects, np.zeros(()), jax.tree.map(lambda one: one[0], lines))
+        probe = jax.vmap(lambda line, t: along_line(graph, t, line))
+        program = stage(probe, lines, np.zeros(3 * _LINES))
         masks = _classify(program.run_small, lines, others)
     return _Breaks(*([names[i] for i in np.flatnonzero(mask.any(0))] for mask in masks))
 

@@ -1,23 +1,12 @@
-"""Columns whose units or offsets get in the way."""
+"""Columns whose units get in the way."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from sm_latent._numbers import float_type
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.objectives import Context, Objective
-
-
-def lost_precision(bound: BoundModel) -> Iterator[Finding]:
-    rounding = np.finfo(float_type()).eps * np.abs(bound.columns.centre)
-    for column in np.flatnonzero(rounding > 0.01 * bound.columns.spread)[:1]:
-        yield Finding(
-            "precision",
-            f"The offset of {bound.layout.describe(column)} is so much larger than its spread that "
-            f'{float_type()} rounds the data. Use transform="standardize", or subtract it.',
-        )
 
 
 def unequal_units(bound: BoundModel, objective: Objective, rows: np.ndarray) -> Iterator[Finding]:

@@ -16,7 +16,6 @@ from jax import Array
 from scipy.special import expit
 
 from sm_latent._jax import Program, compiled
-from sm_latent._numbers import as_float
 from sm_latent.data import Row
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
@@ -41,15 +40,15 @@ def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Find
     if not len(kept):
         return
     inputs = theta, Row(x[kept], c[kept]), values[kept], rng.normal(size=(len(kept), joint.size))
-    model = joint, bound.space.constrain, column, *as_float(inputs)
+    model = joint, bound.space.constrain, column, *inputs
 
-    ratios = np.asarray(_changes(*model, as_float(0 * theta))[0], float)
+    ratios = np.asarray(_changes(*model, 0 * theta)[0], float)
     exists = exists[kept] & np.isfinite(ratios)
     ratios, signs = np.where(exists, ratios, 0), exists * rng.choice([-1, 1], exists.shape)
     if ratios.min() > np.log(_UNLIKELY[0] / rows):
         return
     plain, weighted = (
-        np.nan_to_num(np.asarray(_slopes(*model, as_float(one)), float))
+        np.nan_to_num(np.asarray(_slopes(*model, one), float))
         for one in (signs, signs * np.sqrt(expit(ratios)))
     )
     unit = 1 / np.linalg.norm(plain, axis=0).clip(1e-30)
@@ -62,7 +61,7 @@ def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Find
         if not faint.size:
             return
         # The combination that accounts best for the present ratios is the one that was followed.
-        changes = np.array([_changes(*model, one)[1] for one in as_float(faint.T)])[:, exists]
+        changes = np.array([_changes(*model, one)[1] for one in faint.T])[:, exists]
         shares = np.linalg.lstsq(np.nan_to_num(changes.T), ratios[exists])[0]
         change, sizes = shares @ changes, np.abs(faint @ shares / unit)
         if change.max() < -_SLACK * change.min():

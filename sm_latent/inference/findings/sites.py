@@ -11,7 +11,7 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
-from sm_latent._numbers import as_float
+from sm_latent._numbers import as_float, precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel, Model
 from sm_latent.inference.findings._shared import WIDEST, some
@@ -116,7 +116,7 @@ def _flat_columns(bound: BoundModel) -> list[int]:
     points = x, rng.normal(size=(count, len(u))), any_states(bound, rng, count), c, params
     terms = site_terms(bound.flattened)
     score = jax.grad(lambda *point: sum(terms(*point).values()))
-    with jax.enable_x64(True):
+    with precision():
         scores = evaluate(jax.vmap(score, (0, 0, 0, None, None)), *as_float(points))[:, columns]
     sizes = np.abs(scores).max(0)
     if not (np.isfinite(sizes) & (sizes > 0)).all():

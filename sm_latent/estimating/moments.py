@@ -1,0 +1,101 @@
+"""From the terms of each batch to their means over a table, in memory that no row adds to."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sm_latent._linear import triangle
+from sm_latent.estimating.batch import GROUPS
+from sm_latent.estimating.devices import Devices
+from sm_latent.estimating.problem import Drawn
+from sm_latent.estimating.stats import Roots, Stats
+from sm_latent.posterior.chains import Chains
+
+_PAIRED_ROWS, _PAIRED_CELLS = 2048, 1 << 22  # The most that are kept of the first rows' terms.
+_SKETCH = 16  # Random sums of rows that stand for a root. They give a deviation to a fifth.
+
+Update = list[tuple[np.ndarray, Chains]]  # Slots, and the chains that are to go in them.
+
+
+class Halves(NamedTuple):
+    """Means over the first and the second half of the visits to a batch, without its padding.
+
+    Each has the axes (half, row or group, …). One visit gives one half.
+    """
+
+    losses: np.ndarray
+    gradients: np.ndarray
+    responses: np.ndarray
+    scores: np.ndarray
+    drawn: Drawn
+    health: np.ndarray
+    update: Update
+
+
+class Moments:
+    """The running sums of one measurement. Unless it is `dense`, the roots are sketched."""
+
+    def __init__(self, by_row: bool, dense: bool) -> None:
+        self._by_row, self._dense, self._rng = by_row, dense, np.random.default_rng(0)
+        self._sums: dict[str, Any] = {}
+        self._roots: dict[str, np.ndarray] = {}
+        self._paired: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, found: Halves) -> None:
+        losses, gradients = found.losses.mean(0), found.gradients.mean(0)
+        rows, size, seen = len(losses), gradients.shape[1], self._sums.get("rows", 0)
+        sums = {"rows": rows, "loss": losses.sum(), "square": losses @ losses}
+        sums["gradient"] = gradients.sum(0)
+        if self._by_row:
+            halves = found.responses.reshape(len(found.responses), -1, size)
+            responses = halves.mean(0)
+            sums |= {"second": _squares(gradients), "curvature": _squares(responses)}
+            sums["score"] = (found.scores.mean(0) ** 2).sum()
+            # The column of ones lets the mean be taken out, once it is known.
+            self._merge("variance", np.column_stack([np.ones(rows), gradients]))
+            self._merge("curvature", responses)
+            for name, pair in (("noise", found.gradients), ("blur", halves)):
+                self._merge(name, (pair[0] - pair[1]) / 2 if len(pair) > 1 else responses[:0])
+            if (room := min(_PAIRED_ROWS, _PAIRED_CELLS // size) - seen) > 0:
+                self._paired.append((losses[:room], gradients[:room].copy()))
+        else:
+            counts = np.bincount(np.arange(rows) % GROUPS, minlength=GROUPS)[:, None]
+            scatter = (gradients - counts * sums["gradient"] / rows) ** 2 / np.maximum(counts, 1)
+            sums["scatter"] = rows * scatter.sum(0) / (GROUPS - 1)
+        self._sums = {name: self._sums.get(name, 0) + one for name, one in sums.items()}
+
+    def stats(self, devices: Devices) -> Stats:
+        """The means over all processes."""
+        sums = devices.total(self._sums)
+        rows, mean = int(sums["rows"]), jax.tree.map(lambda total: total / sums["rows"], sums)
+        spread = max(mean["square"] - mean["loss"] ** 2, 0.0)
+        stats = Stats(float(mean["loss"]), mean["gradient"], mean.get("scatter"), spread, rows)
+        if not self._by_row:
+            return stats
+        roots = {name: devices.join(root) / np.sqrt(rows) for name, root in self._roots.items()}
+        ones, gradients = np.split(roots.pop("variance"), [1], axis=1)
+        kept = [devices.interleave(np.concatenate(one)) for one in zip(*self._paired, strict=True)]
+        return stats._replace(
+            variance=(mean["second"] - stats.gradient**2).clip(0),
+            curvature=mean["curvature"],
+            roots=Roots(gradients - ones * stats.gradient, **roots, penalty=gradients[:0]),
+            score_square=mean["score"],
+            losses=kept[0],
+            gradients=kept[1],
+        )
+
+    def _merge(self, name: str, rows: np.ndarray) -> None:
+        size = rows.shape[1]
+        root = self._roots.get(name, np.zeros((size if self._dense else _SKETCH, size)))
+        if not len(rows):
+            self._roots[name] = rows
+        elif self._dense:
+            self._roots[name] = triangle(root, rows)
+        else:
+            signs = self._rng.choice([-1, 1], (_SKETCH, len(rows))) / np.sqrt(_SKETCH)
+            self._roots[name] = root + signs @ rows
+
+
+def _squares(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", rows, rows)

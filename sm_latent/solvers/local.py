@@ -1,0 +1,92 @@
+"""What one measurement says of J about its θ, whether or not its matrices are held whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sm_latent._linear import conjugate_gradients
+from sm_latent._numbers import resolution
+from sm_latent.estimating import Products, Request, Stats
+from sm_latent.solvers.base import Task
+from sm_latent.solvers.directions import Directions, find_directions, sizes_of
+
+# A residual r may hide a step of r / `resolution()` along the weakest direction that is not flat.
+_HIDDEN = 0.05  # So a solve may always stop once that is this many standard errors.
+_MOST_PRODUCTS = 200  # In a solve that need not be thorough.
+
+
+@dataclass(frozen=True)
+class Local:
+    """`stats` answer `request`. Entries that are `at_edge` stay where they are."""
+
+    task: Task
+    request: Request
+    stats: Stats
+    at_edge: np.ndarray
+
+    @property
+    def dense(self) -> bool:
+        return self.task.sweep.dense
+
+    @cached_property
+    def gradient(self) -> np.ndarray:
+        return self.task.gradient(self.request.theta, self.stats)
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """The entries that no kink, floor or edge holds."""
+        return ~(self.at_edge | self.task.held(self.request.theta, self.gradient))
+
+    @cached_property
+    def reach(self) -> np.ndarray:
+        return self.task.sweep.reach(self.request.theta)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return sizes_of(self.stats, self.reach)
+
+    @cached_property
+    def directions(self) -> Directions:
+        """Only a dense measurement shows them."""
+        return find_directions(self.stats, self.sizes, self.free)
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """That of `curvature`, for a dense measurement."""
+        roots = self.stats.roots
+        return np.vstack([roots.curvature, roots.penalty, self.directions.pins])
+
+    @cached_property
+    def curvature(self) -> Products:
+        """C and the penalty's Hessian."""
+        if self.dense:
+            return lambda vector: self.root @ vector @ self.root
+        own = self.task.sweep.outer_products(self.request._replace(visits=1), of_v=0, of_c=1)
+        return lambda vector: own(vector) + self.task.penalty.times(self.request.theta, vector)
+
+    def solve(
+        self,
+        times: Products,
+        diagonal: np.ndarray,
+        target: np.ndarray,
+        share: float,
+        free: np.ndarray | None = None,
+        stop: Callable[[np.ndarray], bool] = lambda _: False,
+    ) -> tuple[np.ndarray, bool]:
+        """x with `times(x)` = `target` in the free entries, and whether it is found.
+
+        It ends when the residual has fallen to this `share`, or at an x for which `stop` holds.
+        """
+        weights = (self.free if free is None else free) / diagonal
+        # The gradient's standard error is about √(V / n) in each entry.
+        errors = np.sqrt(np.median(self.stats.variance / diagonal) / self.stats.rows)
+        least = max(share * np.sqrt(weights @ target**2), _HIDDEN * resolution() * errors)
+        return conjugate_gradients(
+            times,
+            lambda residual: weights * residual,
+            target,
+            lambda x, residual: residual <= least or stop(x),
+            _MOST_PRODUCTS if share else np.inf,
+        )
