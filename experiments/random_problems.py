@@ -1,26 +1,26 @@
-"""Is `converged=True` true? Textbook models on random tables, each against SciPy's minimum.
+"""Is `converged=True` true? Random problems at default settings, each against its own minimum.
 
-The problems are those of `tests.textbook`. They are fitted in float32, at default settings.
+The problems are those of `tests.textbook` and `tests.regressions`.
 """
 
 import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from tests import textbook
+from tests import regressions, textbook
 
 from ._output import new_figure, save
 
-PROBLEMS = 308  # 28 of each family.
-_LEAST = 1e-3  # Shorter distances are drawn here.
+PROBLEMS = {textbook: 308, regressions: regressions.PROBLEMS}  # 28 of each textbook family.
+_LEAST = 1e-4  # Shorter distances are drawn here.
 
 
-def main() -> None:
-    trials = [textbook.attempt(number) for number in tqdm(range(PROBLEMS))]
-    table = pd.DataFrame(trials).assign(wrong=[trial.wrong for trial in trials])
+def report(trials: list) -> None:
+    table = pd.DataFrame([trial._asdict() | {"wrong": trial.wrong} for trial in trials])
+    table["distance"] = table["distance"].where(table["converged"])
     families = table.groupby("family", sort=False)
 
-    figure = new_figure(8, 4.5)
+    figure = new_figure(8, 6)
     ax = figure.subplots()
     for line, (_, own) in enumerate(families):
         heights = line + np.linspace(-0.25, 0.25, len(own))
@@ -29,18 +29,24 @@ def main() -> None:
     ax.annotate("wrong past this line ", (textbook.WRONG, 0), color="C3", ha="right")
     labels = [f"{name} ({own['converged'].sum()} of {len(own)})" for name, own in families]
     ax.set_yticks(range(len(labels)), labels)
-    ax.set(xscale="log", ylim=(len(labels) - 0.5, -0.5))
-    ax.set(xlabel="standard errors from the exact minimum", title="The fits that converged")
+    ax.set(xscale="log", ylim=(len(labels) - 0.5, -0.5), title="The fits that converged")
+    ax.set(xlabel="standard errors from the exact minimum (or less, at the far left)")
 
     failed = table.loc[~table["converged"] | table["wrong"]]
     numbers = {
-        "problems": PROBLEMS,
+        "problems": len(table),
         "converged": int(table["converged"].sum()),
         "wrong": int(table["wrong"].sum()),
         "largest_distance": families["distance"].max().to_dict(),
-        "failures": failed[["family", "scale", "offset", "findings"]].to_dict("index"),
+        "most_steps": families["steps"].max().to_dict(),
+        "failures": failed[["family", "findings"]].to_dict("index"),
     }
     save("random_problems", figure, numbers)
+
+
+def main() -> None:
+    problems = [(kind, number) for kind, count in PROBLEMS.items() for number in range(count)]
+    report([kind.attempt(number) for kind, number in tqdm(problems)])
 
 
 if __name__ == "__main__":

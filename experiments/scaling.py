@@ -22,7 +22,6 @@ from matplotlib.figure import Figure
 from numpyro.distributions import constraints
 
 import sm_latent as sml
-from sm_latent.solvers import DENSE_LIMIT
 from tests import closed_forms as exact
 
 from ._growth import Cost, Params, add_legend, draw, fit_apart
@@ -104,8 +103,6 @@ def picture(results: dict[str, list[Point]]) -> Figure:
         fixed = (f"{size:,} {other}" for other, size in points[0].sizes.items() if other != name)
         times.set_title(", ".join(fixed), fontsize="medium")
         for ax in (times, memory):
-            if name == "parameters":
-                ax.axvline(DENSE_LIMIT, color="grey", linestyle="--", label="the solver changes")
             ax.label_outer()
     add_legend(figure)
     return figure
