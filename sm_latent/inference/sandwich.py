@@ -71,8 +71,9 @@ class Sandwich(NamedTuple):
         return {note: lengths(slopes, a) > lengths(slopes, b) for note, (a, b) in kinds.items()}
 
     def scaled(self, variance: float, noise: float) -> "Sandwich":
-        roots = {"root": self.root * variance**0.5, "noise_root": self.noise_root * noise**0.5}
-        return self._replace(**roots)  # type: ignore[arg-type]
+        return self._replace(
+            root=self.root * variance**0.5, noise_root=self.noise_root * noise**0.5
+        )
 
 
 class NotFinite(ArithmeticError):

@@ -71,12 +71,13 @@ def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]
             downhill = PROBE * candidates * -np.sign(local.gradient)
             beyond = measure(request._replace(theta=theta + downhill))
             at_edge = downhill * outward(stats, beyond, downhill) > 0
+            at_edge &= downhill * beyond.gradient < 0  # Or the probe has passed a minimum.
             # It fades on the way to a spike too, but there J has no bottom.
             at_edge &= ~_spikes(Local(task, request, beyond, none))
             local = Local(task, request, stats, at_edge)
 
         distance = measure_distance(local, enough=len(theta))
-        if not distance.complete and _outcome(local, distance, search)[0] == Outcome.UNBOUNDED:
+        if _outcome(local, distance, search)[0] == Outcome.UNBOUNDED:
             distance = measure_distance(local, enough=len(theta), thorough=True)
         outcome, left = _outcome(local, distance, search)
         if outcome != Outcome.MINIMUM and has_spare_weights(local, measure):

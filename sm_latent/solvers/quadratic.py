@@ -16,7 +16,6 @@ _POWELL = 0.2  # The least share of its curvature that a secant leaves along a s
 _EXACT = 1e-12  # The relative residual that a solve with whole matrices leaves.
 
 Bound = np.ndarray | float
-Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]  # From a target and the free entries.
 
 
 class Quadratic:
@@ -98,9 +97,17 @@ class Quadratic:
 
 
 def _in_box(
-    times: Products, solve: Solve, slope: np.ndarray, low: np.ndarray, high: np.ndarray, most: int
+    times: Products,
+    solve: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    slope: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    most: int,
 ) -> np.ndarray:
-    """The minimiser of slope·δ + ½δᵀAδ, by projected Newton steps (Bertsekas 1982)."""
+    """The minimiser of slope·δ + ½δᵀAδ, by projected Newton steps (Bertsekas 1982).
+
+    `solve` takes a target and the free entries.
+    """
     gradient, step, blocked = slope, 0 * slope, np.zeros(len(slope), bool)
     for _ in range(most):
         pressed = ((step <= low) & (slope >= 0)) | ((step >= high) & (slope <= 0))
