@@ -20,8 +20,8 @@ from sm_latent.objectives import (
     ParzenImplicit,
     Sliced,
 )
-from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Transition
-from sm_latent.sampling import Density
+from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Quadrature, Transition
+from sm_latent.density import Density
 
 __all__ = [
     "HMC",
@@ -42,6 +42,7 @@ __all__ = [
     "ModelError",
     "ParzenExplicit",
     "ParzenImplicit",
+    "Quadrature",
     "Sliced",
     "Stepper",
     "Transition",

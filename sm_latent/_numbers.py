@@ -60,3 +60,13 @@ def numbered_keys(key: Numbers, shape: tuple[int, ...], use: ArrayLike) -> jax.A
 def next_key(key: Any) -> Any:
     """An unrelated key, by a congruential step that is the same on the host and when traced."""
     return key * np.uint32(1664525) + np.uint32(1013904223)
+
+
+def normals(key: jax.Array, count: int) -> jax.Array:
+    """Standard normal draws for a Markov chain. Single precision is enough, and half the work."""
+    return jax.random.normal(key, (count,), np.float32).astype(float)
+
+
+def change(value: jax.Array) -> jax.Array:
+    """Zero, with the derivatives of `value`."""
+    return value - jax.lax.stop_gradient(value)

@@ -1,11 +1,14 @@
 """From a problem and θ to a loss, a gradient and a curvature: for one batch, and over a table."""
 
+from sm_latent.estimating.part import Method
 from sm_latent.estimating.problem import Problem, choose_engine, choose_objective
 from sm_latent.estimating.stats import Info, Products, Request, Stats
-from sm_latent.estimating.sweep import Sweep, commit
+from sm_latent.estimating.sweep import Carried, Sweep
 
 __all__ = [
+    "Carried",
     "Info",
+    "Method",
     "Problem",
     "Products",
     "Request",
@@ -13,5 +16,4 @@ __all__ = [
     "Sweep",
     "choose_engine",
     "choose_objective",
-    "commit",
 ]

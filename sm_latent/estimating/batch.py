@@ -1,6 +1,5 @@
 """One visit to one batch of rows. All of it is pure, and can be traced."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import Program, compiled, inlined
-from sm_latent._numbers import next_key, numbered_keys, random_key
+from sm_latent._numbers import Numbers, next_key, numbered_keys, random_key
 from sm_latent.data import Row
-from sm_latent.estimating.problem import Drawn, Problem
+from sm_latent.estimating.problem import Drawn, Linear, Problem
+from sm_latent.integrals import Nodes
 from sm_latent.objectives import Probe
 from sm_latent.posterior.chains import Chains, Draws, Health, visit
 
@@ -29,6 +29,8 @@ class Batch(NamedTuple):
     rows: Row
     weights: Any
     signs: Any = None
+    nodes: Nodes | None = None  # If they are known already.
+    normaliser: Linear | None = None
 
 
 class Terms(NamedTuple):
@@ -47,10 +49,10 @@ class Terms(NamedTuple):
 
 def evaluate(
     problem: Problem,
-    theta: Any,
+    theta: Numbers,
     batch: Batch,
     chains: Chains | None,
-    key: Any,
+    key: Numbers,
     changed: bool = True,
     warm_up: int = 0,
     still: bool = False,
@@ -61,7 +63,7 @@ def evaluate(
     return differentiate(problem, theta, drawn, batch.signs), chains, health
 
 
-def quieter_still(problem: Problem, theta: Any, batch: Batch, chains: Chains, keys: list) -> bool:
+def quieter_still(problem: Problem, theta: Numbers, batch: Batch, chains: Chains, keys: list) -> bool:
     """Whether moving frames add noise to the gradient, as in a funnel, by a visit for each key."""
     trial, gradients = chains, []
     for index, key in enumerate(keys):
@@ -79,38 +81,40 @@ def _held_still(drawn: Drawn) -> Drawn:
 
 def draw(
     problem: Problem,
-    theta: Any,
+    theta: Numbers,
     batch: Batch,
     chains: Chains | None,
-    key: Any,
+    key: Numbers,
     changed: bool = True,
     warm_up: int = 0,
 ) -> tuple[Drawn, Chains | None, Health | None]:
     probes, points, params = _prepare(
         problem.probes, problem.constrain, theta, batch.rows, next_key(key)
     )
+    drawn = Drawn(probes, None, batch.rows.c, batch.weights, batch.normaliser, theta[:0])
+    if problem.place:
+        inputs = params, points
+        if not isinstance(points.x, jax.core.Tracer):
+            inputs = jax.device_get(inputs)
+        return drawn._replace(draws=batch.nodes or problem.place(*inputs)), None, None
     if chains is None:
-        return (
-            Drawn(probes, None, batch.rows.c, batch.weights, np.zeros(0, theta.dtype)),
-            None,
-            None,
-        )
+        return drawn, None, None
     settings = np.bool_(changed or problem.noisy), np.int32(warm_up)
     chains, draws, health = visit(
         problem.joint, problem.engine, params, points, chains, key, *settings
     )
-    return Drawn(probes, draws, batch.rows.c, batch.weights, chains.tuning.bend), chains, health
+    return drawn._replace(draws=draws, bend=chains.tuning.bend), chains, health
 
 
-def differentiate(problem: Problem, theta: Any, drawn: Drawn, signs: Any) -> Terms:
+def differentiate(problem: Problem, theta: Numbers, drawn: Drawn, signs: Numbers | None) -> Terms:
     if signs is None:
-        losses, sums = _by_group(_for_any_engine(problem), theta, drawn)
+        losses, sums = _by_group(problem.stripped(), theta, drawn)
         return Terms(losses, sums, np.zeros(0), np.zeros(0), drawn)
-    losses, scores, gradients, responses = _by_row(_for_any_engine(problem), theta, drawn, signs)
+    losses, scores, gradients, responses = _by_row(problem.stripped(), theta, drawn, signs)
     return Terms(losses, gradients, responses, scores, drawn)
 
 
-def compile_ahead(problem: Problem, theta: Any, batch: Batch, chains: Chains) -> None:
+def compile_ahead(problem: Problem, theta: Numbers, batch: Batch, chains: Chains) -> None:
     """Compile the gradient on blank draws, so that it need not wait for the chains' own code."""
     rows = chains.rows
     epsilon = np.repeat(np.asarray(rows.epsilon)[:, :, None], problem.engine.draws, 2)
@@ -127,24 +131,25 @@ def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> A
     return losses @ drawn.weights / drawn.weights.sum()
 
 
-def hessian_products(problem: Problem, theta: Any, drawn: Drawn, vectors: Any) -> Array:
+def pooled_loss(batches: list[tuple[Problem, Drawn]], theta: Array) -> Array:
+    """The same for batches of several parts."""
+    total = sum(mean_loss(*one, theta) * one[1].weights.sum() for one in batches)
+    return total / sum(drawn.weights.sum() for _, drawn in batches)
+
+
+def hessian_products(problem: Problem, theta: Numbers, drawn: Drawn, vectors: Numbers) -> Array:
     """The Hessian of the batch's mean loss, times each row of `vectors`. It is unbiased."""
-    return _hessian_products(_for_any_engine(problem), theta, drawn, vectors)
+    return _hessian_products(problem.stripped(), theta, drawn, vectors)
 
 
 def slopes(
-    problem: Problem, theta: Any, drawn: Drawn, vector: Any, losses: bool, backwards: bool
+    problem: Problem, theta: Numbers, drawn: Drawn, vector: Numbers, losses: bool, backwards: bool
 ) -> Array:
     """The derivatives along `vector` of each row's scores, after its loss if `losses`.
 
     `backwards` gives the transpose: the sum of their gradients, each times its entry of `vector`.
     """
-    return _slopes(_for_any_engine(problem), theta, drawn, vector, losses, backwards)
-
-
-def _for_any_engine(problem: Problem) -> Problem:
-    """Draws are differentiated alike whoever made them, so all engines share compiled code."""
-    return replace(problem, engine=None)  # type: ignore[arg-type]
+    return _slopes(problem.stripped(), theta, drawn, vector, losses, backwards)
 
 
 @partial(compiled, effort=0)
@@ -219,16 +224,19 @@ def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> tuple[Array, Arra
 def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> tuple[Array, ...]:
     drawn = _by_probe(drawn)
     bend = problem.moving_bend(theta, drawn)
+    # A likelihood that knows no column's centre has its own gradient as its one response.
+    itself = problem.likelihood and not problem.columns
+    scores = bool(signs.shape[1]) and not itself
 
     def terms(theta: Array, row: Drawn, signs: Array) -> tuple[Array, Array]:
-        both = problem.row_terms(theta, bend(theta), row, scores=bool(len(signs)))
-        both = jnp.append(both[0], (signs * both[1:]).sum(1)) if len(signs) else both
+        both = problem.row_terms(theta, bend(theta), row, scores)
+        both = jnp.append(both[0], (signs * both[1:]).sum(1)) if scores else both
         return both, both
 
     jacobians, values = jax.vmap(jax.jacrev(terms, has_aux=True), (None, 0, 0))(
         theta, drawn._replace(bend=None), signs
     )
-    return values[:, 0], values[:, 1:], jacobians[:, 0], jacobians[:, 1:]
+    return values[:, 0], values[:, 1:], jacobians[:, 0], jacobians[:, 1 - itself :]
 
 
 @compiled

@@ -8,14 +8,12 @@ import numpy as np
 from sm_latent._linear import triangle
 from sm_latent.estimating.batch import GROUPS
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.problem import Drawn
+from sm_latent.estimating.problem import Drawn, Problem
 from sm_latent.estimating.stats import Roots, Stats
-from sm_latent.posterior.chains import Chains
+from sm_latent.estimating.store import Update
 
 _PAIRED_ROWS, _PAIRED_CELLS = 2048, 1 << 22  # The most that are kept of the first rows' terms.
 _SKETCH = 16  # Random sums of rows that stand for a root. They give a deviation to a fifth.
-
-Update = list[tuple[np.ndarray, Chains]]  # Slots, and the chains that are to go in them.
 
 
 class Halves(NamedTuple):
@@ -28,9 +26,11 @@ class Halves(NamedTuple):
     gradients: np.ndarray
     responses: np.ndarray
     scores: np.ndarray
+    rows: np.ndarray  # Their positions in the table.
+    problem: Problem
     drawn: Drawn
-    health: np.ndarray
-    update: Update
+    health: np.ndarray | None = None
+    update: Update = ()
 
 
 class Moments:

@@ -1,7 +1,7 @@
 """`Problem`: a model, an objective and an engine, as pure functions of the free parameters θ."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,15 +12,19 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import Program, stage
-from sm_latent._numbers import as_float, numbered_keys, random_key, static
+from sm_latent._numbers import as_float, change, numbered_keys, random_key, static
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
-from sm_latent.model import Joint
+from sm_latent.integrals import Integrand, Integrands, Nodes
+from sm_latent.integrals.placing import Rule
+from sm_latent.integrals.rule import MOST_AXES
+from sm_latent.model import Joint, Params
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
-from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe, Sliced
+from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe
 from sm_latent.objectives.base import Loss, implicit_loss, residuals
-from sm_latent.posterior import HMC, Engine, Enumerate
+from sm_latent.objectives.likelihood import control_loss, fisher_residuals
+from sm_latent.posterior import HMC, Engine, Enumerate, Quadrature
 from sm_latent.posterior.bend import FAR, STRAIGHT, log_curvature
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.marginals import marginal_of
@@ -33,13 +37,11 @@ def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
     objective = given or bound.model._objective or default
     if not isinstance(objective, Objective):
         raise ModelError(f"`objective` must be an objective such as Implicit(), not {given!r}.")
-    if isinstance(objective, Implicit | Sliced) and biases_neighbours(bound):
-        raise ModelError(NEEDS_LIKELIHOOD)
     return objective
 
 
 def biases_neighbours(bound: BoundModel) -> bool:
-    """Whether there are discrete columns, and something continuous to be sampled."""
+    """Whether there are discrete columns, and something continuous that may have to be sampled."""
     discrete = bound.columns.discrete
     return discrete.any() and bool(
         bound.flattened.continuous or np.isnan(bound.sample.rows()[:, ~discrete]).any()
@@ -50,14 +52,22 @@ def choose_engine(
     bound: BoundModel, given: Engine | None, objective: Objective, incomplete: bool
 ) -> Engine:
     discrete, sampled = bound.flattened.discrete, bound.flattened.continuous
+    size = len(bound.flattened.blank[0])
     if given is None:
-        return (Enumerate if discrete else HMC)(chains=objective._chains)
+        return (Quadrature if size == 1 else Enumerate if discrete else HMC)(objective._chains)
     if not isinstance(given, Engine):
         raise ModelError(f"`posterior` must be an engine such as HMC(), not {given!r}.")
     if isinstance(given, Enumerate) and sampled and not discrete:
         raise ModelError(
             f"Enumerate cannot sum the continuous latents {list(sampled)}. Use HMC or NUTS."
         )
+    if isinstance(given, Quadrature):
+        if size > MOST_AXES:
+            raise ModelError(
+                f"Quadrature is for one or two continuous latents, and {list(sampled)} have {size} "
+                "entries in all. Use HMC or NUTS."
+            )
+        return replace(given, chains=max(given.chains, objective._chains))
     if (sampled or incomplete) and given.chains < objective._chains:
         raise ModelError(
             f"{objective} needs at least {objective._chains} chains for an unbiased gradient, and "
@@ -73,6 +83,17 @@ def context_of(bound: BoundModel, table: Table) -> Context:
     )
 
 
+class Linear(NamedTuple):
+    """A row's log Z, and then the means of some first columns, to first order about one θ.
+
+    `slopes` has a line for each of `values`, and `deviations` are those of the columns.
+    """
+
+    values: Any
+    slopes: Any
+    deviations: Any
+
+
 class Drawn(NamedTuple):
     """A batch with all that is random in it drawn, which makes its loss a plain function of θ.
 
@@ -80,33 +101,44 @@ class Drawn(NamedTuple):
     """
 
     probes: Probe
-    draws: Draws | None
+    draws: Any  # `Draws`, `Nodes` or None.
     c: Any
     weights: Any
+    normaliser: Linear | None
     bend: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
-    """`probes(key, x)` gives the stacked probes of a row, and `constrain(θ)` the parameters."""
+    """`probes(key, x)` gives the stacked probes of a row, and `constrain(θ)` the parameters.
+
+    With an `integrand`, a row has nodes in place of chains, and `place` finds them.
+    """
 
     joint: Joint
     constrain: Program
     probes: Program
     probes_per_row: int = static()
     loss: Loss = static()
-    motion: Motion = static()
     engine: Engine = static()
     random: bool = static()  # Whether two visits give a row different probes,
     noisy: bool = static()  # and whether those lie at different points.
-    continuous: tuple[int, ...] = static(default=())  # The columns that have a score,
-    neighbours: int = static(default=0)  # and the most neighbours that a row has in the others.
-    plain: bool = static(default=False)  # Whether it is `Implicit`, on real columns alone.
+    curved: bool = static()  # Whether the loss takes a second derivative along each column.
+    continuous: tuple[int, ...] = static()  # The columns that have a score,
+    neighbours: int = static()  # and the most neighbours that a row has in the others.
+    plain: bool = static()  # Whether it is `Implicit`, on real columns alone.
+    likelihood: bool = static()
+    moments: Program | None = None  # `Known.moments`,
+    columns: int = static(default=0)  # and the number of columns that they or a `Linear` cover.
+    integrand: Integrand | None = None
+    place: Callable[[Params, Row], Nodes] | None = static(default=None)
+    motion: Motion = static(default=Motion.NOTHING)
     rough: RoughLosses | None = static(default=None)  # It stands in for the draws.
 
     @classmethod
     def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
+        """It must then be put `on` a joint."""
         context, margin = context_of(bound, table), getattr(objective, "margin", None)
         probes, count = objective._probes(context), 0
 
@@ -115,33 +147,76 @@ class Problem:
             count = len(each := probes(key, x))
             return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *each)
 
-        row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))
-        key = jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0))
-        program, joint = stage(stacked, key, row.x), bound.joint_for(table)
+        row, moments = _first_row(bound), None
+        program = stage(stacked, jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)), row.x)
         bound.require_density_at_zeros(table, context.distances("margin", margin))
-        if isinstance(objective, Likelihood):
+        if likelihood := isinstance(objective, Likelihood):
             bound.require_density_on_edges(table)
-        motion = choose_motion(joint, as_float(bound.description.params), row, engine.frame)
-        settings = objective._loss, motion, engine, objective._random, objective._noisy
-        parts = (
-            tuple(np.flatnonzero(~bound.columns.discrete).tolist()),
-            len(bound.columns.neighbours(row.x, np)[0]),
+            if bound.known.moments:
+                moments = stage(bound.known.moments, bound.description.params, *row)
+        return cls(
+            joint=None,  # type: ignore[arg-type]
+            constrain=bound.space.constrain,
+            probes=program,
+            probes_per_row=count,
+            loss=objective._loss,
+            engine=engine,
+            random=objective._random,
+            noisy=objective._noisy,
+            curved=objective._needs_curvature and not objective._random,
+            continuous=tuple(np.flatnonzero(~bound.columns.discrete).tolist()),
+            neighbours=len(bound.columns.neighbours(row.x, np)[0]),
+            plain=objective._loss is implicit_loss and bool(bound.columns.support.real.all()),
+            likelihood=likelihood,
+            moments=moments,
+            columns=len(row.x) if moments else 0,
         )
-        plain = objective._loss is implicit_loss and bool(bound.columns.support.real.all())
-        return cls(joint, bound.space.constrain, program, count, *settings, *parts, plain)
+
+    def on(
+        self,
+        bound: BoundModel,
+        joint: Joint,
+        integrand: Integrand | None = None,
+        rule: Rule = Rule(),  # noqa: B008
+    ) -> "Problem":
+        """For rows with this joint, whose unknowns have chains unless there is an `integrand`."""
+
+        def place(params: Params, rows: Row) -> Nodes:
+            return rule.place(Integrands.of(bound, integrand, params, rows))  # type: ignore[arg-type]
+
+        if integrand:
+            return replace(self, joint=joint, integrand=integrand, place=place)
+        if joint.size and self.neighbours and not self.likelihood:
+            raise ModelError(NEEDS_LIKELIHOOD)
+        start = as_float(bound.description.params), _first_row(bound)
+        return replace(self, joint=joint, motion=choose_motion(joint, *start, self.engine.frame))
+
+    def stripped(self) -> "Problem":
+        """Draws are differentiated alike whoever made them, so all engines share compiled code."""
+        return replace(self, engine=None, place=None)  # type: ignore[arg-type]
+
+    def control(self) -> "Problem":
+        """In place of the likelihood, a loss whose gradient has mean zero under the model."""
+        loss = control_loss if self.sampled and self.neighbours else implicit_loss
+        return replace(self, loss=loss, likelihood=False)
+
+    @property
+    def sampled(self) -> bool:
+        """Whether a row has chains."""
+        return bool(self.joint.size and not (self.integrand or self.rough))
 
     @property
     def exact(self) -> bool:
         """Whether the same θ always gives the same loss."""
-        return bool(self.rough) or not (self.joint.size or self.random)
+        return bool(self.rough) or not (self.sampled or self.random)
 
     @property
     def directions(self) -> int:
-        """The length of a row's `residuals`, and so of its signs."""
-        return len(self.continuous) + self.neighbours
+        """The length of a row's residuals, and so of its signs."""
+        return self.columns + 1 if self.likelihood else len(self.continuous) + self.neighbours
 
-    def is_quadratic(self, theta: np.ndarray, row: Row) -> bool:
-        """Whether the loss is exact and the score linear in θ, which makes it quadratic."""
+    def is_quadratic(self, bound: BoundModel) -> bool:
+        """Whether nothing is integrated and the score is linear in θ, as a quadratic loss has it."""
 
         def response(theta: Array, row: Row, v: Array) -> Array:
             def score(theta: Array) -> Array:
@@ -150,25 +225,36 @@ class Problem:
 
             return jax.jvp(score, (theta,), (v,))[1]
 
-        if self.neighbours:
+        if self.neighbours or self.joint.size or self.random or self.likelihood:
             return False
-        return self.exact and not dependence(response, *as_float((theta, row, theta)), on=(0,))
+        theta = as_float(np.zeros(len(bound.floor)))
+        return not dependence(response, theta, _first_row(bound), theta, on=(0,))
 
     def row_terms(
         self, theta: Array, bend: Array, row: Drawn, scores: bool = False, order: int = 1
     ) -> Array:
-        """One row's loss and then, with `scores`, its `residuals`.
+        """One row's loss and then, with `scores`, its residuals.
 
-        Their derivatives in θ are unbiased up to `order`.
+        Their derivatives in θ are unbiased up to `order`, but that log Z has only its first.
         """
-        params, joint = self.constrain(theta), self.joint.given(row.c)
+        params, known = self.constrain(theta), row.normaliser
 
-        def at(probe: Probe, draws: Draws | None) -> Array:
-            marginal = marginal_of(joint, params, probe.point, draws, bend, self.motion, order)
-            loss = self.loss(marginal, probe)[None]
+        def at(probe: Probe, draws: Draws | Nodes | None) -> Array:
+            joint = self.integrand.summed(draws) if self.integrand else self.joint  # type: ignore[arg-type]
+            own = draws if isinstance(draws, Draws) else None
+            marginal = marginal_of(joint.given(row.c), params, probe.point, own, bend, self.motion, order)
+            loss, moments = self.loss(marginal, probe), jnp.zeros((3, 0))
+            if self.likelihood and known:
+                log_z, means = jnp.split(known.values + known.slopes @ change(theta), [1])
+                offsets = probe.point[: len(means)] - means
+                loss, moments = loss + log_z[0], (means, known.deviations, offsets / known.deviations)
             if not scores:
-                return loss
-            return jnp.append(loss, residuals(marginal, probe, np.array(self.continuous, int)))
+                return loss[None]
+            if not self.likelihood:
+                return jnp.append(loss, residuals(marginal, probe, np.array(self.continuous, int)))
+            if self.moments:
+                moments = self.moments(params, probe.point, row.c)
+            return jnp.append(loss, fisher_residuals(loss, *moments))
 
         if self.probes_per_row == 1:  # An axis of one would slow both tracing and matrix products.
             return at(*jax.tree.map(lambda leaf: leaf[0], (row.probes, row.draws)))
@@ -179,16 +265,20 @@ class Problem:
 
         A change of θ that only rescales a latent then leaves the draws' weights unchanged.
         """
-        if batch.draws is None or not (any(self.joint.bent) and self.motion == Motion.DRAWS):
+        if not (self.sampled and any(self.joint.bent) and self.motion == Motion.DRAWS):
             return lambda _: batch.bend
         theta, joint = jax.lax.stop_gradient(theta), self.joint.given(batch.c[0])
         x, mean = batch.probes.point[0, 0], batch.draws.frame.mean[0, 0]
 
         def log_width(theta: Array, axis: Array) -> Array:
             log_density = partial(joint, self.constrain(theta), x)
-            curvature = log_curvature(joint, log_density, mean, batch.bend, axis, FAR)
+            curvature = log_curvature(np.array(joint.bent), log_density, mean, batch.bend, axis, FAR)
             return -jnp.log(jnp.maximum(curvature, STRAIGHT)) / 2
 
         rates = jax.vmap(jax.grad(log_width), (None, 0))(theta, jnp.eye(self.joint.size))
         rates = jnp.where(jnp.isfinite(rates), rates, 0)
         return lambda moved: batch.bend * (1 + rates @ (moved - theta))
+
+
+def _first_row(bound: BoundModel) -> Row:
+    return as_float(Row(bound.typical_rows(slice(1))[0], bound.sample.covariates(slice(1))[0]))

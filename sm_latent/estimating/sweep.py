@@ -1,81 +1,84 @@
-"""A problem on a table: measurements that stream its rows in batches of one fixed size."""
+"""An objective on a table: measurements that stream its rows in batches, part by part."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
 from scipy.sparse.linalg import LinearOperator
 
-from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._linear import root_of
+from sm_latent._numbers import as_float, random_key
 from sm_latent._progress import counted
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.estimating import store
-from sm_latent.estimating.batch import (
-    GROUPS,
-    Batch,
-    compile_ahead,
-    draw,
-    evaluate,
-    hessian_products,
-    mean_loss,
-    quieter_still,
-    slopes,
-)
+from sm_latent.estimating.batch import draw, hessian_products, pooled_loss, slopes
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.moments import Halves, Moments, Update
-from sm_latent.estimating.problem import Drawn, Problem
+from sm_latent.estimating.moments import Halves, Moments
+from sm_latent.estimating.normaliser import Blocked, ClosedForm, Normaliser, Pool, Summed
+from sm_latent.estimating.part import CHAINS, Method, Part, batch_size, has_rule, sort_rows
+from sm_latent.estimating.particles import LEAST, Particles
+from sm_latent.estimating.problem import Drawn, Linear, Problem
 from sm_latent.estimating.stats import Info, Products, Request, Stats
 from sm_latent.frontends import BoundModel
+from sm_latent.integrals import Shape
+from sm_latent.integrals.integrand import take
+from sm_latent.integrals.placing import Rule
 from sm_latent.model import Description
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
-from sm_latent.posterior.agreement import Agreement
-from sm_latent.posterior.chains import Chains
-from sm_latent.posterior.refinement import probe_count
+from sm_latent.posterior.chains import WARM_UP, Chains
 from sm_latent.posterior.rough import choose_rough_losses
 
 _T = TypeVar("_T")
-_BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
-_ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
-_BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
-_MANY_BATCHES = 128  # Rather than have more, random batches grow too, which spares the host.
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _ROUGH_ARRAYS = 16  # The rough loss computes about this many for each column and each latent.
-_TUNING_VISITS = 3
-_TRIAL = 8, 4  # A long measurement spends one visit in 8 on choosing its estimate, if that gives 4.
 _PRODUCTS, _BLOCK = 8, 256  # Vectors that the Hessian multiplies in one call, and in one pass.
-
 # The Gauss-Newton matrix takes a response for each of a row's directions, or up to 16 random ones.
-# A sweep holds it as a matrix while that costs no more than 2,000 parameters do with one of them.
-_DENSE_COST, _MOST_RESPONSES = 2000**2, 16
+# A sweep holds it as a matrix while that costs no more than so many parameters do with one of them.
+DENSE_PARAMETERS, _MOST_RESPONSES = 2000, 16
 # Random responses for each parameter. Two show every direction, and ten give the Gauss-Newton
 # matrix to within a factor of two along each.
 _COVER = 2, 10
-WARM_UP = 16  # For chains that serve once. A bias that is left does not fall with their number.
+_SECANT = 0.04  # A standard error of 600 rows. Longer ones bend, and shorter ones are noisy.
+
+
+class Carried(NamedTuple):
+    """What one measurement hands to the next: each part's chains, and the normaliser's particles.
+
+    A likelihood that is not exact is the integral of its gradient along the path, whose end is here.
+    """
+
+    chains: list[Chains | None]
+    pool: Pool = Pool.empty()
+    theta: np.ndarray = np.zeros(0)
+    gradient: np.ndarray = np.zeros(0)
+    loss: float = 0.0
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Rows are addressed by their place in `order`. `count` is their number over all processes.
+    """`count` is the number of rows over all processes. A `dense` sweep measures whole matrices.
 
-    A row gives `responses` responses, and a `dense` sweep measures whole matrices.
+    `general` is the problem before it is given a part's joint.
     """
 
-    problem: Problem
+    general: Problem
     bound: BoundModel
     table: Table
-    order: np.ndarray
     count: int
-    size: int
+    method: Method
     devices: Devices
-    responses: int
     dense: bool
+    controlled: bool
+    seed: int
+    drawn_rows: Row | None = None  # They stand in for the table, in their own order.
+    normalised: bool = True  # False leaves the normaliser out of a likelihood.
+    _blanks: dict[Shape, Part] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -86,84 +89,141 @@ class Sweep:
         engine: Engine,
         seed: int,
         devices: Devices | None = None,
-        least_rows: int = 1,
+        method: Method | None = None,
         dense: bool = False,
+        controlled: bool = False,
     ) -> "Sweep":
-        """Its batches suit the table, or one of `least_rows` rows if that is longer.
+        """It is `dense` if that is asked for, or is cheap enough for every step of a search.
 
-        It is `dense` if that is asked for, or is cheap enough for every step of a search.
+        `controlled` is as in `Particles`.
         """
-        problem, devices = Problem.of(bound, table, objective, engine), devices or Devices()
-        joint, count = problem.joint, int(devices.total(len(table)))
-        entries, width = len(bound.space.owners), problem.directions
-        cheap = entries**2 * min(width, _MOST_RESPONSES) <= _DENSE_COST
-        responses = min(-(-_COVER[cheap] * entries // count), width) if cheap or dense else 1
-        responses = width if cheap and problem.exact and width <= _EXACT_WIDTH else responses
-        numbers = entries * (1 + responses) // 4 + joint.cost
-        if joint.size:
-            points = engine.chains * engine.draws + probe_count(joint)
-            numbers += (points - 1) * joint.cost
-            if engine.chains * engine.draws * joint.cost > _ROW_NUMBERS:
+        method = method or Method(bound.space.free(bound.description.params))
+        general, devices = Problem.of(bound, table, objective, engine), devices or Devices()
+        count, entries = int(devices.total(len(table))), len(bound.space.owners)
+        sweep = cls(general, bound, table, count, method, devices, dense, controlled, seed)
+        if sweep.normaliser:
+            general = replace(general, columns=sweep.normaliser.moments)
+            if not isinstance(sweep.normaliser, ClosedForm) and entries > DENSE_PARAMETERS:
                 raise ModelError(
-                    f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
-                    "this model. Use fewer `draws` or `chains`: `fit` averages noise away by "
-                    "itself."
+                    f"Likelihood is limited to {DENSE_PARAMETERS:,} parameters unless the normaliser "
+                    f"is known, and this model has {entries:,}. Use score matching, or write the "
+                    "model with proper distributions."
                 )
-        if objective._needs_curvature and not (objective._random or joint.split):
-            # A pass for each column.
-            numbers += (
-                joint.cost * bound.layout.width * (not joint.size or not joint.uniform_curvature)
-            )
-        size = _batch_size(numbers, problem.exact, max(count, least_rows), devices)
-        order = np.random.default_rng(random_key(seed)).permutation(len(table))
-        return cls(problem, bound, table, order, count, size, devices, responses, cheap or dense)
+        cheap = entries**2 * min(general.directions, _MOST_RESPONSES) <= DENSE_PARAMETERS**2
+        return replace(sweep, general=general, dense=dense or cheap or method.drawn)
 
     def on(self, table: Table) -> "Sweep":
-        """The same problem and compiled code, on other rows in this process alone."""
-        order = np.random.default_rng(0).permutation(len(table))
-        return replace(self, table=table, order=order, count=len(table), devices=Devices())
+        """The same compiled code, on other rows in this process alone."""
+        _ = self.parts
+        return replace(self, table=table, count=len(table), devices=Devices())
 
-    def new_chains(self) -> Chains | None:
-        return store.new_store(self.problem, len(self.table))
+    def over(self, rows: Row) -> "Sweep":
+        """The same on complete rows in the model's units, without the normaliser."""
+        return replace(self.unnormalised(), drawn_rows=rows, count=len(rows.x), devices=Devices())
 
-    def tuned_chains(self, theta: np.ndarray, key: np.ndarray, rows: int) -> Chains | None:
-        """New chains for so many rows, with the tuning that a few visits to one batch arrive at."""
-        trial, chains = (store.new_store(self.problem, count) for count in (self.size, rows))
-        if trial is None or chains is None:
+    def unnormalised(self) -> "Sweep":
+        return replace(self, normalised=False)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The first has the commonest holes of the sample, which all processes share."""
+        if (rows := self.drawn_rows) is not None:
+            return [self._part(self._sorted(rows.x[:1])[0][0], np.arange(self.count))]
+        order = np.random.default_rng(random_key(self.seed)).permutation(len(self.table))
+        if not self.table.incomplete:
+            return [self._part(self._sorted(np.zeros((1, self.bound.layout.width)))[0][0], order)]
+        sample = self.bound.sample.rows()
+        packed = [np.packbits(np.isnan(x), axis=1) for x in (sample, *(x for _, x in self.table.chunks()))]
+        patterns, which = np.unique(np.vstack(packed), axis=0, return_inverse=True)
+        holes = np.unpackbits(patterns, axis=1, count=sample.shape[1])
+        found, kinds = self._sorted(np.where(holes, np.nan, 0))
+        shared, own = np.split(kinds[which], [len(sample)])
+        ranked = np.argsort(-np.bincount(shared, minlength=len(found)), kind="stable")
+        return [self._part(found[kind], order[own[order] == kind]) for kind in ranked]
+
+    def _sorted(self, x: np.ndarray) -> tuple[list[Shape], np.ndarray]:
+        return sort_rows(self._model, x, has_rule(self.general.engine, self.method))
+
+    @property
+    def _model(self) -> BoundModel:
+        holed = self.bound.sample.incomplete or self.table.incomplete
+        return self.bound.leafless if holed else self.bound
+
+    def _part(self, shape: Shape, order: np.ndarray) -> Part:
+        if shape not in self._blanks:
+            entries, width = len(self.bound.space.owners), self.general.directions
+            cheap = entries**2 * min(width, _MOST_RESPONSES) <= DENSE_PARAMETERS**2
+            responses = min(-(-_COVER[cheap] * entries // self.count), width) if self.dense else 1
+            noiseless = has_rule(self.general.engine, self.method) or not shape.continuous
+            if cheap and noiseless and not self.general.random and width <= _EXACT_WIDTH:
+                responses = width
+            count = self.count if not self._blanks else len(order) * self.devices.processes
+            settings = self.method, self.devices, responses, max(count, 1)
+            self._blanks[shape] = Part.of(self.general, self._model, shape, *settings)
+        rows_at = partial(take, self.drawn_rows) if self.drawn_rows else partial(self.bound.rows, self.table)
+        return replace(self._blanks[shape], devices=self.devices, rows_at=rows_at, order=order)
+
+    @cached_property
+    def normaliser(self) -> Normaliser | None:
+        """That of a likelihood, unless the model is normalised."""
+        bound = self.bound
+        if not (self.general.likelihood and self.normalised) or bound.known.normalised:
             return None
-        batch, own = self.batch(self.places(self.count)[: self.size], trial)
-        for index in range(_TUNING_VISITS):
-            own = draw(self.problem, as_float(theta), batch, own, self._key(key, index, 2))[1]
-        assert own
-        return chains._replace(tuning=jax.device_get(own.tuning))
+        settings = bound, as_float(self.table.covariates()), self.count
+        if self.method.drawn:
+            return Particles(*settings, self.controlled)
+        return ClosedForm(*settings) if bound.description.log_normaliser else Summed(*settings)
 
-    def new_state(self) -> Any:
-        """What a search carries from one measurement to the next."""
-        return self.new_chains()
+    @property
+    def problem(self) -> Problem:
+        return self.parts[0].problem
 
-    def commit(self, state: Any, update: Any) -> Any:
-        return commit(state, update)
+    @property
+    def size(self) -> int:
+        return self.parts[0].size
 
-    def afresh(self, state: Any) -> Any:
-        """`state`, without any draws that a later measurement would use again."""
-        return state
+    @cached_property
+    def sampled(self) -> bool:
+        """Whether any row has chains."""
+        return bool(self.devices.total(sum(part.problem.sampled for part in self.parts)))
 
     @property
     def exact(self) -> bool:
         """Whether the same request always gets the same answer."""
-        return self.problem.exact
+        noisy = self.general.random or isinstance(self.normaliser, Particles)
+        return bool(self.problem.rough) or not (noisy or self.sampled)
+
+    @property
+    def secant(self) -> float:
+        """The length of the secants that a likelihood's Hessian needs, or 0.
+
+        With chains, ∂²θ log p̃ is a small difference of two noisy terms. At a kink it is not seen
+        at all, and enough rows must cross that (Hall and Sheather 1988).
+        """
+        if self.general.likelihood and self.bound.known.kinked:
+            return max(self.count ** (-1 / 3), _SECANT)
+        return _SECANT * (self.general.likelihood and self.sampled)
 
     @cached_property
     def rough(self) -> "Sweep | None":
         """What serves a `Request` for no visits, if the model has a rough loss."""
         problem, joint = self.problem, self.problem.joint
-        if self.table.incomplete or not (problem.plain and joint.size):
+        if self.table.incomplete or not (problem.plain and problem.sampled):
             return None
         if not (losses := choose_rough_losses(joint, self.bound.trials)):
             return None
         numbers = _ROUGH_ARRAYS * (self.bound.layout.width + joint.size)
-        size = _batch_size(numbers, True, self.count, self.devices)
-        return replace(self, problem=replace(problem, rough=losses), size=size)
+        size = batch_size(numbers, True, self.count, self.devices)
+        part = replace(self.parts[0], problem=replace(problem, rough=losses), size=size)
+        return replace(self, _blanks={Shape(joint.size, 0, 1): part})
+
+    def finer(self, theta: np.ndarray, batches: int | None = None) -> Method:
+        """The method that the rows need at θ. It is this sweep's own if that is fine enough."""
+        found = [part.finer(theta, self.count, batches) for part in self.parts]
+        wishes = [(*one.rule, one.rule == CHAINS, one.anchor is theta) for one in found]
+        level, modes, chains, worn = np.vstack(self.devices.gather(np.array(wishes))).max(0).tolist()
+        rule = CHAINS if chains else Rule(level, modes)
+        return self.method._replace(anchor=theta if worn else self.method.anchor, rule=rule)
 
     def reach(self, theta: np.ndarray) -> np.ndarray:
         """A large change of each entry: 1 where a constraint's map bends, or the size of θ or x."""
@@ -173,74 +233,172 @@ class Sweep:
             magnitude = 1  # A family's own coordinates are free of the table's units.
         return np.where(self.bound.space.bounded, 1, 2 * np.maximum(np.abs(theta), magnitude))
 
-    def places(self, rows: int) -> np.ndarray:
-        """This process's places among the first `rows` rows."""
-        return np.arange(-(-len(self.table) * min(rows, self.count) // self.count))
+    def new_state(self) -> Carried:
+        return Carried([store.new_store(part.problem, len(part.order)) for part in self.parts])
 
     def measure(
-        self, request: Request, chains: Chains | None, key: np.ndarray
-    ) -> tuple[Stats, Update, Info]:
-        """The requested means. `chains` is left as it is: `commit` applies the update."""
+        self, request: Request, state: Carried, key: np.ndarray
+    ) -> tuple[Stats, Callable[[], Carried], Info]:
+        """The requested means, a way to get the state after them, and what to report.
+
+        `state` is left as it is until that is called, and must not be used afterwards.
+        """
         if not request.visits:
             assert self.rough
-            return self.rough.measure(request._replace(visits=1), None, key)
-        return self.summarise(request, self.halves(request, chains, key))
-
-    def summarise(self, request: Request, batches: Iterator[Halves]) -> tuple[Stats, Update, Info]:
-        moments, update, health = Moments(request.by_row, self.dense), [], []
+            stats, _, info = self.rough.measure(request._replace(visits=1), Carried([None]), key)
+            return stats, lambda: state, info
+        try:
+            linear, noise, pool = self._normaliser(request, state.pool, key)
+        except Blocked:
+            return Stats(gradient=np.nan * request.theta), lambda: state, Info()
+        moments, health, drawn = Moments(request.by_row, self.dense), [], []
+        updates: dict[int, list] = {id(part.problem): [] for part in self.parts}
         with np.errstate(all="ignore"):
-            for found in batches:
+            for found in self.halves(request, state.chains, key, linear):
                 moments.add(found)
-                update += found.update
-                health.append(found.health)
+                updates[id(found.problem)] += found.update
+                health += [found.health] * (found.health is not None)
+                drawn += [(found.problem.stripped(), found.drawn)] * (request.batch >= 0)
             stats = moments.stats(self.devices)._replace(visits=request.visits)
-        if request.batch >= 0:
-            stats = stats._replace(objective=Partial(mean_loss, self.problem, found.drawn))
-        return stats, update, Info(stats.loss, *np.mean(health, axis=0))
+        stats = stats._replace(objective=Partial(pooled_loss, drawn) if drawn else None)
+        if np.any(noise) and stats.finite:
+            stats = _with_noise(stats, noise)
+        after = state._replace(pool=pool)
+        if self.general.likelihood and not self.exact and request.batch < 0:
+            step = request.theta - state.theta if state.theta.size else state.theta
+            loss = state.loss + (state.gradient + stats.gradient[: len(step)]) @ step / 2
+            stats = stats._replace(loss=loss, losses=np.zeros(0))
+            after = after._replace(theta=request.theta, gradient=stats.gradient, loss=loss)
+
+        def commit() -> Carried:
+            return after._replace(chains=[*map(store.commit, state.chains, updates.values())])
+
+        return stats, commit, Info(stats.loss, *np.mean(health or [[np.nan] * 3], axis=0))
+
+    def obstacle(self, request: Request, key: np.ndarray) -> str:
+        """Why the objective cannot be measured at the requested θ, or nothing."""
+        try:
+            self._normaliser(request, Pool.empty(), key)
+        except Blocked as reason:
+            return str(reason)
+        finite = self.measure(request, self.new_state(), key)[0].finite
+        return "" if finite else "its gradient is not finite there"
+
+    def _normaliser(
+        self, request: Request, pool: Pool, key: np.ndarray
+    ) -> tuple[Linear | None, Any, Pool]:
+        """What `Measured` has, with the noise of the sum over all processes' rows."""
+        if not self.normaliser:
+            return None, 0.0, pool
+        found, why, key = None, "", self._key(key, self.count)
+        try:
+            with np.errstate(all="ignore"):
+                found = self.normaliser.measure(self, request.theta, request.visits, pool, key)
+        except Blocked as reason:
+            why = str(reason)
+        if why := max(map(str, self.devices.gather(np.array(why)))):  # No process is left waiting.
+            raise Blocked(why)
+        assert found
+        return found.linear, self.devices.total(found.noise * len(self.table) ** 2), found.pool
 
     def halves(
-        self, request: Request, chains: Chains | None, key: np.ndarray, warm_up: int = 0
+        self,
+        request: Request,
+        chains: list[Chains | None],
+        key: np.ndarray,
+        normaliser: Linear | None = None,
+        warm_up: int = 0,
     ) -> Iterator[Halves]:
         """Each batch in turn, after all of its visits."""
-        visit = partial(self._visit, request, chains, key, warm_up)
-        return self._each_batch("visit", visit, request)
+
+        def visit(index: int, key: np.ndarray, places: np.ndarray) -> Halves:
+            return self.parts[index].visit(request, chains[index], normaliser, warm_up, key, places)
+
+        return self._each_batch("visit", visit, request, key)
 
     def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
         """Each batch's terms of the objective, on chains that are not kept."""
-        return self.halves(request, self.tuned_chains(request.theta, key, 0), key, WARM_UP)
+        normaliser = self._normaliser(request, Pool.empty(), key)[0]
+        return self.halves(request, self._tuned(request.theta, key), key, normaliser, WARM_UP)
+
+    def row_gradients(
+        self, theta: np.ndarray, visits: int, key: np.ndarray, basis: np.ndarray
+    ) -> np.ndarray:
+        """Along the columns of `basis`, with the axes (half, row in the table's order, column)."""
+        found = np.empty((min(visits, 2), self.count, basis.shape[1]))
+        with np.errstate(all="ignore"):
+            for batch in self.once(Request(theta, self.count, visits, by_row=True), key):
+                found[:, batch.rows] = batch.gradients @ basis
+        return found
 
     def hessians(self, theta: np.ndarray, basis: np.ndarray, key: np.ndarray) -> list[np.ndarray]:
         """The Hessian between the columns of `basis` or, if it is sampled, two draws of it.
 
         Products along a basis that whitens it keep their digits when parameters are collinear.
         """
-        request, found = Request(theta, self.count), []
-        blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
-        for number in range(2 - self.exact):
-            hessian = self.hessian(request, random_key(*key, number))
-            parts = [basis.T @ (hessian @ one) for one in counted(blocks, "block") if one.size]
-            found.append(np.hstack(parts or [np.zeros((0, 0))]))
+        found = []
+        for own in (random_key(*key, number) for number in range(2 - self.exact)):
+            if isinstance(self.normaliser, Particles):
+                part = self.normaliser.hessian(self, theta, basis, own)
+                found.append(part + self.unnormalised().rows_hessian(theta, basis, own))
+            else:
+                found.append(self.rows_hessian(theta, basis, own))
         return found
 
     def hessian_cost(self, columns: int) -> float:
         """That of one of those, in visits to a row. Two products cost about as much as a visit."""
-        return self.count * columns / 2
+        rows = self.count + isinstance(self.normaliser, Particles) * LEAST
+        return rows * columns * (2 if self.general.likelihood else 0.5)
+
+    def rows_hessian(
+        self, theta: np.ndarray, basis: np.ndarray, key: np.ndarray, weights: Any = None
+    ) -> np.ndarray:
+        """One of those, with no particles. Secants may have `weights` for the rows.
+
+        They have the same random numbers at both ends. The rows' Hessian and the normaliser's may
+        nearly cancel, so both are taken in the same way.
+        """
+        request = Request(theta, self.count, 1, by_row=True)
+        if not self.secant:
+            hessian = self.hessian(request, key)
+            blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
+            parts = [basis.T @ (hessian @ one) for one in counted(blocks, "block") if one.size]
+            return np.hstack(parts or [np.zeros((0, 0))])
+        state = Carried([one.tuned_chains(theta, key, len(one.order)) for one in self.parts])
+        chains = self.unnormalised().measure(request, state, random_key(*key))[1]().chains
+        weights = np.ones(self.count) if weights is None else weights
+
+        def gradient(theta: np.ndarray) -> np.ndarray:
+            moved = request._replace(theta=theta)
+            batches = self.halves(moved, chains, key, self._normaliser(moved, state.pool, key)[0])
+            return sum(weights[one.rows] @ np.nan_to_num(one.gradients[0]) for one in batches)
+
+        steps = counted(self.secant * basis.T, "direction")
+        changes = [gradient(theta + step) - gradient(theta - step) for step in steps]
+        return np.reshape(changes, basis.T.shape) @ basis / (2 * self.secant * self.count)
 
     def hessian(self, request: Request, key: np.ndarray) -> LinearOperator:
         """The mean Hessian in θ from one visit to each row, which every product repeats."""
+        if self.secant:
+            raise ModelError(
+                "This likelihood has too many parameters for standard errors, as its latents are "
+                "sampled or its density has a kink."
+            )
         theta, size = as_float(request.theta), len(request.theta)
-        chains = self.tuned_chains(theta, key, 0)
+        chains = self._tuned(theta, key)
 
-        def of_batch(vectors: np.ndarray, number: int, places: np.ndarray) -> tuple[Any, int]:
-            batch, own = self.batch(places, chains)
-            drawn = draw(self.problem, theta, batch, own, self._key(key, number), True, WARM_UP)[0]
+        def of_batch(vectors: np.ndarray, index: int, key: np.ndarray, places: np.ndarray) -> Any:
+            problem, (batch, own) = self.parts[index].problem, self.parts[index].batch(places, chains[index])
+            drawn = draw(problem, theta, batch, own, key, True, WARM_UP)[0]
             width = 1 if len(vectors) == 1 < size else _PRODUCTS
             blocks = as_float(np.resize(vectors, (-(-len(vectors) // width), width, size)))
-            products = [hessian_products(self.problem, theta, drawn, block) for block in blocks]
+            products = [hessian_products(problem, theta, drawn, block) for block in blocks]
             return len(places) * np.concatenate(products, dtype=float)[: len(vectors)], len(places)
 
         def times(vectors: np.ndarray) -> np.ndarray:
-            return self._mean("hessian", partial(of_batch, vectors.reshape(size, -1).T), request).T
+            vectors = vectors.reshape(size, -1).T
+            found = self._mean("hessian", partial(of_batch, vectors), request, key)
+            return (found + (self.normaliser.products(theta, vectors) if self.normaliser else 0)).T
 
         return LinearOperator((size, size), times, matmat=times, dtype=float)
 
@@ -250,152 +408,76 @@ class Sweep:
         Each product repeats the same draws, which are kept while there is room.
         """
         sweep, theta, key = self.rough or self, as_float(request.theta), random_key(0)
-        problem, kept = sweep.problem, dict[int, list[Drawn]]()
-        chains = None if sweep.problem.rough else sweep.tuned_chains(theta, key, 0)
+        chains, kept = sweep._tuned(theta, key), dict[tuple[int, int], list[Drawn]]()
+        normaliser = self._normaliser(request, Pool.empty(), key)[0]
 
-        def visits(number: int, places: np.ndarray) -> list[Drawn]:
-            (batch, own), found = sweep.batch(places, chains), []
-            for index in range(1 if problem.exact else request.visits):
-                settings = sweep._key(key, number, index), index == 0, (index == 0) * WARM_UP
-                drawn, own, _ = draw(problem, theta, batch, own, *settings)
+        def visits(index: int, key: np.ndarray, places: np.ndarray) -> list[Drawn]:
+            part, found = sweep.parts[index], []
+            batch, own = part.batch(places, chains[index], normaliser=normaliser)
+            for number in range(1 if part.problem.exact else request.visits):
+                settings = random_key(*key, number), number == 0, (number == 0) * WARM_UP
+                drawn, own, _ = draw(part.problem, theta, batch, own, *settings)
                 found.append(drawn)
-            if number * sum(leaf.nbytes for leaf in jax.tree.leaves(found)) < store.BUDGET:
-                kept[number] = found
+            if len(kept) * sum(leaf.nbytes for leaf in jax.tree.leaves(found)) < store.BUDGET:
+                kept[index, places[0]] = found
             return found
 
-        def of_batch(vector: np.ndarray, number: int, places: np.ndarray) -> tuple[Any, int]:
-            drawn, rows = kept.get(number) or visits(number, places), len(places)
+        def of_batch(vector: np.ndarray, index: int, key: np.ndarray, places: np.ndarray) -> Any:
+            drawn = kept.get((index, places[0])) or visits(index, key, places)
+            problem, rows = sweep.parts[index].problem, len(places)
 
             def mean(vector: np.ndarray, backwards: bool) -> np.ndarray:
                 found = [slopes(problem, theta, one, vector, of_v > 0, backwards) for one in drawn]
                 return np.mean(found, 0, float)
 
-            changes = mean(vector, False) * (np.arange(sweep.size) < rows)[:, None]
+            changes = mean(vector, False)
+            changes[rows:] = 0
             shares = of_c * changes
             if of_v:
                 shares[:rows, 0] = of_v * (changes[:rows, 0] - changes[:rows, 0].mean())
             return mean(as_float(shares), True), rows
 
         name = f"outer products {of_v > 0}"
-        return lambda vector: sweep._mean(name, partial(of_batch, as_float(vector)), request)
+        return lambda vector: sweep._mean(name, partial(of_batch, as_float(vector)), request, key)
 
-    def batch(
-        self, places: np.ndarray, chains: Chains | None, by_row: bool = False
-    ) -> tuple[Batch, Chains | None]:
-        """The rows at `places` and their chains, padded with repeats and put on the devices."""
-        padded = np.resize(np.arange(len(places)), self.size)
-        rows = self.rows_at(places[padded])
-        signs = self.signs(places) if by_row else None
-        batch = Batch(rows, as_float(np.arange(self.size) < len(places)), signs)
-        if chains is not None:
-            chains = store.take(chains, store.slots(self.problem, places[padded]))
-            chains = chains._replace(rows=self.devices.place(chains.rows))
-        return self.devices.place(batch), chains
-
-    def rows_at(self, places: np.ndarray) -> Row:
-        return self.bound.rows(self.table, self.order[places])
-
-    def signs(self, places: np.ndarray) -> np.ndarray:
-        """A batch's `signs`. A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
-        width, count = self.problem.directions, self.responses
-        signs = np.random.default_rng(places[0]).choice([-1, 1], (self.size, count, width))
-        return as_float(signs * (np.eye(width) if count == width else 1 / np.sqrt(count)))
+    def _tuned(self, theta: np.ndarray, key: np.ndarray) -> list[Chains | None]:
+        return [part.tuned_chains(theta, self._key(key)) for part in self.parts]
 
     def _mean(
-        self, program: str, work: Callable[[int, np.ndarray], tuple[Any, int]], request: Request
+        self, program: str, work: Callable[..., tuple[Any, int]], request: Request, key: np.ndarray
     ) -> np.ndarray:
         """The mean over the requested rows, of `work` that gives a batch's sum and its rows."""
         total, rows = 0.0, 0
-        for part, count in self._each_batch(program, work, request):
+        for part, count in self._each_batch(program, work, request, key):
             total, rows = total + part, rows + count
         return np.divide(*self.devices.total((total, rows)))
 
     def _each_batch(
-        self, program: str, work: Callable[[int, np.ndarray], _T], request: Request
+        self,
+        program: str,
+        work: Callable[[int, np.ndarray, np.ndarray], _T],
+        request: Request,
+        key: np.ndarray,
     ) -> Iterator[_T]:
-        """`work` on each batch's number and places. One is too small to share between cores.
+        """`work` on each batch's part, key and places. One is too small to share between cores.
 
-        `program` names the code that the work compiles on its first batch.
+        `program` names the code that the work compiles on a part's first batch.
         """
-        places = self.places(request.rows)
-        if request.batch >= 0:  # The batches' borders shift from pass to pass.
-            count = -(-request.rows // (self.size * self.devices.processes))
-            turn, number = divmod(request.batch, count)
-            places = np.array_split(np.roll(places, turn * (self.size // 3)), count)[number]
-        parts = [places[start : start + self.size] for start in range(0, len(places), self.size)]
-        tasks = [partial(work, *one) for one in enumerate(parts)]
-        return self.devices.side_by_side(tasks, (program, request.by_row, self.exact))
+        for index, part in enumerate(self.parts):
+            batches = part.places(request, self.count, self.size * self.devices.processes)
+            tasks = [
+                partial(work, index, self._key(key, index, number), places)
+                for number, places in enumerate(batches)
+            ]
+            kind = program, request.by_row, id(part.problem)
+            yield from self.devices.side_by_side(tasks, kind)
 
     def _key(self, key: np.ndarray, *numbers: int) -> np.ndarray:
         return random_key(*key, self.devices.index, *numbers)
 
-    def _visit(
-        self,
-        request: Request,
-        chains: Chains | None,
-        key: np.ndarray,
-        warm_up: int,
-        number: int,
-        places: np.ndarray,
-    ) -> Halves:
-        problem, by_row = self.problem, request.by_row
-        batch, own = self.batch(places, chains, by_row)
-        rows, points = len(places), len(places) * problem.probes_per_row
-        thetas = as_float([request.theta, nudged(request.theta)])
-        halves = np.arange(request.visits) * 2 // request.visits
-        sums: list[list[Any]] = [[0.0] * 4] * (halves[-1] + 1)
-        agreement, health = Agreement(), np.zeros(2)
-        trial = [self._key(key, number, index, 1) for index in range(request.visits // _TRIAL[0])]
-        still = False
-        if own is not None and problem.motion and len(trial) >= _TRIAL[1]:
-            still = quieter_still(problem, thetas[0], batch, own, trial)
-        with ThreadPoolExecutor(1) as thread:
-            if own is not None and own.tuning.untried and not number:
-                self.devices.submit(thread, partial(compile_ahead, problem, thetas[0], batch, own))
-            for index, half in enumerate(halves):
-                settings = self._key(key, number, index), index == 0, (index == 0) * warm_up
-                terms, own, report = evaluate(problem, thetas[half], batch, own, *settings, still)
-                share = 1 / (halves == half).sum()
-                sums[half] = [
-                    a + share * np.asarray(b, float)
-                    for a, b in zip(sums[half], terms, strict=False)
-                ]
-                if report is not None and terms.drawn.draws is not None:
-                    health += [np.asarray(one)[:points].mean() / request.visits for one in report]
-                    agreement = agreement.add(np.asarray(terms.drawn.draws.epsilon)[:points])
 
-        losses, gradients, responses, scores = (np.stack(one) for one in zip(*sums, strict=True))
-        gradients = gradients[:, :rows] if by_row else gradients
-        means = losses[:, :rows], gradients, responses[:, :rows], scores[:, :rows], terms.drawn
-        if own is None or chains is None:
-            return Halves(*means, np.full(3, np.nan), [])
-        slots = store.slots(problem, places)
-        update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []
-        return Halves(*means, np.append(health, agreement.pooled_r_hat), update)
-
-
-def _batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
-    """For a table of so many `rows`, of which each computes so many `numbers`."""
-    limit = min(max(_BATCH_ROWS[exact], rows // _MANY_BATCHES), _BATCH_ROWS[True])
-    most = max(min(_BATCH_NUMBERS // numbers, limit * devices.local), 1)
-    share = -(-rows // devices.processes)
-    count = -(-share // most)
-    size = -(-share // (count + count % 2 * (count > 1)))  # Batches run in pairs.
-    step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
-    return devices.round_up(-(-size // step) * step, GROUPS)
-
-
-def commit(chains: Chains | None, update: Update) -> Chains | None:
-    """`chains`, which is given up, with a measurement's update. The batches' tunings are pooled."""
-    if chains is None or not update:
-        return chains
-    for slots, moved in update:
-        chains = store.put(chains, slots, moved)
-    tunings = [moved.tuning for _, moved in update]
-    return chains._replace(tuning=jax.tree.map(lambda *one: sum(one) / len(one), *tunings))
-
-
-def nudged(theta: np.ndarray) -> np.ndarray:
-    """θ with its last bit changed. The second half is taken there, so rounding shows as noise."""
-    signs = np.random.default_rng(0).choice([-1, 1], len(theta))
-    return theta * (1 + signs * np.finfo(float_type()).eps)
+def _with_noise(stats: Stats, noise: np.ndarray) -> Stats:
+    """With the Monte Carlo covariance of the sum of the rows' gradients, as if it were theirs."""
+    root, roots = root_of(noise / stats.rows), stats.roots
+    both = {name: np.vstack([getattr(roots, name), root]) for name in ("variance", "noise")}
+    return stats._replace(variance=stats.variance + (root**2).sum(0), roots=roots._replace(**both))

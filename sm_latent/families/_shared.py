@@ -12,7 +12,7 @@ from sm_latent.data.units import mean_and_spread
 from sm_latent.errors import ModelError
 from sm_latent.frontends import Model
 from sm_latent.model import Params
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _START_ROWS = 5000
 

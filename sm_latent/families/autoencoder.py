@@ -19,7 +19,7 @@ from sm_latent.geometry import softplus
 from sm_latent.model import Description, Params
 from sm_latent.objectives import Context, Denoising, Probe
 from sm_latent.objectives.base import positive
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _RELATIVE_NOISE = 0.3
 

@@ -25,7 +25,7 @@ from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
 from sm_latent.model.parameters import unflatten
 from sm_latent.objectives import Implicit
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 
 class _Graph(Model, ABC):

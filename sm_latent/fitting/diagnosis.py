@@ -13,7 +13,7 @@ from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
 from sm_latent.inference.tails import EXPLAIN_TAILS, tail_findings
 from sm_latent.inference.total_variation import TotalVariation, draw_samples
 from sm_latent.objectives import Likelihood
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _MODEL_DRAWS = 4000
 

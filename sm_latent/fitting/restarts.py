@@ -11,7 +11,7 @@ from sm_latent.errors import DataError, FitWarning, ModelError
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
 from sm_latent.model.parameters import flatten, unflatten
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 from sm_latent.solvers import Status
 
 _TRIAL_ROWS, _RANKING_ROWS = 4096, 1000

@@ -28,7 +28,7 @@ from sm_latent.inference.standard_errors import estimate, stored_estimates
 from sm_latent.inference.total_variation import TotalVariation, total_variation_report
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names, flatten, unflatten
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 __all__ = ["Fit", "Record", "load"]
 

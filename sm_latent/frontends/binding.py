@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import evaluate
-from sm_latent._numbers import as_float, float_type
+from sm_latent._jax import Program, evaluate, stage
+from sm_latent._numbers import as_float, float_type, random_key
 from sm_latent.data import Layout, Row, Table, Units, dependence_like, read_covariates, read_table
 from sm_latent.data.frames import abridged
 from sm_latent.data.units import transform_names
@@ -21,10 +21,12 @@ from sm_latent.frontends.model import Model, as_model
 from sm_latent.frontends.tracing import flatten_model
 from sm_latent.geometry import Columns, Support
 from sm_latent.model import Description, Joint, Params, Space, build_joint
-from sm_latent.model.discrete import MAX_STATES, DiscreteSum, plan_sum
-from sm_latent.model.gaps import GapSum, completions
+from sm_latent.model.description import Known, LatentValue, Peeled
+from sm_latent.model.discrete import DiscreteSum, plan_sum
+from sm_latent.model.gaps import GapSum
+from sm_latent.model.independence import independent_cells
 from sm_latent.model.joint import fill
-from sm_latent.model.latents import Flattened, is_half_line
+from sm_latent.model.latents import Flattened
 from sm_latent.model.parameters import in_double, override
 
 _NO_DENSITY = (
@@ -54,6 +56,7 @@ class BoundModel:
     columns: Columns
     space: Space
     flattened: Flattened
+    peeled: Peeled | None = None  # What `flattened` has integrated out of the model.
     _joints: dict[tuple[bool, int], Joint] = field(default_factory=dict)
 
     @property
@@ -64,41 +67,72 @@ class BoundModel:
     def layout(self) -> Layout:
         return self.sample.layout
 
-    def joint(self, incomplete: bool = False, states: int | None = None) -> Joint:
-        """An `incomplete` one sums over discrete holes too: by default, as many as the sample's."""
-        if states is None:
-            states = self.gaps(self.sample.rows()).states if incomplete else 1
+    @cached_property
+    def known(self) -> Known:
+        """What the model has shown of itself, or else that its categories are independent."""
+        known = self.description.known()
+        if known.whole or not (cells := independent_cells(self.flattened, self.columns)):
+            return known
+        return known._replace(leaves=cells, whole=cells)
+
+    @cached_property
+    def leafless(self) -> "BoundModel":
+        """The model of rows that may lack its leaves."""
+        return self._without(self.known.leaves)
+
+    @cached_property
+    def remainder(self) -> "BoundModel":
+        """What is left of an empty row. Its integral is the normaliser."""
+        return self._without(self.known.whole)
+
+    @cached_property
+    def suggest(self) -> Program | None:
+        """From a key, the parameters, x and c: `Flattened.natural` of a draw of the latents."""
+        if not (draw := self.known.suggest):
+            return None
+        point = self.description.params, self.columns.centre, self.sample.covariates(slice(1))[0]
+        return stage(lambda *given: self.flattened.natural(draw(*given)), random_key(0), *point)
+
+    def _without(self, peeled: Peeled | None) -> "BoundModel":
+        if peeled is None:
+            return self
+
+        def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
+            absent = jnp.isnan(x)
+            return peeled.terms(absent, params, self._padded(x), latent, c)
+
+        changes = {"terms": terms, "latents": peeled.latents, "known": lambda: self.known}
+        description = replace(self.description, **changes)  # type: ignore[arg-type]
+        flattened = replace(self.flattened, description=description)
+        return replace(self, flattened=flattened, peeled=peeled, _joints={})
+
+    def _padded(self, x: Array) -> Array:
+        return jnp.where(jnp.isnan(x), self.columns.centre, x)
+
+    @property
+    def unpeeled(self) -> np.ndarray:
+        """The columns whose holes must be summed or integrated."""
+        return ~self.peeled.columns if self.peeled else np.ones(self.layout.width, bool)
+
+    @property
+    def filled(self) -> np.ndarray:
+        """Those among them that are continuous."""
+        return self.unpeeled & ~self.columns.discrete
+
+    def gaps(self, states: int = 1, stretch: int = 1) -> GapSum:
+        """The sum over the others. A count's list is `stretch` times as long as the data suggest."""
+        support, summed = self.columns.support, self.unpeeled & self.columns.discrete
+        lengths = np.minimum(stretch * self.columns.reach, support.upper - support.lower + 1)
+        return GapSum(np.where(summed, support.lower, 0), np.where(summed, lengths, 1), states)
+
+    def joint(self, incomplete: bool = False, states: int = 1) -> Joint:
+        """An `incomplete` one has latents for continuous holes. Discrete ones have `states`."""
         if (incomplete, states) not in self._joints:
-            gaps = GapSum(self.columns, states)
+            holes = self.gaps(states), self.filled & incomplete
             self._joints[incomplete, states] = build_joint(
-                self.flattened, self.discrete, gaps, incomplete, self.trials
+                self.flattened, self.discrete, self.columns, *holes, self.trials
             )
         return self._joints[incomplete, states]
-
-    def joint_at(self, x: np.ndarray) -> Joint:
-        """The cheapest joint that serves the rows x."""
-        return self.joint(bool(np.isnan(x[:, ~self.columns.discrete]).any()), self.gaps(x).states)
-
-    def joint_for(self, table: Table) -> Joint:
-        """The same for a table, and for the sample, which all processes share."""
-        if not (table.incomplete and self.columns.discrete.any()):
-            return self.joint(table.incomplete, 1)
-        worst = []
-        for part in (table, self.sample):
-            for start, rows in part.chunks():
-                counts = completions(self.columns, rows)
-                if counts.max() > MAX_STATES:
-                    raise _too_many(counts, part.row_labels[start:])
-                continuous = np.isnan(rows[:, ~self.columns.discrete]).any(1)
-                worst += [rows[counts.argmax()], rows[continuous.argmax()]]
-        return self.joint_at(np.array(worst))
-
-    def gaps(self, x: np.ndarray) -> GapSum:
-        """The sum that covers the discrete holes of all the rows x."""
-        counts = completions(self.columns, x)
-        if counts.max(initial=1) > MAX_STATES:
-            raise _too_many(counts, None)
-        return GapSum(self.columns, int(counts.max(initial=1)))
 
     @cached_property
     def discrete(self) -> DiscreteSum:
@@ -122,7 +156,7 @@ class BoundModel:
         x, c = self.typical_rows(positions), self.sample.covariates(positions)
         support = self.columns.support
         x[::2] += (support.real | support.circular) * rng.normal(size=x[::2].shape)
-        u = rng.normal(size=(count, len(self.flattened.where(is_half_line))))
+        u = rng.normal(size=(count, len(self.flattened.blank[0])))
         return jax.tree.map(lambda *leaves: np.stack(leaves), *params), x, c, u
 
     def typical_rows(self, positions: np.ndarray | slice) -> np.ndarray:
@@ -252,36 +286,21 @@ class BoundModel:
         return {name: exported[name] for name in self.description.params}
 
     def draw(
-        self,
-        key: Array,
-        params: Params,
-        x: Array,
-        u: Array,
-        bend: Array,
-        c: Any = None,
-        gaps: GapSum | None = None,
+        self, key: Array, params: Params, row: Row, u: Array, bend: Array, states: int = 1
     ) -> tuple[Array, dict[str, Array]]:
-        """The completed row and the latents that one u stands for, with discrete ones drawn."""
-        model = self.flattened.given(c)
-        size = len(model.where(is_half_line))
+        """The completed row and the latents that one u stands for, with all else drawn exactly."""
+        (x, c), keys = row, jax.random.split(key, 3)
+        model, size = self.flattened.given(c), len(self.flattened.blank[0])
         if len(u) > size:
-            x, u, bend = fill(self.columns, x, u[size:])[0], u[:size], bend[:size]
-        if gaps and gaps.states > 1:
-            key, own = jax.random.split(key)
-            x = gaps.draw(own, lambda x: self.joint().given(c)(params, x, u, bend), x)
+            x, u, bend = fill(self.columns, self.filled, x, u[size:])[0], u[:size], bend[:size]
+        x = self.gaps(states).draw(keys[0], lambda x: self.joint().given(c)(params, x, u, bend), x)
         h = jnp.zeros(0)
-        if self.flattened.discrete:
-            h = self.discrete.draw(key, lambda h: model(params, x, u, bend, h))
-        return x, self.description.export_latents(params, model.trace(params, x, u, bend, h)[1])
-
-
-def _too_many(counts: np.ndarray, labels: Any) -> ModelError:
-    which = "A row" if labels is None else f"Row {labels[counts.argmax()]}"
-    return ModelError(
-        f"{which} has missing discrete cells that can be filled in {counts.max():,.0f} ways, and "
-        f"the limit of a sum is {MAX_STATES:,}. Leave out the rows that lack the most. `impute` "
-        "and `log_prob` have no such limit."
-    )
+        if model.discrete:
+            h = self.discrete.draw(keys[1], lambda h: model(params, x, u, bend, h))
+        z = model.trace(params, x, u, bend, h)[1]
+        if self.peeled:
+            x = self.peeled.draw(keys[2], jnp.isnan(x), params, self._padded(x), z, c)
+        return x, self.description.export_latents(params, z)
 
 
 def _check_text(layout: Layout, support: Support) -> None:

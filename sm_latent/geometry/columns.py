@@ -10,6 +10,7 @@ import numpy as np
 
 from sm_latent._numbers import static
 from sm_latent.geometry.base import Geometry
+from sm_latent.geometry.integers import Categories
 from sm_latent.geometry.support import Support
 
 
@@ -71,6 +72,11 @@ class Columns:
     noun = property(lambda self: self._each("noun"))
     discrete = property(lambda self: self._each("discrete"))
     together = property(lambda self: self._each("together"))
+
+    @property
+    def categories(self) -> np.ndarray:
+        """The discrete columns that have few values, as opposed to counts."""
+        return np.array([self.support.geometry(i) is Categories for i in range(len(self.support.kind))])
 
     def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
         """Those of all blocks, with columns counted in the whole row."""

@@ -18,8 +18,8 @@ from sm_latent.inference.findings import kinks
 from sm_latent.inference.held_out import read_held_out
 from sm_latent.inference.stein import boundary_weights
 from sm_latent.inference.total_variation import draw_samples
-from sm_latent.sampling import Density
-from sm_latent.sampling.derivatives import neighbour_ratios, objective_terms
+from sm_latent.density import Density
+from sm_latent.density.derivatives import neighbour_ratios, objective_terms
 
 
 @precision()

@@ -6,8 +6,8 @@ import numpy as np
 
 from sm_latent.data import RowDependence, Table
 from sm_latent.errors import warn
-from sm_latent.sampling import Density
-from sm_latent.sampling.tempering import standard_ranks
+from sm_latent.density import Density
+from sm_latent.density.tempering import standard_ranks
 
 
 def read_held_out(density: Density, data: Any, clusters: Any = None, lags: Any = None) -> Table:

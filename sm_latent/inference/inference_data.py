@@ -6,8 +6,8 @@ import numpy as np
 
 from sm_latent.data import Table
 from sm_latent.errors import require_count, warn
-from sm_latent.sampling import Density
-from sm_latent.sampling.latents import draw_latents, require_memory, to_arviz
+from sm_latent.density import Density
+from sm_latent.density.latents import draw_latents, require_memory, to_arviz
 
 _ROWS, _NUMBERS = 2000, 1 << 24  # The defaults: at most so many rows, and numbers in the draws.
 _MODEL_DRAWS = 10_000

@@ -6,8 +6,8 @@ from scipy.special import ndtri
 
 from sm_latent.errors import Finding
 from sm_latent.posterior.agreement import R_HAT, TOLERATED, disagree
-from sm_latent.sampling import Density
-from sm_latent.sampling.latents import draw_blocks
+from sm_latent.density import Density
+from sm_latent.density.latents import draw_blocks
 
 DRAWS = 192
 _ROWS, _ENTRIES = 256, 8192  # The most rows, and the most rows × sampled quantities.

@@ -21,7 +21,7 @@ from sm_latent.errors import DataError, warn
 from sm_latent.geometry import Columns
 from sm_latent.inference.held_out import read_held_out, settled
 from sm_latent.inference.stein_features import RandomFeatures
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
 _TILE = 128

@@ -21,8 +21,8 @@ from sm_latent.data import Table
 from sm_latent.data.units import mean_and_spread
 from sm_latent.geometry import Columns
 from sm_latent.geometry.integers import Categories
-from sm_latent.sampling.derivatives import neighbour_ratios
-from sm_latent.sampling.row_chains import Conditioned
+from sm_latent.density.derivatives import neighbour_ratios
+from sm_latent.density.row_chains import Conditioned
 
 _FEATURES = 2048
 _FREQUENCIES = 0.5, 1, 2, 4  # In radians over the usual distance between two rows.

@@ -11,7 +11,7 @@ from sm_latent.data.text import TextColumn, merged
 from sm_latent.errors import DataError, Finding, ModelError, warn
 from sm_latent.inference.held_out import read_held_out, settled
 from sm_latent.inference.histograms import Bootstrap, bootstrap, distances
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _LEAST_DRAWS, _RESAMPLES = 4000, 30
 _FLOOR_ROWS = 20_000  # The floor is a mean over repeats that draw about this many rows in all.

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -46,6 +46,34 @@ class Latent:
         return math.prod(self.shape)
 
 
+class Peeled(NamedTuple):
+    """A model from which some unknowns are integrated out in closed form.
+
+    They are the `columns`, wherever a row lacks them, and the latents that are not in `latents`.
+    Both functions take a mask of the absent cells, and an x that has any value in those.
+    """
+
+    columns: np.ndarray
+    latents: Mapping[str, Latent]
+    terms: Callable[[Array, Params, Array, LatentValue, Array], dict[str, Array]]
+    # From a key, the mask, the parameters, x, the latents that are left, and c: the completed x.
+    draw: Callable[[Array, Array, Params, Array, Params, Array], Array]
+
+
+class Known(NamedTuple):
+    """What has been shown of a model's parts. Whatever has not is left to the integrator."""
+
+    leaves: Peeled | None = None  # What any row may lack at no cost,
+    whole: Peeled | None = None  # and what vanishes from an empty row.
+    normalised: bool = False  # Whether nothing is then left, so that Z = 1.
+    kinked: bool = False  # Whether a proper part has a kink, which hides curvature in θ.
+    # From a key, the parameters, x and c: a draw of each latent that has a distribution of its own.
+    suggest: Callable[[Array, Params, Array, Array], Params] | None = None
+    # From the parameters, x and c: each cell's centre and width given its parents, and the slope
+    # of its log density as that centre moves by one width. NaN where they are not known.
+    moments: Callable[[Params, Array, Array], Array] | None = None
+
+
 def _unchanged(params: Params) -> Params:
     return params
 
@@ -80,3 +108,4 @@ class Description:
     observed: Callable[[Params, Array, LatentValue, Array], dict[str, Array]] | None = None
     # log ∫ p̃(x, z) where a closed form is known. It takes NumPy and JAX arrays alike.
     log_normaliser: Callable[[Params], Any] | None = None
+    known: Callable[[], Known] = Known  # Showing it takes time, so it waits until it is needed.

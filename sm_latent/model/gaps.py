@@ -8,43 +8,51 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent.geometry import Columns
+from sm_latent._numbers import static
 
 LogDensity = Callable[[Array], Array]
 
 
-def completions(columns: Columns, x: np.ndarray) -> np.ndarray:
-    """For each row, the number of ways to fill its discrete holes."""
-    with np.errstate(over="ignore"):
-        return np.where(np.isnan(x) & columns.discrete, columns.reach, 1.0).prod(-1)
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class GapSum:
-    """One program for every pattern of holes with at most `states` completions. Others get NaN."""
+    """One program for every pattern of holes that has at most `states` completions.
 
-    columns: Columns
-    states: int
+    A hole takes `lengths` values from `lower` up. A column of length 1 is not summed.
+    """
+
+    lower: np.ndarray
+    lengths: np.ndarray
+    states: int = static(default=1)
+
+    def count(self, x: np.ndarray) -> np.ndarray:
+        """For each row, the number of ways to fill its holes."""
+        with np.errstate(over="ignore"):
+            return np.where(np.isnan(x), self.lengths, 1.0).prod(-1)
+
+    def completions(self, x: Array) -> tuple[Array, Array]:
+        """The completed rows, and the log of each one's weight in the sum.
+
+        Completion i has the digits of i in its holes. Those past the last repeat the first, and
+        have no weight.
+        """
+        if self.states == 1:
+            return x[None], jnp.zeros(1)
+        holes, index = jnp.isnan(x) & (self.lengths > 1), jnp.arange(self.states)
+        bases = jnp.where(holes, self.lengths, 1).astype(int)
+        digits = index[:, None] // (jnp.cumprod(bases) // bases) % bases
+        rows = jnp.where(holes, self.lower + digits, x)
+        return rows, jnp.where(index < bases.prod(), 0.0, -jnp.inf)
 
     def log_sum(self, log_density: LogDensity, x: Array) -> Array:
         if self.states == 1:
             return log_density(x)
-        return jax.nn.logsumexp(self._weighted(log_density, x)[1])
+        rows, log_weights = self.completions(x)
+        return jax.nn.logsumexp(jax.vmap(log_density)(rows) + log_weights)
 
     def draw(self, key: Array, log_density: LogDensity, x: Array) -> Array:
-        """x, with one exact draw in its discrete holes."""
+        """x, with one exact draw in its holes."""
         if self.states == 1:
             return x
-        rows, log_weights = self._weighted(log_density, x)
-        return rows[jax.random.categorical(key, log_weights)]
-
-    def _weighted(self, log_density: LogDensity, x: Array) -> tuple[Array, Array]:
-        """Completion i has the digits of i in its holes. Those past the last repeat the first."""
-        discrete, index = self.columns.discrete, jnp.arange(self.states)
-        holes = jnp.isnan(x) & discrete
-        bases = jnp.where(holes, np.where(discrete, self.columns.reach, 1).astype(int), 1)
-        digits = index[:, None] // jnp.maximum(jnp.cumprod(bases) // bases, 1) % bases
-        rows = jnp.where(holes, np.where(discrete, self.columns.support.lower, 0) + digits, x)
-        count = bases.astype(x.dtype).prod()
-        log_weights = jnp.where(index < count, jax.vmap(log_density)(rows), -jnp.inf)
-        return rows, log_weights + jnp.where(count > self.states, jnp.nan, 0)
+        rows, log_weights = self.completions(x)
+        return rows[jax.random.categorical(key, jax.vmap(log_density)(rows) + log_weights)]

@@ -323,3 +323,15 @@ def _spread(array: np.ndarray, axes: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _form(cells: _Cells | None) -> Form:
     return Form(0 if cells is None else cells.form.max(initial=0))
+
+
+def involved(
+    function: Callable[..., Any], v: np.ndarray, labels: np.ndarray, *args: Any
+) -> list[np.ndarray]:
+    """For each vector of `function(v, *args)`, the least and greatest label in each number."""
+    found = _analyse(function, v, labels, *args)[0]
+    shapes = jax.eval_shape(function, v, *args)
+    return [
+        np.stack((one.cells or _Cells.constant(like.shape))[1:])
+        for one, like in zip(found, shapes, strict=True)
+    ]

@@ -1,8 +1,8 @@
 """The log joint as every algorithm sees it: one traced function of flat vectors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 
 from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, stage
-from sm_latent._numbers import as_float, static
+from sm_latent._numbers import Numbers, as_float, static
 from sm_latent.errors import ModelError
 from sm_latent.geometry import Columns
 from sm_latent.geometry.support import is_circular
@@ -38,7 +38,8 @@ class Joint:
     gives the normaliser, and its posterior is the model itself. A model with covariates is called
     as `joint.given(c)(params, x, u, bend)`.
 
-    Discrete holes are summed out instead, up to the number of `states` that it was built for.
+    Discrete holes are summed out instead, up to the number of `states` that it was built for, and
+    those that the model has peeled need nothing.
     """
 
     program: Program
@@ -49,7 +50,7 @@ class Joint:
     separable: bool = static()  # Whether the entries of u are many, and independent given x.
     cost: int = static()  # Roughly how many numbers one evaluation computes.
     covariate_count: int = static(default=0)
-    covariates: Any = None
+    covariates: Numbers | None = None
     flow: Program | None = None  # `Columns.step`, if some columns lie on a surface.
     on_fields: bool = static(default=False)
     band: Band | None = static(default=None)  # If the entries of u are many, and form a chain.
@@ -58,7 +59,7 @@ class Joint:
         """The same values, whose derivatives in x follow the support's fields and not the axes."""
         return replace(self, on_fields=self.flow is not None)
 
-    def given(self, c: Any) -> "Joint":
+    def given(self, c: Numbers | None) -> "Joint":
         """The joint of a row with the covariates c."""
         return replace(self, covariates=c if self.covariate_count else None)
 
@@ -69,8 +70,10 @@ class Joint:
     @property
     def split(self) -> Split | None:
         """ℓ as a sum of terms in one mixture of the columns each, if it is one and that pays."""
+        if self.flow or not isinstance(self.program, Program):  # It may be a sum over nodes.
+            return None
         narrow = self.program.graph.inputs[-4].size <= _FEW_COLUMNS
-        return None if narrow or self.flow else split_of(self.program)
+        return None if narrow else split_of(self.program)
 
     def inputs(self, params: Params, x: Array, u: Array, bend: Array) -> list[Array]:
         """What `split` takes."""
@@ -99,9 +102,15 @@ class Joint:
 
 
 def build_joint(
-    model: Flattened, discrete: DiscreteSum, gaps: GapSum, incomplete: bool, trials: Trials
+    model: Flattened,
+    discrete: DiscreteSum,
+    columns: Columns,
+    gaps: GapSum,
+    filled: np.ndarray,
+    trials: Trials,
 ) -> Joint:
-    columns = gaps.columns
+    """`filled` marks the continuous columns whose holes are to be taken from u, if any are."""
+    incomplete = bool(filled.any())
     bent, periodic = model.where(is_half_line), model.where(is_circular)
     params, x, u, h = as_float(
         (model.description.params, columns.centre, np.ones(len(bent)), discrete.states[0])
@@ -123,7 +132,7 @@ def build_joint(
         )
 
     def with_holes(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
-        row, log_volume = fill(columns, x, u[-len(x) :])
+        row, log_volume = fill(columns, filled, x, u[-len(x) :])
         return complete(params, row, u[: -len(x)], bend[: -len(x)], c) + log_volume
 
     moved = (1, 2) if incomplete else (2,)
@@ -165,7 +174,7 @@ def _carried(flow: Program | None, x: Array) -> Array:
     return x if flow is None else flow(jax.lax.stop_gradient(x), x - jax.lax.stop_gradient(x))
 
 
-def _require_derivatives(program: Program, *point: Any) -> None:
+def _require_derivatives(program: Program, *point: Params | Numbers) -> None:
     """Refuse code that cannot be differentiated both ways in the parameters, x and u."""
     if program.has_reverse_only_rule:
         raise ModelError(
@@ -182,23 +191,21 @@ def _require_derivatives(program: Program, *point: Any) -> None:
             ) from error
 
 
-def fill(columns: Columns, x: Array, u: Array) -> tuple[Array, Array]:
-    """x with its continuous NaN taken from u, and the log-density that u adds to ℓ.
+def fill(columns: Columns, filled: np.ndarray, x: Array, u: Array) -> tuple[Array, Array]:
+    """x with its NaN in the `filled` columns taken from u, and the log-density that u adds to ℓ.
 
     The entries of u that are not needed get a normalised density of their own, so that one
     compiled function serves every pattern of holes.
     """
-    absent = jnp.isnan(x)
+    absent = jnp.isnan(x) & filled
     # A sphere's map has no derivative at 0, where spare entries may be held.
     values, log_jacobian = columns.from_free(
         jnp.where(absent, u, 1) if columns.together.any() else u
     )
-    if columns.discrete.any():
-        absent &= ~columns.discrete
     added = jnp.where(absent, log_jacobian, columns.spare_log_density(u))
     return jnp.where(absent, values, x), added.sum()
 
 
-def second_derivative(function: Any, x: Array, v: Array) -> Array:
+def second_derivative(function: Callable[[Array], Array], x: Array, v: Array) -> Array:
     """vᵀ∇²f(x)v, by two forward passes."""
     return jax.jvp(lambda x: jax.jvp(function, (x,), (v,))[1], (x,), (v,))[1]

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 
+from sm_latent._numbers import Numbers
 from sm_latent.errors import ModelError
 from sm_latent.geometry.support import bounds, elementwise, geometry_of, is_circular
 from sm_latent.model.description import Description, Latent, Params
@@ -21,9 +24,9 @@ class Flattened:
 
     description: Description
     binary_type: type = float
-    covariates: Any = None
+    covariates: Numbers | None = None
 
-    def given(self, c: Any) -> "Flattened":
+    def given(self, c: Numbers | None) -> "Flattened":
         """The model of a row with the covariates c."""
         return replace(self, covariates=c)
 
@@ -40,7 +43,23 @@ class Flattened:
     def discrete(self) -> dict[str, Latent]:
         return {n: one for n, one in self.description.latents.items() if one.support.is_discrete}
 
-    def where(self, test: Callable[[Any], bool]) -> np.ndarray:
+    @property
+    def blank(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some u, which also serves as a bend, and some h."""
+        states = sum(latent.size for latent in self.discrete.values())
+        return np.ones(len(self.where(is_half_line))), np.zeros(states)
+
+    def natural(self, z: Params) -> Array:
+        """The u of these latents, with the logarithm on each half-line. NaN for those left out."""
+        parts = [jnp.zeros(0)]
+        for name, shape in self.continuous.items():
+            support, free = self.description.latents[name].support, jnp.full(shape, jnp.nan)
+            if name in z:
+                free = z[name] if is_circular(support) else biject_to(support).inv(z[name])
+            parts.append(free.ravel())
+        return jnp.concatenate(parts)
+
+    def where(self, test: Callable[[Constraint], bool]) -> np.ndarray:
         """Which entries of u have a support that passes `test`."""
         passes = [test(self.description.latents[name].support) for name in self.continuous]
         sizes = np.array([math.prod(shape) for shape in self.continuous.values()], int)
@@ -54,7 +73,7 @@ class Flattened:
         states = _split(h, {name: latent.shape for name, latent in self.discrete.items()})
         values, volumes = {}, {}
 
-        def latent(name: str, support: Any) -> Array:
+        def latent(name: str, support: Constraint) -> Array:
             if name in states:
                 values[name] = states[name].astype(self.binary_type if is_binary(support) else int)
             else:
@@ -68,11 +87,11 @@ class Flattened:
         return terms, values
 
     def __call__(self, params: Params, x: Array, u: Array, bend: Array, h: Array) -> Array:
-        first, *others = self.trace(params, x, u, bend, h)[0].values()
+        first, *others = self.trace(params, x, u, bend, h)[0].values() or [jnp.zeros(())]
         return sum(others, first).astype(x.dtype)
 
 
-def row_covariates(c: Any, width: int) -> Any:
+def row_covariates(c: Numbers | None, width: int) -> Any:
     """c, once it is known to be one row's. Only a model without covariates may go without."""
     if not width:
         return np.zeros(0)
@@ -81,11 +100,11 @@ def row_covariates(c: Any, width: int) -> Any:
     return c
 
 
-def is_binary(support: Any) -> bool:
+def is_binary(support: Constraint) -> bool:
     return isinstance(elementwise(support), type(constraints.boolean))
 
 
-def is_half_line(support: Any) -> bool:
+def is_half_line(support: Constraint) -> bool:
     ends = bounds(support)
     return ends is not None and (ends[0] is None) != (ends[1] is None)
 
@@ -110,7 +129,7 @@ def _split(vector: Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, Array
     return parts
 
 
-def _constrain(support: Any, u: Array, bend: Array) -> tuple[Array, Array]:
+def _constrain(support: Constraint, u: Array, bend: Array) -> tuple[Array, Array]:
     """A latent's value and log |dz/du|. The chains choose the `bend` of a half-line."""
     if (ends := bounds(support)) is None:
         transform = biject_to(support)

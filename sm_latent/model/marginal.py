@@ -6,7 +6,8 @@ from jax import Array
 
 NEEDS_LIKELIHOOD = (
     "Score matching cannot fit discrete columns beside continuous latents or missing continuous "
-    "cells, as draws of those would bias the neighbours' score. Use objective=Likelihood()."
+    "cells that are sampled, as draws would bias the neighbours' score. Use "
+    "objective=Likelihood() or, for one or two that it can resolve, posterior=Quadrature()."
 )
 
 

@@ -1,12 +1,13 @@
-"""Maximum likelihood. This is the rows' half of it; `sm_latent.likelihood` adds the normaliser."""
+"""Maximum likelihood. This is the rows' half of it; a sweep adds the normaliser."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from sm_latent.errors import ModelError
+from sm_latent._numbers import change
 from sm_latent.geometry import softplus
 from sm_latent.model import Marginal
 from sm_latent.objectives.base import Context, Loss, Objective, Probe, neighbours_of, smooth_term
@@ -17,8 +18,9 @@ from sm_latent.objectives.matching import Implicit
 class Likelihood(Objective):
     """Maximum likelihood, with no normaliser from the user.
 
-    `fit` starts by score matching and then climbs the likelihood. It takes the normaliser from a
-    family's closed form or from quadrature where it can, and otherwise from draws of the model.
+    A model made of proper distributions needs none. Otherwise it comes from a family's closed form
+    or from quadrature where it can, and else from draws of the model. `fit` starts by score
+    matching where that is valid.
 
     >>> Likelihood()
     Likelihood()
@@ -43,28 +45,25 @@ class Likelihood(Objective):
         return _log_loss
 
 
-class Control(Implicit):
+def fisher_residuals(loss: Array, centres: Array, widths: Array, pulls: Array) -> Array:
+    """Zeros whose slopes in θ give the information as their outer products.
+
+    The loss's own slope would do (Berndt, Hall, Hall and Hausman 1974), but it vanishes at a row
+    that is fitted exactly, and is too large at one that is far off. So the part of it that moves
+    each column's centre is replaced by its expected size. For a generalised linear model that
+    gives Fisher's scoring.
+    """
+    widths, pulls = jax.lax.stop_gradient((widths, pulls))
+    known = jnp.isfinite(centres / widths + pulls) & jnp.isfinite(widths)
+    moves = change(jnp.where(known, centres, 0)) / jnp.where(known, widths, 1)
+    return jnp.append(moves, change(loss) + jnp.where(known, pulls, 0) @ moves)
+
+
+def control_loss(marginal: Marginal, probe: Probe) -> Array:
     """Not a loss to minimise: all that matters is that its gradient has mean zero under the model.
 
     It takes the neighbours' score given draws of the latents, where `Implicit` needs the marginal.
     """
-
-    @property
-    def _loss(self) -> Loss:
-        return _control_loss
-
-
-def row_by_row(objective: Objective, caller: str) -> Objective:
-    """`objective`, if the rows alone determine it."""
-    if isinstance(objective, Likelihood):
-        raise ModelError(
-            f"{caller} cannot use Likelihood(), whose normaliser needs draws of the whole model. "
-            "Maximise it with `fit`, and evaluate it with `Density.log_prob`."
-        )
-    return objective
-
-
-def _control_loss(marginal: Marginal, probe: Probe) -> Array:
     near = neighbours_of(probe)
     assert near is not None
     scores = softplus(marginal.joint_log_ratios(near.rows(probe.point))).mean(0)

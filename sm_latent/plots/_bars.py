@@ -12,7 +12,7 @@ from sm_latent.errors import DataError, ModelError, require_count
 from sm_latent.inference.total_variation import total_variation as distance
 from sm_latent.plots._rows import labelled
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 
 @precision()

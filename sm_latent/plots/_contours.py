@@ -14,7 +14,7 @@ from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._rows import complete_rows, labelled, named_sources
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _CELLS = 64
 

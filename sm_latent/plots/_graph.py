@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._style import BLUE, ORANGE, axes, verbatim
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 
 def graph(

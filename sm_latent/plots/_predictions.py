@@ -13,8 +13,8 @@ from sm_latent.data.frames import as_pandas
 from sm_latent.errors import DataError, ModelError
 from sm_latent.geometry import wrap
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
-from sm_latent.sampling import Density
-from sm_latent.sampling.imputation import mean_row
+from sm_latent.density import Density
+from sm_latent.density.imputation import mean_row
 
 _CURVE, _BINS = 100, 20  # The most places along a curve, and the most bins of pooled rows.
 _BIN_ROWS = 10, 200  # The fewest rows that make a bin, and the most that stand for it.

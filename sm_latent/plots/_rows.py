@@ -9,7 +9,7 @@ import pandas as pd
 from sm_latent.data import Layout, read_table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.inference.total_variation import CONDITIONAL_ROWS
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _DRAWS = 40_000
 

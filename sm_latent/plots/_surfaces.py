@@ -13,7 +13,7 @@ from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._contours import levels_holding
 from sm_latent.plots._rows import complete_rows, named_sources
 from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
-from sm_latent.sampling import Density
+from sm_latent.density import Density
 
 _CELLS = 160  # Along the height of a picture.
 _POINTS = 3000  # The most rows that are shown.

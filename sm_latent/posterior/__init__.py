@@ -1,5 +1,5 @@
 """Engines: from a model and a row to a marginal."""
 
-from sm_latent.posterior.engines import HMC, NUTS, Engine, Enumerate, Transition
+from sm_latent.posterior.engines import HMC, NUTS, Engine, Enumerate, Quadrature, Transition
 
-__all__ = ["HMC", "NUTS", "Engine", "Enumerate", "Transition"]
+__all__ = ["HMC", "NUTS", "Engine", "Enumerate", "Quadrature", "Transition"]

@@ -10,32 +10,31 @@ from jax import Array
 
 from sm_latent._numbers import Numbers
 from sm_latent.geometry import softplus
-from sm_latent.model import Joint
 
 _NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
 STRAIGHT = 1 / 200  # Below this `log_curvature`, a bend is so wide that the map is the exponential.
 
 
 def choose_bend(
-    joint: Joint, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array
+    bent: Numbers, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array
 ) -> Array:
     """The bend that suits a row: 0.6 of each latent's conditional deviation.
 
     That is measured near the posterior and far above it, and the wider is taken. A Gamma-like
     latent is straight far out, so it gets a wide bend, which is the exponential map.
     """
-    measure = partial(log_curvature, joint, log_density, mean, bend)
+    measure = partial(log_curvature, bent, log_density, mean, bend)
     near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(
-        np.eye(joint.size), np.array([_NEAR, FAR])
+        np.eye(len(mean)), np.array([_NEAR, FAR])
     )
     typical = bend * softplus(mean / bend)
     return jnp.where(
-        np.array(joint.bent), 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), 1
+        bent, 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), bend
     )
 
 
 def log_curvature(
-    joint: Joint,
+    bent: Numbers,
     log_density: Callable[[Array, Array], Array],
     mean: Array,
     bend: Array,
@@ -43,7 +42,7 @@ def log_curvature(
     multiples: Numbers,
 ) -> Array:
     """-z² ∂²ℓ/∂z² for the latent that `axis` marks, by a second difference at `multiples` of z."""
-    bent, typical = np.array(joint.bent), bend * softplus(mean / bend)
+    typical = bend * softplus(mean / bend)
 
     def at(multiple: Array) -> Array:
         z = typical * (1 + (multiple - 1) * axis * bent)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import compiled, inlined
-from sm_latent._numbers import as_float, numbered_keys
+from sm_latent._numbers import as_float, numbered_keys, random_key
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
 from sm_latent.posterior.bend import choose_bend
@@ -24,6 +24,8 @@ from sm_latent.posterior.frame import Frame, usable
 from sm_latent.posterior.moves import move
 from sm_latent.posterior.refinement import refine, unit_frame
 
+WARM_UP = 16  # For chains that serve once. A bias that is left does not fall with their number.
+_TUNING_VISITS = 3
 _FALLING = 6  # Transitions in which new chains fall from their dispersed starts.
 _STALENESS = 0.1, 100.0  # What a warm-up may leave in the worst row, and that of new chains.
 _AUTOCORRELATION = 0.3, 0.9  # The range in which the measured one is believed.
@@ -87,6 +89,14 @@ def new_chains(joint: Joint, engine: Engine, rows: int) -> Chains:
     step_size = 0.6 * min(1, 2 * size**-0.25)  # Leapfrog's error grows with the fourth root.
     tuning = Tuning(step_size, _AUTOCORRELATION[0], np.ones(size), frame, 1.0, 1.0)
     return Chains(RowState(*each, *np.zeros((2, rows), bool)), as_float(tuning))
+
+
+def warmed(joint: Joint, engine: Engine, params: Params, rows: Row, key: np.ndarray) -> Chains:
+    """New chains for these rows, after a few visits that each refine the frames and the tuning."""
+    chains, settings = new_chains(joint, engine, len(rows.x)), (np.True_, np.int32(WARM_UP // 2))
+    for number in range(_TUNING_VISITS):
+        chains = visit(joint, engine, params, rows, chains, random_key(*key, number), *settings)[0]
+    return chains
 
 
 class _Walk(NamedTuple):
@@ -231,7 +241,7 @@ def _fit_frames(
         if any(joint.bent):
             few = jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
             wanted = jax.vmap(
-                lambda row, mean: choose_bend(joint, partial(log_joint, row), mean, bend)
+                lambda row, mean: choose_bend(np.array(joint.bent), partial(log_joint, row), mean, bend)
             )(*few)
             change = jnp.nan_to_num(jnp.log(wanted / bend)).clip(-2, 2).mean(0)
             # At first the bend moves with the frames. Later it follows slowly, and only if it is

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
+from sm_latent._numbers import normals
 from sm_latent.errors import require_count
 from sm_latent.posterior.hmc import Point, trajectory
-from sm_latent.posterior.noise import normals
 
 LogDensity = Callable[[Array], Array]
 _DIVERGENCE = 1000.0  # The energy error that NumPyro and Stan call a divergence.
@@ -65,7 +65,7 @@ class Engine(ABC):
 
 @dataclass(frozen=True)
 class HMC(Engine):
-    """Hamiltonian Monte Carlo of fixed length: the default for continuous latents.
+    """Hamiltonian Monte Carlo of fixed length: the default for two or more continuous latents.
 
     Args:
         steps: The leapfrog steps in a path. By default, enough for a quarter of an orbit of the
@@ -134,4 +134,14 @@ class Enumerate(HMC):
 
     Binary units that are independent given x cost time linear in their number. Other discrete
     latents may have 4,096 joint states. Continuous latents beside them are drawn as by `HMC`.
+    """
+
+
+@dataclass(frozen=True)
+class Quadrature(HMC):
+    """Nodes in place of draws, for one or two continuous latents. It is the default for one.
+
+    The nodes are placed on each row's own modes, and their error is measured. So the fit has no
+    Monte Carlo noise. Where that error stays too large, `HMC` takes over with these arguments, as
+    it does for a row whose missing cells make more than two unknowns in all.
     """

@@ -244,7 +244,7 @@ class PairedMarginal(SampledMarginal):
     diagonal and different entries have no covariance, and are lifted to x at the end.
     """
 
-    def __init__(self, split: Split, joint: Joint, params: Params, x: Array, *rest: Any) -> None:
+    def __init__(self, split: Split, joint: Joint, params: Params, x: Array, *rest: Draws | Array | int) -> None:
         self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size)
         self._mixed = split.mix(joint.inputs(params, x, ones, ones))
         super().__init__(joint, params, x, *rest)

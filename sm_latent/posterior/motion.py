@@ -15,6 +15,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from sm_latent._analysis import Dependence, dependence
+from sm_latent._numbers import change
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
 from sm_latent.posterior import banded
@@ -104,9 +105,9 @@ def _full(derivatives: Derivatives, x: Array, frame: Frame) -> tuple[Array, Arra
     x_gradients, gradients, precision = fits * x_gradients, fits * gradients, fits * precision
     covariance = 2 * np.eye(size) - stop_gradient(precision)  # Its inverse, to first order.
 
-    stretch = -_change(precision) / 2 + np.eye(size)
+    stretch = -change(precision) / 2 + np.eye(size)
     drift = times(times(stretch, covariance), secants(x_gradients))
-    return times(_change(_gauss_hermite(gradients)), covariance), stretch, drift
+    return times(change(_gauss_hermite(gradients)), covariance), stretch, drift
 
 
 def _diagonal(
@@ -121,13 +122,13 @@ def _diagonal(
 
     gradient, precision = measure(x, 0.0)
     variance = 1 / stop_gradient(precision).clip(0.25)
-    shift = variance * _change(gradient)
+    shift = variance * change(gradient)
     if paired is None:
         response, precision = jax.jacfwd(measure, has_aux=True)(x, shift)
     else:
         along = (x,), (jnp.ones_like(x),)
         _, response, precision = jax.jvp(lambda x: measure(x, shift), *along, has_aux=True)
-    stretch = 1 - variance * _change(precision) / 2
+    stretch = 1 - variance * change(precision) / 2
     rates = (stretch * variance * response.T).T
     if paired is None:
         return shift, stretch, _dense(rates)
@@ -147,8 +148,8 @@ def _banded(
     ratios = measured[:, 0] / frame.precisions
     fits = trusted & ((ratios > 0.25) & (ratios < 4)).all()
     root = banded.cholesky(jnp.where(fits, measured, np.eye(1, measured.shape[1])))
-    moved = frame._replace(root=stop_gradient(frame.root) + _change(root))
-    step = moved.stretch(moved.pull_back(fits * _change(_gauss_hermite(gradients))))
+    moved = frame._replace(root=stop_gradient(frame.root) + change(root))
+    step = moved.stretch(moved.pull_back(fits * change(_gauss_hermite(gradients))))
 
     slopes, places = fits * frame.slopes(x_gradients, first), banded.windows(first, frame.band)[0]
     blocks = banded.covariances(moved.root)[first]
@@ -162,8 +163,3 @@ def _banded(
 def _gauss_hermite(values: Array) -> Array:
     """The mean under N(0, I) of a function, from its values at the sigma points."""
     return values[0] + (values[1:] - values[0]).sum(0) / 6
-
-
-def _change(value: Array) -> Array:
-    """Zero, with the derivatives of `value`."""
-    return value - stop_gradient(value)

@@ -8,12 +8,11 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import inlined
-from sm_latent._numbers import numbered_keys
+from sm_latent._numbers import normals, numbered_keys
 from sm_latent.geometry import wrap
 from sm_latent.model import Joint
 from sm_latent.posterior.engines import Engine
 from sm_latent.posterior.frame import Frame
-from sm_latent.posterior.noise import normals
 
 _JUMP_SCALE = 1.5  # Of the Cauchy proposal. Half of its draws are over twice the frame's width.
 

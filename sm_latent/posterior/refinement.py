@@ -71,7 +71,7 @@ def refine(joint: Joint, log_density: LogDensity, frame: Any, damping: Array) ->
     best = jnp.argmax(usable(log_densities))
     # At a kink the gradient stays large, so the gain in log density measures the distance left.
     # The compiler may round one value in two ways, so a gain of zero can come out negative.
-    distance = jnp.sqrt(2 * jnp.abs(log_densities[best] - log_densities[0]) / joint.size)
+    distance = jnp.sqrt(2 * jnp.abs(log_densities[best] - log_densities[0]) / len(frame.mean))
     misfit = jnp.nan_to_num(jnp.maximum(newton.misfit, distance), nan=jnp.inf)
 
     root = frame.root + damping * (newton.root - frame.root)
@@ -87,11 +87,12 @@ def refine(joint: Joint, log_density: LogDensity, frame: Any, damping: Array) ->
 
 def _whitened(joint: Joint, gradients_at: Callable[[Array], Array], frame: Frame) -> _Newton:
     """From secants along the frame's own axes."""
-    points = frame.position(sigma_points(joint.size, joint.full_frame))
+    full = frame.root.ndim == 2
+    points = frame.position(sigma_points(len(frame.mean), full))
     gradients = frame.pull_back(gradients_at(points))
-    tilt = _widening(gradients) if joint.full_frame and joint.smooth else 0 * frame.mean
+    tilt = _widening(gradients) if full and joint.smooth else 0 * frame.mean
     gradient, tilt = jnp.nan_to_num(jnp.stack([gradients[0], tilt]), posinf=0, neginf=0)
-    update = partial(_rescale, joint.separable) if frame.root.ndim == 1 else _rewhiten
+    update = _rewhiten if full else partial(_rescale, joint.separable)
     change, misfit = update(-secants(gradients))
     tilt /= jnp.maximum(misfit, 1) ** 2  # It is measured along axes that it takes to be whitened.
 

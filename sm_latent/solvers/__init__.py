@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from sm_latent.data import Row
 from sm_latent.solvers.base import Search, Solver, Status, Task
 from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent, FirstOrder
 from sm_latent.solvers.limited_memory import LimitedMemory
@@ -32,13 +31,13 @@ def choose_solver(task: Task, optimizer: Any, max_steps: int | None) -> Solver:
     bound, problem, shapes = sweep.bound, sweep.problem, sweep.bound.space.free_shapes
     if optimizer is not None:
         return FirstOrder(task, Descent(optimizer, shapes))
-    row = Row(*(part[0] for part in bound.rows(bound.sample, slice(1))))
-    if penalty.program is None and problem.is_quadratic(penalty.weights, row):
+    if penalty.program is None and not sweep.table.incomplete and problem.is_quadratic(bound):
         return LinearSolve(task)
     if problem.joint.size >= _GUIDED_LATENTS and sweep.rough:
         return Guided(task, LimitedMemory(task, 0), max_steps)
     # A wide regression is nearly linear, and Newton's steps do not mind how collinear it is.
-    if len(task.floor) <= MANY or (problem.exact and bound.layout.given):
+    # Only the trust region can ask for more particles.
+    if len(task.floor) <= MANY or (sweep.exact and bound.layout.given) or sweep.method.drawn:
         return TrustRegion(task)
     adam = FirstOrder(task, Descent(DEFAULT_OPTIMIZER, shapes))
-    return Relay(task, LimitedMemory(task, 1) if problem.exact else adam)
+    return Relay(task, LimitedMemory(task, 1) if sweep.exact else adam)

@@ -100,9 +100,11 @@ class FirstOrder(Solver):
         loss = stats.loss + penalty.absolute(point)
         gradient = stats.gradient + penalty.weights * np.sign(point - penalty.kinks)
         inputs = *as_float((point, loss, gradient)), memory.optimizer, stats.objective
-        if "update" not in self._programs:
-            self._programs["update"] = stage(self._update, *inputs)
-        change, optimizer = self._programs["update"].run(*inputs)
+        # A mini-batch need not have rows of every part of the table.
+        parts = tuple(np.shape(leaf) for leaf in jax.tree.leaves(stats.objective))
+        if parts not in self._programs:
+            self._programs[parts] = stage(self._update, *inputs)
+        change, optimizer = self._programs[parts].run(*inputs)
         if not (stats.finite and np.isfinite(change).all()):
             memory = memory._replace(point=search.theta, failures=memory.failures + 1)
             status = Status.NOT_FINITE if memory.failures > _FAILURES else Status.RUNNING
@@ -136,7 +138,7 @@ class FirstOrder(Solver):
         )
 
     @cached_property
-    def _programs(self) -> dict[str, Program]:
+    def _programs(self) -> dict[tuple, Program]:
         return {}
 
     def _update(

@@ -75,7 +75,6 @@ def first_rows(task: Task) -> int:
 
 @dataclass(frozen=True)
 class TrustRegion(Solver):
-    aim: float = AIM
     _last: list[Local] = field(default_factory=list, init=False, compare=False)
 
     name = "Gauss-Newton"
@@ -84,6 +83,8 @@ class TrustRegion(Solver):
         # Products alone show too little of the responses for the first steps to be bold.
         secants, caution = np.zeros((0, 2, len(theta))), float(not self.task.sweep.dense)
         memory = _Memory(theta, Stats(), 0 * theta, 0 * theta, secants, np.zeros(0), caution)
+        if self.task.sweep.general.likelihood:  # It has no score whose size would limit a step.
+            memory = memory._replace(radius=1.0)  # This moves the model by about half a nat.
         return Search(theta, Request(theta, first_rows(self.task), 1, True), memory)
 
     def step(self, search: Search, stats: Stats) -> Search:
@@ -194,10 +195,10 @@ class TrustRegion(Solver):
         else:
             # The step that is taken from here errs by this measurement's noise.
             # Without whole matrices, draws are too dear to aim any lower than the check needs.
-            aim = self.aim**2 if task.sweep.dense else NOISE**2 / INHERITED
+            aim = task.aim**2 if task.sweep.dense else NOISE**2 / INHERITED
             typical = seen.visits * noise / (size * aim)
             wanted = max(typical, visits_to_check(distance, seen.visits), 2)
-            blurred = distance.excess < 2 * _MORE * noise + (self.aim / 2) ** 2
+            blurred = distance.excess < 2 * _MORE * noise + (task.aim / 2) ** 2
             arrived = blurred and seen.visits >= min(0.8 * wanted, MOST_VISITS)
             visits = even(seen.visits)  # It takes two to measure the noise.
             if blurred:

@@ -4,20 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
 from sm_latent.frontends.numpyro_model.arguments import with_covariates, x_keyword
+from sm_latent.frontends.numpyro_model.peeling import peel
 from sm_latent.frontends.numpyro_model.run import Function, Run
 from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
-from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
+from sm_latent.frontends.numpyro_model.whole_table import find_row_plate, sketch
 from sm_latent.geometry.support import Support, bounds
 from sm_latent.model import Description, Latent, Params
-from sm_latent.model.description import LatentValue
+from sm_latent.model.description import Known, LatentValue
 
 _ROWS_TRIED = 8
 
@@ -59,21 +62,43 @@ def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -
         checks.check_index_is_unused(survey)
         checks.check_rows_are_independent(survey, covariates)
 
+    # `CircularReparam` leaves a real latent, of which the model uses only the angle.
+    angles = [name for name in latents if name.endswith("_unwrapped")]
+    sites = sketch(model, survey.c).sites if angles else {}
+    angles = [name for name in angles if name.replace("_unwrapped", "_factor") in sites]
+    latents |= {name: Latent(latents[name].shape, constraints.circular) for name in angles}
+
     def run(params: Params, x: Array, latent: LatentValue, c: Array) -> Run:
         def value(name: str, found: Latent, row: int) -> Array:
             lower, upper = bounds(latents[name].support) or (None, None)
-            sides = lower is not None, upper is not None
-            return latent(name, supports.with_sides(found.support, sides))
+            own = supports.with_sides(found.support, (lower is not None, upper is not None))
+            return latent(name, constraints.circular if name in angles else own)
 
         return Run(model, params, value, x[None], c[None])
 
-    def terms(*point: Any) -> dict[str, Array]:
-        return run(*point).terms()
+    def observed(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
+        sites = run(params, x, latent, c).observed
+        return {name: jnp.asarray(site["value"]) for name, site in sites.items()}
 
-    def observed(*point: Any) -> dict[str, Array]:
-        return {name: jnp.asarray(site["value"]) for name, site in run(*point).observed.items()}
+    def known() -> Known:
+        """A column that is given another support than its site's has no proper distribution."""
+        kept = np.ones(layout.width, bool)
+        if support is not None:
+            try:
+                own = read_sites(survey, some, covariates, needs_support=True)[1]
+                pairs = jax.tree.map(np.equal, own, Support.parse(support, layout))
+                kept = np.all(jax.tree.leaves(pairs), axis=0)
+            except ModelError:
+                kept = ~kept
+        return peel(survey, run, latents, kept)
 
-    support = read if support is None else support
     return Description(
-        terms, survey.params, latents, survey.constraints, support, layout.given, observed=observed
+        lambda *point: run(*point).terms(),
+        survey.params,
+        latents,
+        survey.constraints,
+        read if support is None else support,
+        layout.given,
+        observed=observed,
+        known=known,
     )

@@ -210,6 +210,13 @@ class Run(Messenger):
                 terms[name] += _idle_density(site, self.supports[name])
         return terms
 
+    def is_scaled(self, site: Site) -> bool:
+        """Whether a site's log density is multiplied, other than for the plate of the rows."""
+        plated = any(frame.name == self.plate for frame in site["cond_indep_stack"])
+        usual = self.plate_size / self.row_count if plated and self.plate_size else 1
+        scale = 1 if site["scale"] is None else site["scale"]
+        return isinstance(scale, jax.core.Tracer) or bool(np.any(scale != usual))
+
     def _stands_in(self, name: str) -> bool:
         """Whether `obs_mask` made this site, to stand in for the entries that are not observed."""
         stem = name.removesuffix("_unobserved")

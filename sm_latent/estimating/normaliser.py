@@ -1,0 +1,173 @@
+"""The likelihood's log Z and its derivatives, where a closed form or a rule gives them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._jax import Program, compiled, evaluate, stage
+from sm_latent._numbers import as_float
+from sm_latent.data import Row
+from sm_latent.estimating.problem import Linear
+from sm_latent.frontends import BoundModel
+from sm_latent.integrals import Integrand, Nodes, Status, in_batches, integrate
+from sm_latent.integrals.integrand import batch_size, take
+
+if TYPE_CHECKING:
+    from sm_latent.estimating.sweep import Sweep
+
+IMPROPER = "the density has no finite normaliser there"
+_ERROR = 0.1  # The bound on the error of log Z that is allowed, in units of 1 / √rows.
+
+
+class Pool(NamedTuple):
+    """Rows drawn from the model at `theta`, with the axes (copies, covariate rows, columns)."""
+
+    theta: np.ndarray
+    x: np.ndarray
+    log_density: np.ndarray
+    information: np.ndarray  # The covariance of g among them.
+
+    @classmethod
+    def empty(cls) -> "Pool":
+        return cls(*np.zeros((4, 0)))
+
+
+class Measured(NamedTuple):
+    """log Z about one θ, for each row of the table or once for all."""
+
+    linear: Linear
+    noise: Any = 0.0  # The Monte Carlo covariance of the mean of its slopes.
+    pool: Pool = Pool.empty()
+
+
+class Blocked(ArithmeticError):
+    """The normaliser cannot be measured at some θ. The message ends the sentence "…, as"."""
+
+
+@dataclass(frozen=True)
+class Normaliser(ABC):
+    """At the covariates `c` of a table's rows, which are `total` over all processes."""
+
+    bound: BoundModel
+    c: np.ndarray
+    total: int
+
+    name = ""  # As in "the normaliser comes from …".
+    moments = 0  # The columns whose means and deviations it gives too.
+
+    @abstractmethod
+    def measure(
+        self, sweep: "Sweep", theta: np.ndarray, visits: int, pool: Pool, key: np.ndarray
+    ) -> Measured:
+        """With a variance that falls as 1 / `visits`. An earlier `pool` may save new draws."""
+
+    def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """The Hessian of the mean log Z times each row of `vectors`, or 0 if it is sampled."""
+        return 0 * vectors
+
+
+class ClosedForm(Normaliser):
+    name = "a closed form"
+
+    def measure(self, sweep: "Sweep", theta: np.ndarray, *_: Any) -> Measured:
+        value, slopes = self._first.run(as_float(theta))
+        if not np.isfinite(value):
+            raise Blocked(IMPROPER)
+        return Measured(Linear(value[None, None], slopes[None, None], np.zeros((1, 0))))
+
+    def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        return evaluate(partial(_products, self._log_z), *as_float((theta, vectors)))
+
+    def _log_z(self, theta: Array) -> Array:
+        assert self.bound.description.log_normaliser
+        return self.bound.description.log_normaliser(self.bound.space.constrain(theta))
+
+    @cached_property
+    def _first(self) -> Program:
+        return stage(jax.value_and_grad(self._log_z), as_float(self.bound.floor))
+
+
+class Summed(Normaliser):
+    """The integrator's sums and rules, on what is left of an empty row."""
+
+    name, moments = "quadrature or a sum", 1
+
+    def measure(self, sweep: "Sweep", theta: np.ndarray, *_: Any) -> Measured:
+        distinct, groups = self._distinct
+        found = Linear(*(np.empty((len(distinct), *one)) for one in [(2,), (2, len(theta)), (1,)]))
+        for places, size, inputs, nodes in self._nodes(theta):
+            for whole, part in zip(found, in_batches(partial(_linear, *inputs), size, nodes), strict=True):
+                whole[places] = part
+        return Measured(Linear(*(part[groups] for part in found)))
+
+    def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        shares, total = np.bincount(self._distinct[1]) / len(self._distinct[1]), 0 * vectors
+        for places, size, inputs, nodes in self._nodes(theta):
+            for start in range(0, len(places), size):
+                own = np.resize(np.arange(start, len(places)), size)
+                weights = shares[places[own]] * (np.arange(size) < len(places) - start)
+                total += _hessian_products(*inputs, take(nodes, own), *as_float((weights, vectors)))
+        return total
+
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each distinct value of the covariates, and each row's place among them."""
+        return np.unique(self.c, axis=0, return_inverse=True) if self.c.size else (self.c[:1], np.zeros(1, int))
+
+    def _nodes(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, int, tuple, Nodes]]:
+        """Places among those values, a size for their batches, what they share, and their nodes."""
+        bound, c, count = self.bound, self._distinct[0], 0
+        rows, tolerance = Row(np.full((len(c), bound.layout.width), np.nan), c), _ERROR / self.total**0.5
+        params = bound.space.params(theta)
+        for found in integrate(bound.remainder, params, rows, 0, tolerance, annealed=False):
+            if (found.status == Status.INFINITE).any():
+                raise Blocked(IMPROPER)
+            integrand, count = found.rows.integrand, count + (found.status == Status.SOUND).sum()
+            size = batch_size(integrand.cost * found.points.shape[1], 2 ** len(c).bit_length() - 1)
+            inputs = integrand, bound.space.constrain, as_float(theta)
+            yield found.places, size, inputs, found.nodes()
+        if count < len(c):
+            raise Blocked("quadrature does not resolve the density there")
+
+
+@compiled
+def _linear(integrand: Integrand, constrain: Program, theta: Array, nodes: Nodes) -> Linear:
+    def moments(theta: Array, nodes: Nodes) -> tuple[Array, tuple[Array, Array]]:
+        """log Z and the first column's mean, which is NaN if that column has been peeled."""
+        at = partial(integrand.terms, constrain(theta), nodes.chart)
+        terms, x, _ = jax.vmap(at)(nodes.points)
+        terms, first = (terms + nodes.log_volumes[:, None]).ravel(), x[..., 0].ravel()
+        shares = jax.nn.softmax(terms)
+        mean = shares @ jnp.nan_to_num(first)
+        both = jnp.stack([jax.nn.logsumexp(terms), mean])
+        return both, (both, jnp.sqrt(shares @ (first - mean) ** 2)[None])
+
+    slopes, (values, deviations) = jax.vmap(jax.jacrev(moments, has_aux=True), (None, 0))(theta, nodes)
+    return Linear(values, slopes, deviations)
+
+
+@compiled
+def _hessian_products(
+    integrand: Integrand,
+    constrain: Program,
+    theta: Array,
+    nodes: Nodes,
+    weights: Array,
+    vectors: Array,
+) -> Array:
+    def mean(theta: Array) -> Array:
+        return weights @ jax.vmap(partial(integrand.log_mass, constrain(theta)))(nodes)
+
+    return _products(mean, theta, vectors)
+
+
+def _products(function: Callable[[Array], Array], theta: Array, vectors: Array) -> Array:
+    """The Hessian times each row of `vectors`, one at a time to save memory."""
+    return jax.lax.map(lambda v: jax.jvp(jax.grad(function), (theta,), (v,))[1], vectors)

@@ -1,0 +1,77 @@
+"""The trapezoid rule about each mode of each row, with a measure of its own error.
+
+Its nodes are even in t, and lie at sinh-like multiples of the mode's width, so they reach heavy
+tails too. On a smooth integrand its error falls exponentially (Trefethen and Weideman 2014).
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm_latent.integrals.integrand import Integrands, Nodes
+from sm_latent.integrals.mixture import Mixture
+
+MOST_AXES = 2
+_EVEN = 3.0  # Widths from the mode within which the nodes are nearly even.
+_SPAN = 48.0  # The largest t, which is ten million widths away.
+# The error is read at this frequency, in radians a node. The rule aliases at 2π, so this is about
+# the error with every other node left out. At π itself, a symmetric integrand would show none.
+_FREQUENCY = 0.9 * np.pi
+_RIM = 7 / 8  # Beyond this share of the span there must be next to no mass.
+_NEGLIGIBLE = 40  # A node this many nats below the heaviest is dropped, with its overflows.
+
+
+class Ruled(NamedTuple):
+    """Each row's nodes, the log of each one's term of the integral, and a bound on its error."""
+
+    nodes: Nodes
+    log_weights: Any
+    errors: Any
+
+
+def apply_rule(rows: Integrands, modes: Mixture, count: int) -> Ruled:
+    """With `count` nodes along each axis of each mode. With one mode, the rows may be traced."""
+    xp, length = modes.means.__array_namespace__(), len(rows)
+    standard, log_volumes, gauges = _grid(modes.size, count)
+    points = modes.placed(standard)
+    log_volumes = log_volumes + modes.log_volumes[..., None]
+    if points.shape[1] > 1:
+        log_volumes = log_volumes + _log_shares(modes, points)
+    points, log_volumes = points.reshape(length, -1, modes.size), log_volumes.reshape(length, -1)
+    terms = rows.values(points) + log_volumes
+    top, best = terms.max(1, keepdims=True), points[xp.arange(length), terms.argmax(1)]
+    weights, kept = xp.exp(terms - top), terms >= top - _NEGLIGIBLE
+    readings = xp.abs(weights.reshape(length, -1, len(standard)) @ gauges)
+    errors = 2 * readings.max(2).sum(1) / weights.sum(1)
+    safe = xp.where(kept[..., None], points, best[:, None]), xp.where(kept, log_volumes, -np.inf)
+    return Ruled(Nodes(rows.chart, *safe), terms, errors)
+
+
+@cache
+def _grid(size: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Standard nodes, the log of each one's volume, and the weights that read the error.
+
+    More nodes lie both closer together and further out.
+    """
+    index = np.indices((count,) * size).reshape(size, -1).T - count // 2
+    step = 2 * min(2 * count**0.5, _SPAN) / count
+    t = index * step / _EVEN
+    along = np.column_stack([index, index.sum(1), index[:, 0] - index[:, 1:].sum(1)])
+    rim = (np.abs(index) >= _RIM * count / 2).any(1)
+    gauges = np.column_stack([np.exp(1j * _FREQUENCY * along), rim])
+    return _EVEN * np.sinh(t), np.log(step * np.cosh(t)).sum(1), gauges
+
+
+def _log_shares(modes: Mixture, points: np.ndarray) -> np.ndarray:
+    """Each mode's share of the integrand at its own nodes, by inverse distances (Shepard 1968).
+
+    A narrow mode takes all that lies within a wide one's width of it, so that both resolve the
+    border between them.
+    """
+    flat, own = points.reshape(len(points), -1, modes.size), np.arange(points.shape[1])
+    distances = np.log1p((modes.whitened(flat) ** 2).sum(3)) + 2 * modes.log_volumes[..., None] / modes.size
+    used = np.isfinite(modes.log_weights) | (own == 0)
+    claims = np.where(used[..., None], -2 * distances, -np.inf)
+    claims -= np.logaddexp.reduce(claims, 1, keepdims=True)
+    return claims.reshape(len(points), len(own), len(own), -1)[:, own, own]
