@@ -22,9 +22,14 @@ def save(name: str, figure: Figure | None, numbers: Mapping[str, Any] | None = N
     if figure is not None:
         figure.savefig(FIGURES / f"{name}.png", dpi=130)
     if numbers is not None:
-        text = json.dumps(_plain(numbers), indent=2, ensure_ascii=False, allow_nan=False)
-        (FIGURES / f"{name}.json").write_text(text + "\n", encoding="utf-8")
-        print(text)
+        print(write_json(FIGURES / f"{name}.json", numbers))
+
+
+def write_json(path: Path, numbers: Mapping[str, Any]) -> str:
+    """Write `numbers` to five digits, and return the text."""
+    text = json.dumps(_plain(numbers), indent=2, ensure_ascii=False, allow_nan=False)
+    path.write_text(text + "\n", encoding="utf-8")
+    return text
 
 
 def _plain(value: Any) -> Any:
