@@ -1,6 +1,8 @@
 """Saved fits: what comes back, what is refused, and files that earlier releases wrote."""
 
 import datetime
+import inspect
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -18,6 +20,7 @@ import xarray
 from numpyro.distributions import constraints
 
 import sm_latent as sml
+from sm_latent.fitting.storage import codec, settings
 from tests import closed_forms as exact
 from tests.example_models import fit, gaussian
 
@@ -83,6 +86,101 @@ def test_the_file_is_plain_netcdf(path):
         assert file.attrs["format_version"] == 3
         np.testing.assert_allclose(file["params_mean"], X.mean(0), atol=1e-3)
         np.testing.assert_array_equal(file["data_values"], X)
+
+
+def test_the_names_in_a_file_never_change(tmp_path):
+    """If this fails after a field was renamed or moved, mend the storage, and not these lists."""
+    rng, wards = np.random.default_rng(0), ["east", "west", "shut"]
+    table = pd.DataFrame({"patient": np.arange(120) // 20, "dose": rng.normal(size=120)})
+    table["ward"] = pd.Categorical(rng.choice(wards[:2], 120), wards)
+    table["cured"] = rng.choice(["no", "yes"], 120)
+
+    def log_joint(p, x, z, dose, ward):
+        return x * (p["slope"] * dose + p["step"] * ward)
+
+    start = {"slope": 0.0, "step": 0.0}
+    model = sml.Model.from_log_joint(log_joint, start, support=constraints.boolean)
+    with pytest.warns(sml.FitWarning, match="6 clusters"):
+        result = fit(model, table, given={"dose": "dose", "ward": "ward"}, clusters="patient")
+        result.summary()
+    result.save(tmp_path / "fit.nc")
+    with h5netcdf.File(tmp_path / "fit.nc") as file:
+        assert list(file.attrs) == ["format", "format_version", "manifest", "sha256"]
+        assert file["data_covariates"].dimensions == ("axis0_120", "axis1_2")
+        saved = json.loads(file.attrs["manifest"], object_hook=lambda one: one.get("$tuple", one))
+
+    parts = {key: one for key, one in saved.items() if isinstance(one, dict)}
+    assert {key: " ".join(one) for key, one in ({"": saved} | parts).items()} == {
+        "": "params data held_out transform model objective engine record findings history free "
+        "uncertainty sandwich",
+        "params": "slope step",
+        "data": "values row_shape columns index index_names incomplete covariates given arguments "
+        "ignored header text dependence",
+        "model": "family rows covariates latents log_joint support kinds latent_support",
+        "objective": "class settings text scale noisy needs_curvature",
+        "engine": "class settings text",
+        "record": "converged method seed rows empty_rows averaged restarts",
+        "history": "objective held_out acceptance divergences r_hat",
+        "free": "theta at_edge l1 curvature names_at_edge names_with_l1",
+        "sandwich": "theta free root step noise_root error flat flat_tolerance uncurved "
+        "uncurved_tolerance df lags visits debiased findings",
+    }
+    data = saved["data"]
+    assert data["given"] == [["dose", None, []], ["ward", wards, ["shut"]]]
+    assert data["arguments"] == [["dose", 0, False], ["ward", 1, True]]
+    assert data["text"] == [["cured", ["no", "yes"]]]
+    assert list(data["dependence"]) == ["keys", "lags", "column"]
+    for findings in (saved["findings"], saved["sandwich"]["findings"]):
+        assert "6 clusters" in dict(findings)["few clusters"]
+
+    engine = ["chains", "draws", "frame"]
+    for value, name, arguments in [
+        (sml.Implicit(), "Implicit", ["regularization", "scale", "margin", "cap"]),
+        (sml.Likelihood(), "Likelihood", []),
+        (sml.Sliced(), "Sliced", ["projections", "scale"]),
+        (sml.Denoising(0.1), "Denoising", ["sigma", "levels", "scale"]),
+        (sml.ParzenExplicit(0.1), "ParzenExplicit", ["sigma"]),
+        (sml.ParzenImplicit(0.1), "ParzenImplicit", ["sigma"]),
+        (sml.HMC(), "HMC", [*engine, "steps"]),
+        (sml.NUTS(), "NUTS", [*engine, "max_tree_depth"]),
+        (sml.Enumerate(), "Enumerate", [*engine, "steps"]),
+    ]:
+        described = settings._describe(value)
+        assert (described["class"], list(described["settings"])) == (name, arguments)
+
+
+def test_every_argument_of_every_public_objective_and_engine_is_saved():
+    public = {getattr(sml, name) for name in sml.__all__} - {sml.Engine, sml.Explicit}
+    bases = sml.Engine, settings.Objective
+    kinds = [one for one in public if isinstance(one, type) and issubclass(one, bases)]
+    assert dict(settings._CLASSES.values()) == {
+        kind: tuple(inspect.signature(kind).parameters) for kind in kinds
+    }
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (np.float64(0.5), '{"$scalar": ["float64", 0.5]}'),
+        (-np.inf, '{"$float": "-inf"}'),
+        ({(1, "a"): b"\xff"}, '{"$dict": [[{"$tuple": [1, "a"]}, {"$bytes": "ff"}]]}'),
+        ({"$float": "nan"}, '{"$dict": [["$float", "nan"]]}'),
+        (pd.Timestamp("2020-01-02 03:00"), '{"$timestamp": "2020-01-02T03:00:00"}'),
+        (datetime.date(2020, 1, 2), '{"$date": "2020-01-02"}'),
+        (pd.Timedelta(hours=1), '{"$timedelta": "0 days 01:00:00"}'),
+        (pd.Period("2020-01"), '{"$period": ["2020-01", "M"]}'),
+        (pd.Interval(0, 2), '{"$interval": [0, 2, "right"]}'),
+        (
+            jax.random.key(3),
+            '{"$key": {"$array": {"variable": "array", "dtype": "uint32", "shape": [2]}}}',
+        ),
+    ],
+)
+def test_values_that_json_lacks(value, text):
+    arrays = {}
+    assert json.dumps(codec.encode(value, arrays)) == text
+    again = json.loads(text, object_hook=lambda node: codec.decode(node, arrays))
+    assert type(again) is type(value) and again == value
 
 
 def test_truncated_and_altered_files(path):

@@ -14,11 +14,12 @@ import numpy as np
 from sm_latent.errors import DataError
 from sm_latent.fitting.storage.codec import Arrays, decode, encode
 
+FilePath = str | os.PathLike[str]
 FORMAT, VERSION = "sm_latent", 3
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+def write(path: FilePath, content: dict[str, Any]) -> None:
     """Replace the file in one step, so that it is always either the old one or the new."""
     import h5netcdf
 
@@ -29,10 +30,8 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
         file.attrs["format"], file.attrs["format_version"] = FORMAT, VERSION
         file.attrs["manifest"], file.attrs["sha256"] = manifest, _digest(manifest, arrays)
         for name, array in arrays.items():
-            axes = {f"axis{axis}_{length}": length for axis, length in enumerate(array.shape)}
-            for axis in sorted(axes.keys() - file.dimensions.keys()):
-                file.dimensions[axis] = axes[axis]
-            file.create_variable(name, tuple(axes), array.dtype, array)
+            axes = [f"axis{axis}_{length}" for axis, length in enumerate(array.shape)]
+            file.create_variable(name, axes, data=array)
 
     target = writable(path)
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
@@ -48,7 +47,7 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def writable(path: str | os.PathLike[str]) -> Path:
+def writable(path: FilePath) -> Path:
     """The file behind `path`, once its directory is known to take new files."""
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
@@ -60,47 +59,38 @@ def writable(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read(path: FilePath) -> dict[str, Any]:
     import h5netcdf
 
+    foreign = DataError(f"{path} is not an sm_latent file: `Fit.save` did not write it.")
     with Path(path).expanduser().open("rb") as stream:
-        if (head := stream.read(len(_HDF5))) != _HDF5:
-            raise damaged(path, "it is cut short") if _HDF5.startswith(head) else _foreign(path)
+        if not _HDF5.startswith(stream.read(len(_HDF5))):  # A file may be cut short even of this.
+            raise foreign
         stream.seek(0)
         try:
             with h5netcdf.File(stream, "r") as file:
-                _check_format(path, file.attrs)
-                manifest, digest = file.attrs["manifest"], file.attrs["sha256"]
+                if str(file.attrs.get("format")) != FORMAT:
+                    raise foreign
+                if (version := int(file.attrs["format_version"])) > VERSION:
+                    raise DataError(
+                        f"{path} has format version {version}, which is newer than this release "
+                        f"reads ({VERSION}). Upgrade sm_latent."
+                    )
+                manifest = file.attrs["manifest"]
                 arrays = {name: np.asarray(one[...]) for name, one in file.variables.items()}
+                if file.attrs["sha256"] != _digest(manifest, arrays):
+                    raise ValueError("its checksum does not match")
         except (DataError, MemoryError):
             raise
         except Exception as error:  # HDF5 reports damage under many types.
-            raise damaged(path, f"the reader said: {error}") from error
-    if digest != _digest(manifest, arrays):
-        raise damaged(path, "its checksum does not match")
-    return decode(json.loads(manifest), arrays)
-
-
-def damaged(path: str | os.PathLike[str], detail: str) -> DataError:
-    return DataError(f"{path} is truncated or damaged ({detail}). Restore it from a copy.")
-
-
-def _foreign(path: str | os.PathLike[str]) -> DataError:
-    return DataError(f"{path} is not an sm_latent file: `Fit.save` did not write it.")
-
-
-def _check_format(path: str | os.PathLike[str], attributes: Any) -> None:
-    if str(attributes.get("format")) != FORMAT:
-        raise _foreign(path)
-    if (version := int(attributes["format_version"])) > VERSION:
-        raise DataError(
-            f"{path} has format version {version}, which is newer than this release reads "
-            f"({VERSION}). Upgrade sm_latent."
-        )
+            raise DataError(
+                f"{path} is truncated or damaged ({error}). Restore it from a copy."
+            ) from error
+    return json.loads(manifest, object_hook=lambda node: decode(node, arrays))
 
 
 def _digest(manifest: str, arrays: Arrays) -> str:
     digest = hashlib.sha256(manifest.encode())
-    for name in sorted(arrays):
-        digest.update(arrays[name].astype(arrays[name].dtype.newbyteorder("<")).tobytes())
+    for _, array in sorted(arrays.items()):
+        digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes())
     return digest.hexdigest()

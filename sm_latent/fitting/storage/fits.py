@@ -1,30 +1,55 @@
-"""What a file holds of a fit. The parameters in the user's form are the truth in it."""
+"""What a file holds of a fit. The parameters in the user's form are the truth in it.
 
-import os
-from dataclasses import astuple
-from itertools import starmap
+Every key and every order in a file is written out, here or in `tables`, `settings` and
+`signature`. None is taken from a class, so the classes are free to change.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 
-from sm_latent._linear import root_of
-from sm_latent.data import Layout, RowDependence, Table
-from sm_latent.data.covariates import Argument, Covariate, Covariates
-from sm_latent.data.text import TextColumn
 from sm_latent.errors import DataError, Finding, ModelError
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container, settings
-from sm_latent.fitting.storage.codec import storable_label
+from sm_latent.fitting.storage.container import FilePath
+from sm_latent.fitting.storage.migrations import upgrade
 from sm_latent.fitting.storage.signature import mismatch, sign
-from sm_latent.frontends import BoundModel, bind
+from sm_latent.fitting.storage.tables import describe_table, restore_table
+from sm_latent.frontends import BoundModel, Model, bind
 from sm_latent.inference.sandwich import Sandwich
 from sm_latent.model import Params
 from sm_latent.solvers import Penalty
 
-_PLAIN_FIELDS = "converged", "method", "seed", "rows", "empty_rows", "averaged", "restarts"
-_LATER_FIELDS = "given", "arguments", "ignored", "header", "dependence", "text"  # Not in version 1.
+# On the left is a key in the file, which never changes. On the right is the field that it stands
+# for. To rename a field, change the right side alone.
+_RECORD = {
+    "converged": "converged",
+    "method": "method",
+    "seed": "seed",
+    "rows": "rows",
+    "empty_rows": "empty_rows",
+    "averaged": "averaged",
+    "restarts": "restarts",
+}
+_SANDWICH = {
+    "theta": "theta",
+    "free": "free",
+    "root": "root",
+    "step": "step",
+    "noise_root": "noise_root",
+    "error": "error",
+    "flat": "flat",
+    "flat_tolerance": "flat_tolerance",
+    "uncurved": "uncurved",
+    "uncurved_tolerance": "uncurved_tolerance",
+    "df": "df",
+    "lags": "lags",
+    "visits": "visits",
+    "debiased": "debiased",
+}
 
 
 class Saved(NamedTuple):
@@ -35,19 +60,19 @@ class Saved(NamedTuple):
     errors: dict[str, Any] | None = None  # Those of the entries, as version 1 kept them.
 
 
-def write_fit(path: str | os.PathLike[str], saved: Saved, **sections: Any) -> None:
+def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
     """Write the fit, and any further `sections` beside it."""
     bound, record, params, sandwich, errors = saved
     content = {
         "params": _named_leaves(params),
-        "data": _table_content(bound.sample),
-        "held_out": None if record.held_out is None else _table_content(record.held_out),
+        "data": describe_table(bound.sample),
+        "held_out": None if record.held_out is None else describe_table(record.held_out),
         "transform": bound.transform,
         "model": sign(bound, _own_form(bound, params, record.theta)),
         "objective": settings.describe_objective(record.objective),
         "engine": settings.describe_engine(record.engine),
-        "record": {name: getattr(record, name) for name in _PLAIN_FIELDS},
-        "findings": [list(finding) for finding in record.findings],
+        "record": {key: getattr(record, field) for key, field in _RECORD.items()},
+        "findings": [[one.name, one.message] for one in record.findings],
         "history": {
             name: column.tolist() if name == "stage" else column.to_numpy()
             for name, column in record.history.items()
@@ -61,15 +86,19 @@ def write_fit(path: str | os.PathLike[str], saved: Saved, **sections: Any) -> No
             "names_with_l1": sorted(set(bound.space.owners[record.penalty.weights > 0])),
         },
         "uncertainty": errors,
-        "sandwich": sandwich and sandwich._asdict(),
+        "sandwich": sandwich
+        and {
+            **{key: getattr(sandwich, field) for key, field in _SANDWICH.items()},
+            "findings": tuple((one.name, one.message) for one in sandwich.findings),
+        },
     }
     container.write(path, content | sections)
 
 
-def read_fit(path: str | os.PathLike[str], model: Any) -> Saved:
-    content = container.read(path)
+def read_fit(path: FilePath, model: Model | Callable) -> Saved:
+    content = upgrade(container.read(path))
     try:
-        bound = bind(model, _table(content["data"]), content["transform"])
+        bound = bind(model, restore_table(content["data"]), content["transform"])
         params = _params(bound, content["params"])
         free = _free(bound, params, content["free"])
         if why := mismatch(bound, _own_form(bound, params, free["theta"]), content["model"]):
@@ -83,27 +112,26 @@ def read_fit(path: str | os.PathLike[str], model: Any) -> Saved:
 
     history = pd.DataFrame(content["history"])
     record = Record(
-        **{name: content["record"][name] for name in _PLAIN_FIELDS},
+        **{field: content["record"][key] for key, field in _RECORD.items()},
         theta=free["theta"],
         at_edge=free["at_edge"],
         penalty=Penalty(None, free["l1"]),
         stored_curvature=free["curvature"],
-        findings=[Finding(*pair) for pair in content["findings"]],
+        findings=_findings(content["findings"]),
         history=history.set_axis(pd.RangeIndex(1, len(history) + 1, name="step")),
         objective=settings.restore_objective(content["objective"], bound),
         engine=settings.restore_engine(content["engine"]),
-        held_out=content["held_out"] and _table(content["held_out"]),
+        held_out=content["held_out"] and restore_table(content["held_out"]),
     )
-    sandwich = None
-    if content.get("sandwich") and free is content["free"]:  # It is in the coordinates of that θ.
-        saved = content["sandwich"]
-        if "covariance" in saved:  # Version 2 holds the matrices, and not their roots.
-            saved["root"], saved["noise_root"] = (
-                root_of(saved.pop(name)).T for name in ("covariance", "noise")
-            )
-        sandwich = Sandwich(**saved)
-        sandwich = sandwich._replace(findings=tuple(starmap(Finding, sandwich.findings)))
+    sandwich, saved = None, content["sandwich"]
+    if saved and free is content["free"]:  # It is in the coordinates of that θ.
+        fields = {field: saved[key] for key, field in _SANDWICH.items()}
+        sandwich = Sandwich(**fields, findings=tuple(_findings(saved["findings"])))
     return Saved(bound, record, params, sandwich, content["uncertainty"])
+
+
+def _findings(pairs: list) -> list[Finding]:
+    return [Finding(name=name, message=message) for name, message in pairs]
 
 
 def _named_leaves(params: Params) -> dict[str, np.ndarray]:
@@ -155,44 +183,3 @@ def _free(bound: BoundModel, params: Params, saved: dict[str, Any]) -> dict[str,
         "l1": sparse * saved["l1"].max(),
         "curvature": np.full((1, 1), np.nan) if smooth else None,
     }
-
-
-def _table_content(table: Table) -> dict[str, Any]:
-    index, layout = table.row_labels, table.layout
-    numeric = isinstance(index.dtype, np.dtype) and index.dtype.kind in "iuf"
-    return {
-        "values": table.rows(),
-        "row_shape": layout.shape,
-        "columns": _storable(layout.labels),
-        "index": index.to_numpy() if numeric else list(map(storable_label, index)),
-        "index_names": list(map(storable_label, index.names)),
-        "incomplete": table.incomplete,
-        "covariates": table.covariates(),
-        "given": _storable(tuple(map(astuple, layout.given.columns))),
-        "arguments": tuple(map(astuple, layout.given.arguments)),
-        "ignored": _storable(layout.ignored),
-        "header": _storable(layout.header),
-        "text": _storable(tuple((one.key, one.levels) for one in layout.text)),
-        "dependence": vars(table.dependence) | {"column": _storable(table.dependence.column)},
-    }
-
-
-def _storable(labels: Any) -> Any:
-    return tuple(map(_storable, labels)) if isinstance(labels, tuple) else storable_label(labels)
-
-
-def _table(saved: dict[str, Any]) -> Table:
-    labels, names = saved["index"], saved["index_names"]
-    if len(names) > 1:
-        index = pd.MultiIndex.from_tuples(labels, names=names)
-    else:
-        index = pd.Index(labels, name=names[0], tupleize_cols=False)
-    saved = dict.fromkeys(_LATER_FIELDS, ()) | saved
-    given = Covariates(
-        tuple(starmap(Covariate, saved["given"])), tuple(starmap(Argument, saved["arguments"]))
-    )
-    parts = saved["ignored"], saved["header"], tuple(starmap(TextColumn, saved["text"]))
-    layout = Layout(saved["row_shape"], saved["columns"], given, *parts)
-    c = saved["covariates"] if given else None
-    dependence = RowDependence(**dict(saved["dependence"]))
-    return Table(saved["values"], layout, index, None, saved["incomplete"], c, dependence)

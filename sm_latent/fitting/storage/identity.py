@@ -58,7 +58,7 @@ def identify(run: Run, first: Progress, objective: Objective, seed: int, restart
 def difference(now: Identity, then: Identity) -> str | None:
     """The name of the first thing that differs."""
 
-    def same(first: Any, second: Any) -> bool:
+    def same(first: object, second: object) -> bool:
         if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
             return type(first) is type(second) and first == second
         scale = np.abs(np.nan_to_num(second)).max(initial=0)

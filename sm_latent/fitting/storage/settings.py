@@ -1,15 +1,13 @@
 """Objectives and engines as plain data. One that holds code is kept as a description."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from sm_latent.errors import ModelError
-from sm_latent.fitting.storage.codec import encode
+from sm_latent.fitting.storage.codec import is_plain
 from sm_latent.frontends import BoundModel
 from sm_latent.objectives import (
-    Context,
     Denoising,
     Implicit,
     Likelihood,
@@ -20,11 +18,19 @@ from sm_latent.objectives import (
 )
 from sm_latent.posterior import HMC, NUTS, Engine, Enumerate
 
-_OBJECTIVES = {
-    kind.__name__: kind
-    for kind in (Implicit, Likelihood, Sliced, Denoising, ParzenExplicit, ParzenImplicit)
+# For each name in a file: the class, and the public arguments that are saved as its settings.
+_ENGINE = "chains", "draws", "frame"
+_CLASSES: dict[str, tuple[type, tuple[str, ...]]] = {
+    "Implicit": (Implicit, ("regularization", "scale", "margin", "cap")),
+    "Likelihood": (Likelihood, ()),
+    "Sliced": (Sliced, ("projections", "scale")),
+    "Denoising": (Denoising, ("sigma", "levels", "scale")),
+    "ParzenExplicit": (ParzenExplicit, ("sigma",)),
+    "ParzenImplicit": (ParzenImplicit, ("sigma",)),
+    "HMC": (HMC, (*_ENGINE, "steps")),
+    "NUTS": (NUTS, (*_ENGINE, "max_tree_depth")),
+    "Enumerate": (Enumerate, (*_ENGINE, "steps")),
 }
-_ENGINES = {kind.__name__: kind for kind in (HMC, NUTS, Enumerate)}
 
 
 @dataclass(frozen=True)
@@ -32,35 +38,32 @@ class _Unsaved(Objective):
     """What a loaded fit knows of an objective that held code."""
 
     text: str
-    scale: Any
+    scale: object
     _noisy: bool = False
     _needs_curvature: bool = True
 
     def __repr__(self) -> str:
         return self.text
 
-    def _refuse(self) -> NoReturn:
+    def _probes(self, *_: object) -> NoReturn:
         raise ModelError(
             f"This needs the fit's objective, {self.text}, which holds code and was not saved. "
             "Fit again with `init=fit.params`, and call `summary()` before `save`."
         )
 
-    def _probes(self, context: Context) -> Callable[..., Any]:
-        self._refuse()
-
     @property
-    def _loss(self) -> Callable[..., Any]:
-        self._refuse()
+    def _loss(self) -> NoReturn:
+        self._probes()
 
 
-def stable_repr(value: Any) -> str:
+def stable_repr(value: object) -> str:
     """The `repr`, without the addresses that differ between processes."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def describe_objective(objective: Objective) -> dict[str, Any]:
     return {
-        **_describe(objective, _OBJECTIVES),
+        **_describe(objective),
         "scale": getattr(objective, "scale", None),
         "noisy": objective._noisy,
         "needs_curvature": objective._needs_curvature,
@@ -69,7 +72,7 @@ def describe_objective(objective: Objective) -> dict[str, Any]:
 
 def restore_objective(saved: dict[str, Any], bound: BoundModel) -> Objective:
     if saved["class"]:
-        return _OBJECTIVES[saved["class"]](**saved["settings"])
+        return _CLASSES[saved["class"]][0](**saved["settings"])
     default = bound.model._objective
     if default is not None and stable_repr(default) == saved["text"]:
         return default
@@ -77,24 +80,22 @@ def restore_objective(saved: dict[str, Any], bound: BoundModel) -> Objective:
 
 
 def describe_engine(engine: Engine) -> dict[str, Any]:
-    described = _describe(engine, _ENGINES)
-    if not described["class"]:
-        described["settings"] = {one.name: getattr(engine, one.name) for one in fields(Engine)}
-    return described
+    return _describe(engine, _ENGINE)
 
 
 def restore_engine(saved: dict[str, Any]) -> Engine:
     """A user's own engine gives way to HMC, which draws from the same posterior."""
-    return _ENGINES[saved["class"] or "HMC"](**saved["settings"])
+    return _CLASSES[saved["class"] or "HMC"][0](**saved["settings"])
 
 
-def _describe(value: Any, known: dict[str, Any]) -> dict[str, Any]:
-    name, text = type(value).__name__, stable_repr(value)
-    if known.get(name) is type(value):
-        settings = {one.name: getattr(value, one.name) for one in fields(value)}
-        try:
-            encode(settings, {})
-            return {"class": name, "settings": settings, "text": text}
-        except TypeError:
-            pass
-    return {"class": None, "settings": {}, "text": text}
+def _describe(value: Objective | Engine, common: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Of a user's own class, or one with code among its settings, only the `common` ones stay."""
+
+    def described(name: str | None, arguments: tuple[str, ...]) -> dict[str, Any]:
+        settings = {one: getattr(value, one) for one in arguments}
+        return {"class": name, "settings": settings, "text": stable_repr(value)}
+
+    for name, (kind, arguments) in _CLASSES.items():
+        if type(value) is kind and is_plain(whole := described(name, arguments)):
+            return whole
+    return described(None, common)

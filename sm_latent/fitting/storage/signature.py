@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
+from numpyro.distributions.constraints import Constraint
 
 from sm_latent._jax import evaluate
 from sm_latent.frontends import BoundModel
@@ -44,9 +46,7 @@ def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | N
     if ours != theirs:
         return f"its latents have the shapes {ours}, and the saved ones {theirs}"
     found = _measure(bound, params, signature)
-    plain = np.zeros_like(found["kinds"]) - [[0], [1]]  # Version 1 has no other kind.
-    same_kinds = np.array_equal(found["kinds"], signature.get("kinds", plain))
-    if not (same_kinds and _close(found["support"], signature["support"])):
+    if not all(_close(found[key], signature[key]) for key in ("kinds", "support")):
         return "the support of its columns differs"
     for name, ends in signature["latent_support"].items():
         if not _close(found["latent_support"].get(name, np.nan), ends):
@@ -75,7 +75,7 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
     ) -> tuple[Array, dict[str, Array]]:
         ends = {}
 
-        def latent(name: str, support: Any) -> Array:
+        def latent(name: str, support: Constraint) -> Array:
             base = elementwise(support)
             sides = getattr(base, "lower_bound", -np.inf), getattr(base, "upper_bound", np.inf)
             kind = float(support.is_discrete)
@@ -85,8 +85,7 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
 
         return sum(map(jnp.asarray, bound.description.terms(params, x, latent, c).values())), ends  # type: ignore[return-value]
 
-    x = bound.units.encode(points["rows"])
-    c = points.get("covariates", x[:, :0])  # Version 1 has none.
+    x, c = bound.units.encode(points["rows"]), points["covariates"]
     values, ends = evaluate(jax.vmap(at, (None, 0, 0, 0)), params, x, c, points["latents"])
     support, origin = bound.columns.support, bound.description.origin
     columns = np.stack([support.lower + origin, support.upper + origin, support.circular])
@@ -98,5 +97,5 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
     }
 
 
-def _close(first: Any, second: Any) -> bool:
+def _close(first: ArrayLike, second: ArrayLike) -> bool:
     return np.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)

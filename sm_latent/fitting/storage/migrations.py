@@ -1,0 +1,30 @@
+"""What turns the content of an older file into that of the newest version.
+
+Nothing else in the package knows that there are versions, apart from the standard errors of
+version 1, which have no newer form and stay under their own key.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sm_latent._linear import root_of
+
+
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """`content`, after it has been changed in place."""
+    # Version 1 has independent rows of continuous columns, no covariates and no sandwich.
+    for table in filter(None, (content["data"], content["held_out"])):
+        table.setdefault("dependence", dict.fromkeys(("keys", "lags", "column")))
+        for key in ("given", "arguments", "ignored", "header", "text"):
+            table.setdefault(key, ())
+    model = content["model"]
+    model.setdefault("covariates", model["rows"][:, :0])
+    model.setdefault("kinds", np.zeros_like(model["support"][0]) - [[0], [1]])
+    sandwich = content.setdefault("sandwich", None)
+
+    # Version 2 holds the covariances, and not their roots.
+    if sandwich and "covariance" in sandwich:
+        sandwich["root"] = root_of(sandwich["covariance"]).T
+        sandwich["noise_root"] = root_of(sandwich["noise"]).T
+    return content
