@@ -4,6 +4,9 @@ The rivals from ebmkit need the `benchmark` extra. To run one part again and red
 
     python -m experiments.benchmark --cache runs
     python -m experiments.benchmark --cache runs --methods ours --problems a b
+
+A run of all problems and methods ends with `experiments.benchmark.normalised`, whose tables need
+the `experiments` extra.
 """
 
 import argparse
@@ -14,7 +17,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from . import figure, report, runner
+from . import figure, normalised, report, runner
 from .methods import METHODS
 from .problems import PROBLEMS, Problem
 
@@ -83,6 +86,8 @@ def main() -> None:
         (arguments.out / "benchmark.json").write_text(report.as_json(runs), encoding="utf-8")
         (arguments.out / "benchmark.md").write_text(report.markdown(runs), encoding="utf-8")
         print(f"Wrote benchmark.png, benchmark.json and benchmark.md in {arguments.out}.")
+    if (arguments.problems, arguments.methods) == (list(PROBLEMS), list(METHODS)):
+        normalised.main(["--out", str(arguments.out)])
     if failed:
         sys.exit(f"Failed, and left out of the results: {', '.join(failed)}.")
     if not runs:
