@@ -22,12 +22,12 @@ class Dependence(IntEnum):
     JUMPING = 3
 
 
-def _each(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _each(names: str, rule: Callable) -> dict[str, Callable]:
     return dict.fromkeys(names.split(), rule)
 
 
 # The operations that are smooth only piece by piece, and what tells their pieces apart.
-_PIECES: dict[str, Callable[..., Any]] = {
+_PIECES: dict[str, Callable] = {
     **_each("abs atan2 bitcast_convert_type sign", lambda a, *_, **__: a < 0),
     **_each("ge gt le le_to lt lt_to max min", lambda a, b, **_: a < b),
     **_each("ceil floor", lambda a, **_: jnp.floor(a)),
@@ -71,7 +71,7 @@ class _Known(NamedTuple):
     touches: bool = False  # Whether it may touch an end of a root's domain, as a square does.
 
 
-def dependence(function: Callable[..., Any], *args: Any, on: Sequence[int]) -> Any:
+def dependence(function: Callable, *args: object, on: Sequence[int]) -> Any:
     """The `Dependence` of each result of `function` on the arguments at the positions `on`."""
     graph, results = Graph.trace(function, *args)
     inputs = [
@@ -82,7 +82,7 @@ def dependence(function: Callable[..., Any], *args: Any, on: Sequence[int]) -> A
     return jax.tree.unflatten(results, [one.level for one in _propagate(graph, inputs)])
 
 
-def along_line(graph: Graph, t: Array, line: Any) -> tuple[Array, Array, Array]:
+def along_line(graph: Graph, t: Array, line: object) -> tuple[Array, Array, Array]:
     """The values and derivatives of a graph of (t, line) in t, and a label of its smooth piece.
 
     Between two points on one piece, the label is the same. At a kink or a jump it changes.
@@ -130,7 +130,7 @@ def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
         if name == "jit":
             return _propagate(operation.bodies[0], inputs)
         for body in operation.bodies:  # A loop, a branch or a custom derivative: all may be linked.
-            linked = [_Known(level, any(one.touches for one in inputs))] * body.arity
+            linked = [_Known(level, any(one.touches for one in inputs))] * len(body.inputs)
             level = max([level, *(one.level for one in _propagate(body, linked))])
     return [_Known(level, _touches(operation, inputs))] * count
 

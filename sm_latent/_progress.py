@@ -21,7 +21,7 @@ Call = TypeVar("Call", bound=Callable[..., Any])
 
 
 class _Line(NamedTuple):
-    bar: Any
+    bar: tqdm
     parts: dict[object, str]  # The title, and the place of each running loop.
 
 
@@ -34,8 +34,14 @@ def showing(title: str, shown: bool) -> Iterator[None]:
     if _open.get():
         yield
         return
-    options: Any = {"delay": _PATIENCE, "mininterval": _INTERVAL, "miniters": 0, "leave": False}
-    with tqdm(bar_format="{desc} [{elapsed}]", disable=not shown, **options) as bar:
+    with tqdm(
+        bar_format="{desc} [{elapsed}]",
+        disable=not shown,
+        delay=_PATIENCE,
+        mininterval=_INTERVAL,
+        miniters=0,
+        leave=False,
+    ) as bar:
         token = _open.set(_Line(bar, {None: title}))
         try:
             yield
@@ -47,16 +53,14 @@ def long_work(method: Call) -> Call:
     """A method of a `Density` that opens the line under its own name, and computes in float64."""
 
     @wraps(method)
-    def shown(density: Any, *args: Any, **options: Any) -> Any:
+    def shown(density: Any, *args: object, **options: object) -> object:
         with showing(method.__name__, density._progress), precision():
             return method(density, *args, **options)
 
     return cast(Call, shown)
 
 
-def counted(
-    items: Collection[Item], noun: str, *, at_most: bool = False
-) -> Generator[Item, None, None]:
+def counted(items: Collection[Item], noun: str, *, at_most: bool = False) -> Generator[Item]:
     """The items, shown as in "batch 2/7". A loop that may end early shows no total."""
     if not (line := _open.get()):
         yield from items

@@ -63,6 +63,16 @@ def test_an_array_that_is_changed_in_place_is_read_again():
     assert before.run_small(1.0).tolist() == [1, 1]
 
 
+def test_an_array_that_a_users_own_jit_has_seen_is_read_again():
+    w = np.full(2, 0.1)
+    users_own = jax.jit(lambda x: x * w)
+    with jax.enable_x64(False):
+        users_own(1.0)
+    w[0] = 5
+    with jax.enable_x64(True):
+        assert evaluate(lambda x: x * w, 1.0).tolist() == [5, 0.1]
+
+
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "int64", "uint8", "bool"])
 @pytest.mark.parametrize("module", [np, jnp])
 def test_captured_arrays_are_traced_in_both_precisions(dtype, module):

@@ -7,7 +7,7 @@ one entry each, or none of these. The rules err only towards the last.
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from sm_latent._jax import Graph, Operation
+from sm_latent._types import Shape
 
 
 class Form(IntEnum):
@@ -35,36 +36,26 @@ class Structure(NamedTuple):
     irrational: Form
 
 
-_NOBODY = np.iinfo(np.int32).max
-_SUMS = {"add", "add_any", "neg", "sub"}
-_ELEMENTWISE = _SUMS | {
+_FAR = np.iinfo(np.int32).max  # A place beyond all entries.
+SUMS = {"add", "add_any", "copy", "neg", "sub"}
+_ELEMENTWISE = SUMS | {
     "abs", "acos", "acosh", "and", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e",
-    "bessel_i1e", "cbrt", "ceil", "clamp", "convert_element_type", "copy",
+    "bessel_i1e", "cbrt", "ceil", "clamp", "convert_element_type",
     "cos", "cosh", "digamma", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge",
     "gt", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max",
     "min", "mul", "ne", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin",
     "sinh", "sqrt", "square", "stop_gradient", "tan", "tanh", "xor",
 }  # fmt: skip
+
 # Operations that only rearrange, as NumPy functions of a list of arrays, a shape and the settings.
-MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable] = {
     "broadcast_in_dim": lambda a, shape, s: [_spread(a[0], s["broadcast_dimensions"], shape)],
     "concatenate": lambda a, _, s: [np.concatenate(a, s["dimension"])],
     "reshape": lambda a, shape, s: [
         a[0].transpose(s["dimensions"] or range(a[0].ndim)).reshape(shape)
     ],
     "rev": lambda a, _, s: [np.flip(a[0], s["dimensions"])],
-    "slice": lambda a, _, s: [
-        a[0][
-            tuple(
-                map(
-                    slice,
-                    s["start_indices"],
-                    s["limit_indices"],
-                    s["strides"] or itertools.repeat(1),
-                )
-            )
-        ]
-    ],
+    "slice": lambda a, _, s: [a[0][_slices(s)]],
     "split": lambda a, _, s: np.split(a[0], np.cumsum(s["sizes"])[:-1], s["axis"]),
     "squeeze": lambda a, shape, _: [a[0].reshape(shape)],
     "stack": lambda a, _, s: [np.stack(a, s["axis"])],
@@ -72,53 +63,51 @@ MOVES: dict[str, Callable[..., Any]] = {
     "unstack": lambda a, _, s: list(np.moveaxis(a[0], s["axis"], 0)),
 }
 # Linear in the inputs that are floats, given those that are indices.
-_LINEAR = {
+LINEAR = {"cumsum", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "scatter-add", "tile"}
+# These keep the terms of a sum as they are.
+_REGROUPING = {*SUMS, *MOVES, "reduce_sum"}
+_RATIONAL = _REGROUPING | {
     "cumsum",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "gather",
+    "div",
+    "dot_general",
+    "integer_pow",
+    "mul",
     "pad",
-    "scatter-add",
+    "square",
     "tile",
 }
-_RATIONAL = {*_SUMS, *MOVES, "copy", "cumsum", "div", "dot_general", "integer_pow", "mul", "pad",
-             "reduce_sum", "square", "tile"}  # fmt: skip
 
 
 class _Cells(NamedTuple):
-    """For each number of an array, its form, and the first and last entry that it involves."""
+    """For each number of an array, its form, and the span of the entries that it involves.
+
+    That span is v[first:stop], with first = `_FAR` - `back`. So all three are 0 for a constant,
+    and combining numbers takes the greatest of each.
+    """
 
     form: np.ndarray
-    first: np.ndarray
-    last: np.ndarray
+    back: np.ndarray
+    stop: np.ndarray
 
     @classmethod
-    def constant(cls, shape: tuple[int, ...]) -> "_Cells":
-        return cls(*(np.broadcast_to(np.int32(value), shape) for value in (0, _NOBODY, -1)))
+    def constant(cls, shape: Shape) -> "_Cells":
+        return cls(*[np.broadcast_to(np.int32(0), shape)] * 3)
 
-    def map(self, move: Callable[[np.ndarray], np.ndarray]) -> "_Cells":
+    def map(self, move: Callable) -> "_Cells":
         return _Cells(*map(move, self))
 
     def plus(self, other: "_Cells") -> "_Cells":
-        return _Cells(
-            np.maximum(self.form, other.form),
-            np.minimum(self.first, other.first),
-            np.maximum(self.last, other.last),
-        )
+        return _Cells(*map(np.maximum, self, other))
 
     def times(self, other: "_Cells") -> "_Cells":
         return self.plus(other).bent(where=(self.form > 0) & (other.form > 0))
 
-    def sum(self, axes: Any = None) -> "_Cells":
-        return _Cells(
-            self.form.max(axes, initial=0),
-            self.first.min(axes, initial=_NOBODY),
-            self.last.max(axes, initial=-1),
-        )
+    def sum(self, axes: Shape | int | None = None) -> "_Cells":
+        return self.map(lambda part: part.max(axes, initial=0))
 
-    def bent(self, where: Any = True) -> "_Cells":
+    def bent(self, where: np.ndarray | bool = True) -> "_Cells":
         """After any function of each number."""
-        form = np.where(self.first == self.last, Form.ADDITIVE, Form.COUPLED)
+        form = np.where(_FAR - self.back == self.stop - 1, Form.ADDITIVE, Form.COUPLED)
         return self._replace(form=np.where(where & (self.form > 0), form, self.form))
 
 
@@ -130,40 +119,36 @@ class _Known(NamedTuple):
     guard: bool = False  # Whether it is a test that some numbers are finite.
 
 
-def structure(
-    function: Callable[..., Any], v: np.ndarray, entries: np.ndarray, *args: Any
-) -> Structure:
+def structure(function: Callable, v: np.ndarray, entries: np.ndarray, *args: object) -> Structure:
     """The structure of the number `function(v, *args)` in the `entries` of v that a mask marks."""
     found = _analyse(function, v, np.where(entries, np.arange(len(v)), -1), *args)[0][0]
     return Structure(_form(found.cells), Form(found.irrational))
 
 
-def is_additive(
-    function: Callable[..., Any], v: np.ndarray, labels: np.ndarray, *args: Any
-) -> bool:
+def is_additive(function: Callable, v: np.ndarray, labels: np.ndarray, *args: object) -> bool:
     """Whether each term of the number `function(v, *args)` involves entries of one label only."""
     return _form(_analyse(function, v, labels, *args)[0][0].cells) < Form.COUPLED
 
 
 def spans(
-    function: Callable[..., dict[str, Any]], v: np.ndarray, *args: Any
+    function: Callable[..., dict[str, Any]], v: np.ndarray, *args: object
 ) -> dict[str, list[slice]]:
     """For each number of `function(v, *args)` that involves v, a slice of v with all it does."""
     found, tree = _analyse(function, v, np.arange(len(v)), *args)
     ends = (one.cells or _Cells.constant((0,)) for one in found)
     return tree.unflatten(
-        [slice(a, b + 1) for a, b in zip(one.first.flat, one.last.flat, strict=True) if a <= b]
+        [slice(_FAR - a, b) for a, b in zip(one.back.flat, one.stop.flat, strict=True) if b]
         for one in ends
     )
 
 
 def _analyse(
-    function: Any, v: np.ndarray, labels: np.ndarray, *args: Any
+    function: Callable, v: np.ndarray, labels: np.ndarray, *args: object
 ) -> tuple[list[_Known], Any]:
     """Entries with one label count as one entry, and those labelled -1 as constants."""
     graph, tree = Graph.trace(function, v, *args)
-    labels = labels.astype(np.int32)
-    cells = _Cells(1 * (labels >= 0), np.where(labels >= 0, labels, _NOBODY), labels)
+    cells = _Cells(np.ones_like(labels), _FAR - labels, labels + 1)
+    cells = cells.map(lambda part: np.where(labels < 0, 0, part).astype(np.int32))
     others = [_Known(fixed=False)] * len(jax.tree.leaves(args))
     return _propagate(graph, [_Known(cells, fixed=False), *others]), tree
 
@@ -179,16 +164,16 @@ def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
         return [_Known(guard=guard)] * count
     if operation.is_call and name != "custom_jvp_call":
         return _propagate(operation.bodies[0], inputs)
-    rational = (name in _RATIONAL or _is_float_cast(operation)) and all(
-        one.rational for one in inputs
-    )
+    if _is_float_cast(operation):
+        name = "copy"
+    rational = name in _RATIONAL and all(one.rational for one in inputs)
     if all(one.cells is None for one in inputs):
         return [_Known(None, rational, fixed=False, guard=guard)] * count
 
     # A sum keeps its rational terms apart from the others, and so does a rational multiple of it.
     free = [one for one in inputs if one.cells is None]
     scaled = name in ("div", "mul") and len(free) == 1 and free[0].rational
-    apart = name in {*_SUMS, *MOVES, "copy", "reduce_sum"} or _is_float_cast(operation)
+    apart = name in _REGROUPING
     apart |= scaled and (name == "mul" or inputs[1].cells is None)
     kept = max(one.irrational for one in inputs)
     if name == "select_n" and inputs[0].guard:  # As in Bernoulli's density, for infinite logits.
@@ -206,22 +191,15 @@ def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
 
 def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
     name, settings, shape = operation.name, operation.settings, operation.outputs[0].shape
-    given = [
-        one.cells or _Cells.constant(kind.shape)
-        for one, kind in zip(inputs, operation.inputs, strict=True)
-    ]
+    given = _all_cells(inputs, operation.inputs)
     if name in MOVES:
         moved = (MOVES[name](arrays, shape, settings) for arrays in zip(*given, strict=True))
         return [_Cells(*parts) for parts in zip(*moved, strict=True)]
     if name == "custom_jvp_call":
         if _is_xlogy(operation):
             return [given[0].times(given[1].bent()).plus(_Cells.constant(shape))]
-        return [
-            _without_gradient(one.cells, kind.shape)
-            for one, kind in zip(
-                _propagate(operation.bodies[0], inputs), operation.outputs, strict=True
-            )
-        ]
+        results = _all_cells(_propagate(operation.bodies[0], inputs), operation.outputs)
+        return list(map(_without_gradient, results))
     if name == "scan" and operation.settings["length"]:
         return _step_by_step(operation, given)
     if name == "reduce_sum":
@@ -236,9 +214,16 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
         return [given[1].sum(-1).bent().map(lambda part: _spread(part, axes, shape))]
     whole = functools.reduce(_Cells.plus, (one.sum() for one in given))
     pairs = zip(inputs, operation.inputs, strict=True)
-    if name not in _LINEAR or any(one.cells and kind.dtype.kind != "f" for one, kind in pairs):
+    if name not in LINEAR or any(one.cells and kind.dtype.kind != "f" for one, kind in pairs):
         whole = whole.bent()
     return [whole.plus(_Cells.constant(kind.shape)) for kind in operation.outputs]
+
+
+def _all_cells(known: list[_Known], kinds: list[jax.ShapeDtypeStruct]) -> list[_Cells]:
+    """Those of each array, even if it is constant."""
+    return [
+        one.cells or _Cells.constant(kind.shape) for one, kind in zip(known, kinds, strict=True)
+    ]
 
 
 def _step_by_step(scan: Operation, given: list[_Cells]) -> list[_Cells]:
@@ -249,10 +234,7 @@ def _step_by_step(scan: Operation, given: list[_Cells]) -> list[_Cells]:
         sliced = [one.map(operator.itemgetter(step)) for one in given[fixed + carried :]]
         inputs = [*given[:fixed], *carry, *sliced]
         found = _propagate(body, [_Known(c if _form(c) else None, fixed=False) for c in inputs])
-        results = [
-            one.cells or _Cells.constant(kind.shape)
-            for one, kind in zip(found, body.shapes, strict=True)
-        ]
+        results = _all_cells(found, body.shapes)
         carry = results[:carried]
         steps.append(results[carried:])
     stacks = zip(*steps[::direction], strict=True)
@@ -261,20 +243,20 @@ def _step_by_step(scan: Operation, given: list[_Cells]) -> list[_Cells]:
 
 def _elementwise(operation: Operation, given: list[_Cells]) -> _Cells:
     name, total = operation.name, functools.reduce(_Cells.plus, given)
-    if name in _SUMS or name == "copy" or _is_float_cast(operation):
+    to_float = operation.outputs[0].dtype.kind == "f"
+    # A cast from an integer changes nothing, as that is already not linear.
+    if name in SUMS or (name == "convert_element_type" and to_float):
         return total
     if name == "mul":
         return given[0].times(given[1])
-    if name == "div" and operation.outputs[0].dtype.kind == "f":
+    if name == "div" and to_float:
         return given[0].times(given[1].bent())
     if name == "select_n":
         return total.bent(where=given[0].form > 0)
-    if name == "convert_element_type" and operation.outputs[0].dtype.kind == "f":
-        return total  # From an integer, which is already not linear.
     return total.bent()
 
 
-def _dot(left: _Cells, right: _Cells, numbers: Any) -> _Cells:
+def _dot(left: _Cells, right: _Cells, numbers: tuple) -> _Cells:
     """As a sum of products, whose axes are those of the batch, the left, the right and the sum."""
 
     def arranged(cells: _Cells, side: int) -> _Cells:
@@ -295,9 +277,8 @@ def _dot(left: _Cells, right: _Cells, numbers: Any) -> _Cells:
     return first.sum(axes).plus(second.sum(axes))
 
 
-def _without_gradient(cells: _Cells | None, shape: tuple[int, ...]) -> _Cells:
+def _without_gradient(cells: _Cells) -> _Cells:
     """A custom derivative need not be the true one, so it cannot stand for the function."""
-    cells = cells or _Cells.constant(shape)
     return cells._replace(form=np.where(cells.form == Form.LINEAR, Form.ADDITIVE, cells.form))
 
 
@@ -315,7 +296,12 @@ def _is_float_cast(operation: Operation) -> bool:
     return operation.name == "convert_element_type" and all(one.dtype.kind == "f" for one in ends)
 
 
-def _spread(array: np.ndarray, axes: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _slices(settings: dict) -> tuple:
+    strides = settings["strides"] or itertools.repeat(1)
+    return tuple(map(slice, settings["start_indices"], settings["limit_indices"], strides))
+
+
+def _spread(array: np.ndarray, axes: Sequence[int], shape: Shape) -> np.ndarray:
     """`array` broadcast to `shape`, in which its own axes are `axes`."""
     new = tuple(axis for axis in range(len(shape)) if axis not in axes)
     return np.broadcast_to(np.expand_dims(array.transpose(np.argsort(axes)), new), shape)

@@ -5,45 +5,51 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 from pandas.api.types import is_list_like
 
 from sm_latent._jax import Program, stage
-from sm_latent._numbers import as_float
+from sm_latent._numbers import Numbers, as_float
+from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.geometry.support import bounds, is_real
 from sm_latent.model.description import Params
 
+_Tree = TypeVar("_Tree")
+_FAR = 5  # A free value at which any map that has an edge is close to it.
 
-def in_double(params: Any) -> Any:
+
+def in_double(params: Mapping[str, Any]) -> Params:
     """Parameters as NumPy arrays of doubles. A list of numbers is one array, not a container."""
 
-    def is_numbers(node: Any) -> bool:
-        filled = isinstance(node, list | tuple) and len(node) > 0  # A layer may have no weights.
-        return filled and all(np.isscalar(n) or is_numbers(n) for n in node)
+    def is_numbers(node: object) -> bool:
+        if not (isinstance(node, list | tuple) and node):  # A layer may have no weights.
+            return False
+        return all(np.isscalar(n) or is_numbers(n) for n in node)
 
     return jax.tree.map(lambda leaf: np.array(leaf, np.float64), params, is_leaf=is_numbers)
 
 
-def flatten(tree: Any) -> np.ndarray:
+def flatten(tree: object) -> np.ndarray:
     """Every entry of a pytree of arrays, in the order of `entry_names`."""
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)] or [np.zeros(0)])
 
 
-def unflatten(vector: Any, like: Any) -> Any:
+def unflatten(vector: Numbers, like: _Tree) -> _Tree:
     """The inverse of `flatten`, for NumPy or JAX vectors."""
     leaves, structure = jax.tree.flatten(like)
-    parts, start = [], 0
-    for leaf in leaves:
-        size = math.prod(leaf.shape)
-        parts.append(vector[start : start + size].reshape(leaf.shape))
-        start += size
+    ends = itertools.accumulate(leaf.size for leaf in leaves)
+    parts = (
+        vector[end - leaf.size : end].reshape(leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    )
     return jax.tree.unflatten(structure, parts)
 
 
@@ -64,7 +70,7 @@ def entry_names(params: Params, labels: Mapping[str, Any] | None = None) -> list
     ]
 
 
-def _axis_labels(name: str, shape: tuple[int, ...], given: Any) -> list[list[str]]:
+def _axis_labels(name: str, shape: Shape, given: Any) -> list[list[str]]:
     """From a list of labels or None for each axis, or from one of these for all axes."""
     several = is_list_like(given) and all(one is None or is_list_like(one) for one in given)
     axes = list(given) if several else [given] * max(len(shape), given is not None)
@@ -99,13 +105,13 @@ def override(params: Params, given: Mapping[str, Any], argument: str) -> Params:
 class Space:
     """The bijection between a dict of constrained parameters and a free vector θ."""
 
-    constraints: Mapping[str, Any]
+    constraints: Mapping[str, Constraint]
     free_shapes: Params  # The free values as a dict, with shapes in place of arrays.
     constrain: Program
     unconstrain: Program  # From the parameters to the free values as a dict.
 
     @classmethod
-    def of(cls, params: Params, given: Mapping[str, Any]) -> "Space":
+    def of(cls, params: Params, given: Mapping[str, Constraint]) -> "Space":
         bounded = {name: one for name, one in given.items() if not is_real(one)}
         for name, constraint in bounded.items():
             if getattr(constraint, "is_discrete", True):
@@ -141,8 +147,11 @@ class Space:
         ]
         for entry in np.flatnonzero(np.isin(owners, matrices)):
             axis = np.arange(len(owners)) == entry
-            line = [flatten(self.params(at * axis)) for at in (-6, -5, 0, 1, 5, 6)]
-            low, _, middle, _, high = np.linalg.norm(np.diff(line, axis=0), axis=1)
+            # How far the parameter moves in one step, far to each side and in the middle.
+            low, middle, high = (
+                math.dist(*(flatten(self.params(end * axis)) for end in (at, at + 1)))
+                for at in (-_FAR - 1, 0, _FAR)
+            )
             bounded[entry] = min(low, high) < middle / 10
         return bounded
 
@@ -173,7 +182,7 @@ class Space:
         return flatten(free).astype(np.float64)
 
 
-def _convert(params: Params, bounded: Mapping[str, Any], way: Callable[[Any], Any]) -> Params:
+def _convert(params: Params, bounded: Mapping[str, Constraint], way: Callable) -> Params:
     return {
         name: jax.tree.map(way(biject_to(bounded[name])), jax.tree.map(jnp.asarray, value))
         if name in bounded

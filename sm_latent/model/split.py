@@ -7,7 +7,7 @@ y is then a diagonal D, which one pass gives, and ∂ᵢ²ℓ = Σⱼ Dⱼ Aⱼ�
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,16 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import Graph, Operation, Program, by_code
-from sm_latent.model.interactions import MOVES, is_additive
+from sm_latent.model.interactions import LINEAR, MOVES, SUMS, is_additive
 
 # The place of x among a joint's inputs, from the end: (…, x, u, bend, c).
 _X, _U, _BEND = -4, -3, -2
-_CELLWISE = {
-    *MOVES, "add", "add_any", "convert_element_type", "copy", "div", "mul", "neg", "select_n", "sub"
-}  # fmt: skip
-_MIXING = {
-    "conv_general_dilated", "cumsum", "dot_general", "dynamic_slice", "dynamic_update_slice",
-    "gather", "pad", "reduce_sum", "tile", "triangular_solve",
-}  # fmt: skip
+# Operations that are linear in one input: entry by entry, or mixing the entries.
+_CELLWISE = {*MOVES, *SUMS, "convert_element_type", "div", "mul", "select_n"}
+_MIXING = {*LINEAR, "conv_general_dilated", "dot_general", "reduce_sum", "triangular_solve"}
 _PRODUCTS = {"conv_general_dilated", "dot_general", "mul"}
 _DIVISORS = {"div": 1, "triangular_solve": 0}
+_T = TypeVar("_T")
 
 
 class Mixed:
@@ -141,7 +138,7 @@ def _mixtures(graph: Graph) -> list[Operation]:
         sources = tuple(dict.fromkeys(source for one in inputs for source in one.sources))
         latent = any(one.latent for one in inputs)
         # A mixture that a latent multiplies is kept apart too, as the two may form a pair.
-        gated = operation.name == "mul" and any(sources) and _times_latent(inputs)
+        gated = operation.name == "mul" and any(sources) and any(map(_is_latent, inputs))
         linear = _is_linear(operation, moving) and not gated
         if not moving or not any(one.dtype.kind in "fc" for one in operation.outputs):
             known = _Known()
@@ -154,13 +151,15 @@ def _mixtures(graph: Graph) -> list[Operation]:
             known = _Known((operation,))
         return [known._replace(latent=latent)] * len(operation.outputs)
 
-    inputs = _with(_with([_Known()] * graph.arity, _X, _Known((None,))), _U, _Known(latent=True))
+    inputs = _with(
+        _with([_Known()] * len(graph.inputs), _X, _Known((None,))), _U, _Known(latent=True)
+    )
     graph.propagate(inputs, through, lambda _: _Known())
     return [source for source in bent if source]
 
 
-def _times_latent(inputs: list[_Known]) -> bool:
-    return any(one.latent and not one.sources for one in inputs)
+def _is_latent(known: _Known) -> bool:
+    return known.latent and not known.sources
 
 
 def _is_linear(operation: Operation, moving: list[int]) -> bool:
@@ -170,5 +169,5 @@ def _is_linear(operation: Operation, moving: list[int]) -> bool:
     return name in _CELLWISE or name in _MIXING
 
 
-def _with(values: list[Any], place: int, value: Any) -> list[Any]:
+def _with(values: list[_T], place: int, value: _T) -> list[_T]:
     return [*values[:place], value, *values[place + 1 :]]

@@ -1,0 +1,25 @@
+"""What is used of `jax.experimental`. Each part is imported when it is first needed."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+_T = TypeVar("_T")
+
+
+def indexes_out_of_bounds(function: Callable, *args: object) -> jax.Array:
+    """Whether `function(*args)` reads beyond the end of an array, which JAX does silently."""
+    from jax.experimental import checkify
+
+    error, _ = checkify.checkify(lambda *a: function(*a), checkify.index_checks)(*args)
+    # The error is a pytree, in which each kind of fault has one flag beside some integers.
+    return jnp.array([leaf for leaf in jax.tree.leaves(error) if leaf.dtype == bool], bool).any()
+
+
+def process_allgather(tree: _T) -> _T:
+    """Each process's `tree`, stacked along a new first axis."""
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(tree)
