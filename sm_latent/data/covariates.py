@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_latent._numbers import Numbers
+from sm_latent._types import Given
 from sm_latent.data.frames import abridged, is_numeric, numbers
 from sm_latent.errors import DataError, ModelError
 
@@ -29,6 +31,9 @@ class Covariate:
 
     @classmethod
     def of(cls, key: Hashable, column: pd.Series) -> "Covariate":
+        """With the levels that `column` has, if it holds categories, booleans or text."""
+        if is_numeric(column):
+            return cls(key)
         if isinstance(column.dtype, pd.CategoricalDtype):
             return cls(key, tuple(column.cat.categories.tolist()))
         kind = pd.api.types.infer_dtype(column)
@@ -61,17 +66,18 @@ class Covariate:
         for place, level in enumerate(distinct.tolist()):
             if level not in known:
                 raise DataError(
-                    f"Covariate {self.key!r} holds {level!r} in row "
+                    f"Column {self.key!r} holds {level!r} in row "
                     f"{column.index[np.argmax(places == place)]}, a level that was not seen in "
                     f"fitting. The known levels are {abridged(list(known))}."
                 )
         return np.array([*map(known.get, distinct.tolist()), np.nan], float)[places]
 
-    def decode(self, values: np.ndarray) -> Any:
+    def decode(self, values: np.ndarray) -> np.ndarray | pd.Categorical:
+        """The inverse of `encode`. The mean of two levels' codes gives the likelier."""
         if self.levels is None:
             return values
-        levels = pd.Index(self.levels, tupleize_cols=False)
-        return pd.Categorical.from_codes(values.astype(int), levels)
+        codes = np.nan_to_num(values, nan=-1).round().astype(int)
+        return pd.Categorical.from_codes(codes, pd.Index(self.levels, tupleize_cols=False))
 
 
 @dataclass(frozen=True)
@@ -82,8 +88,8 @@ class Argument:
     places: int | tuple[int, ...]
     integer: bool = False
 
-    def __call__(self, c: Any) -> Any:
-        value = c[..., np.array(self.places) if isinstance(self.places, tuple) else self.places]
+    def __call__(self, c: Numbers) -> Numbers:
+        value = c[..., self.places] if isinstance(self.places, int) else take(c, self.places)
         return value.astype(int) if self.integer else value
 
 
@@ -101,11 +107,11 @@ class Covariates:
     )
 
     @classmethod
-    def parse(cls, given: Any, header: Sequence[Hashable], labelled: bool) -> "Covariates":
+    def parse(cls, given: Given, header: Sequence[Hashable], labelled: bool) -> "Covariates":
         """From the user's `given`, for a table with the columns `header`."""
         keys: list[Hashable] = []
 
-        def place(key: Any) -> int:
+        def place(key: object) -> int:
             key = find_column(key, header, labelled, "given")
             keys.extend([] if key in keys else [key])
             return keys.index(key)
@@ -118,8 +124,7 @@ class Covariates:
                     "`given` takes the labels of columns, not their values. Put the covariates "
                     "in the same table as x."
                 )
-            is_label = isinstance(chosen, tuple) and chosen in header
-            if is_label or not pd.api.types.is_list_like(chosen):
+            if is_one_column(chosen, header):
                 return place(chosen)
             return tuple(map(place, chosen))
 
@@ -143,10 +148,7 @@ class Covariates:
 
     def learn(self, frame: pd.DataFrame) -> "Covariates":
         """With the levels that `frame` has. An argument that holds only codes is an integer."""
-        columns = tuple(
-            Covariate(key) if is_numeric(frame[key]) else Covariate.of(key, frame[key])
-            for key in self.keys
-        )
+        columns = tuple(Covariate.of(key, frame[key]) for key in self.keys)
         coded = np.array([column.levels is not None for column in columns])
         return replace(self, columns=columns).with_integers(self.within(coded))
 
@@ -160,25 +162,17 @@ class Covariates:
 
     def with_examples(self, c: np.ndarray) -> "Covariates":
         """With rows that run through each column's range, from all its least to its greatest."""
+        if not self:
+            return self
         quantiles = np.linspace(0, 1, _EXAMPLES)
-        return (
-            replace(self, examples=np.quantile(c, quantiles, axis=0, method="nearest"))
-            if self
-            else self
-        )
-
-    def encode(self, frame: pd.DataFrame) -> np.ndarray:
-        values = np.empty((len(frame), len(self)))
-        for place, column in enumerate(self.columns):
-            values[:, place] = column.encode(frame[column.key])
-        return values
+        return replace(self, examples=np.quantile(c, quantiles, axis=0, method="nearest"))
 
     def decode(self, c: np.ndarray) -> pd.DataFrame:
         """Rows of c as the user wrote them, with levels in place of codes."""
         columns = {one.key: one.decode(c[:, place]) for place, one in enumerate(self.columns)}
         return pd.DataFrame(columns, pd.RangeIndex(len(c)))
 
-    def unpack(self, c: Any) -> tuple[list[Any], dict[str, Any]]:
+    def unpack(self, c: Numbers) -> tuple[list, dict]:
         """The positional and the keyword arguments that c stands for. It may have more axes."""
         return (
             [one(c) for one in self.arguments if one.name is None],
@@ -186,7 +180,19 @@ class Covariates:
         )
 
 
-def find_column(key: Any, header: Sequence[Hashable], labelled: bool, argument: str) -> Hashable:
+def take(array: Numbers, places: Sequence[int]) -> Numbers:
+    """Columns of `array`. Neighbours are sliced, as a gather is slow to differentiate."""
+    if (np.diff(places) == 1).all():
+        return array[..., places[0] : places[-1] + 1]
+    return array[..., np.array(places)]
+
+
+def is_one_column(chosen: object, header: Sequence[Hashable]) -> bool:
+    """Whether it is one key and not a list. A tuple may be either."""
+    return not pd.api.types.is_list_like(chosen) or (isinstance(chosen, tuple) and chosen in header)
+
+
+def find_column(key: object, header: Sequence[Hashable], labelled: bool, argument: str) -> Hashable:
     """The entry of `header` that `key` means. In an array, -1 is the last column."""
     if not labelled and isinstance(key, int | np.integer) and -len(header) <= key < 0:
         key += len(header)

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import scipy
 from scipy import sparse
 
+from sm_latent._types import Lags
 from sm_latent.errors import DataError, Finding
 
 _KEPT_BLOCKS = 200  # A subset keeps this many clusters or windows, for errors good to 5%.
@@ -30,7 +30,7 @@ class RowDependence:
     """
 
     keys: np.ndarray | None = None  # Each row's cluster or, with `lags`, its time.
-    lags: int | Literal["auto"] | None = None
+    lags: Lags = None
     column: Hashable | None = None  # The one that held the clusters' labels.
 
     @property
@@ -206,19 +206,13 @@ class RowDependence:
         return sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
 
 
-def serial_correlation(terms: np.ndarray) -> np.ndarray:
-    """For each column of `terms`, the correlation of a row with the next, or 0 if it has none."""
-    centred = (terms - terms.mean(0)).reshape(len(terms), -1)
-    products, squares = (np.einsum("ij,ij->j", centred[k:], centred[: -k or None]) for k in (1, 0))
-    return np.divide(products, squares, out=np.zeros_like(squares), where=squares > 0)
-
-
 def _mean_lag(terms: np.ndarray) -> float:
     """The largest Σ|k|ρₖ / Σρₖ of a column, over the first lags whose ρ stands out from chance."""
-    rows, watched = len(terms), np.argsort(-serial_correlation(terms))[:_WATCHED_TERMS]
-    series = terms.reshape(rows, -1)[:, watched]
-    series = np.nan_to_num(series - series.mean(0))
-    products = scipy.signal.fftconvolve(series, series[::-1], axes=0)[rows - 1 :]
-    rho = products[1:] / np.where(products[0] > 0, products[0], np.inf)
+    rows = len(terms)
+    series = np.nan_to_num(terms - terms.mean(0)).reshape(rows, -1)
+    lengths = np.linalg.norm(series, axis=0)
+    series = series / np.where(lengths > 0, lengths, 1)  # Sums of products are now correlations.
+    series = series[:, np.argsort(-(series[1:] * series[:-1]).sum(0))[:_WATCHED_TERMS]]
+    rho = scipy.signal.fftconvolve(series, series[::-1], axes=0)[rows:]
     rho *= np.interp(np.minimum.accumulate(rho) * np.sqrt(rows), _FADE, (0, 1))
     return float((2 * np.arange(1, rows) @ rho / (1 + 2 * rho.sum(0))).max(initial=0))

@@ -7,15 +7,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from sm_latent._types import Data
 from sm_latent.errors import DataError
 
 _SHOWN = 20  # The most labels or levels in one message.
 
 
-def as_pandas(data: Any) -> Any:
+def as_pandas(data: object) -> Any:
     """A pandas frame or series if `data` has labels, and otherwise `data` itself."""
-    if isinstance(data, pd.DataFrame | pd.Series | np.ndarray):
-        return pd.DataFrame(data) if isinstance(data, np.ndarray) and data.dtype.names else data
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data
     if isinstance(data, Mapping):
         return pd.DataFrame(data)
     match nw.from_native(data, pass_through=True, allow_series=True):
@@ -28,7 +29,26 @@ def as_pandas(data: Any) -> Any:
     return data
 
 
-def like_native(frame: pd.DataFrame, data: Any) -> Any:
+def as_array(data: Data) -> np.ndarray:
+    """Data without labels, as an array with at least one axis."""
+    if np.ma.isMaskedArray(data):
+        raise DataError(
+            "The data are a masked array. Mark the missing cells with NaN instead, as in "
+            "`data.astype(float).filled(np.nan)`."
+        )
+    try:
+        cells = np.asarray(data)
+    except ValueError as error:
+        raise DataError(f"The data's rows differ in length: {error}") from error
+    if cells.dtype.names:
+        raise DataError("The data are a structured array. Pass `pandas.DataFrame(data)`.")
+    if not cells.ndim:
+        raise DataError(f"The data must be an array or a DataFrame of rows, not {data!r}.")
+    # NumPy turns a list that mixes text and numbers into text.
+    return np.asarray(data, object) if cells.dtype.kind in "SU" else cells
+
+
+def like_native(frame: pd.DataFrame, data: Data) -> Data:
     """`data` with the columns of `frame`, if it is a frame or series of another library."""
     if isinstance(data, pd.DataFrame | pd.Series):
         return frame
@@ -45,7 +65,7 @@ def like_native(frame: pd.DataFrame, data: Any) -> Any:
     return frame
 
 
-def _series(series: Any) -> pd.Series:
+def _series(series: nw.Series) -> pd.Series:
     if series.dtype.is_integer() or series.dtype.is_float():
         return pd.Series(series.to_numpy())
     values = pd.Series(series.to_list(), dtype=object)
@@ -61,13 +81,18 @@ def check_header(frame: pd.DataFrame) -> None:
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise DataError(f"More than one column is called {twice!r}. Give each its own name.")
-    if len(frame.columns) == 1:
-        for separator in {";", "\t"}.intersection(str(frame.columns[0])):
+    for separator in ";\t":
+        if len(frame.columns) == 1 and separator in str(frame.columns[0]):
             raise DataError(
                 f"The data have one column, {frame.columns[0]!r}, so the file was probably split "
                 f'at the wrong mark. Read it with sep={separator!r}, and perhaps decimal=",". '
                 "If that is the column's true name, rename it."
             )
+
+
+def is_unnamed(label: Hashable) -> bool:
+    """Whether pandas or Arrow made this label up, as they do for an index that was saved."""
+    return str(label).startswith(("Unnamed: ", "__index_level_"))
 
 
 def is_numeric(column: pd.Series) -> bool:
@@ -76,7 +101,7 @@ def is_numeric(column: pd.Series) -> bool:
 
 def numbers(label: Hashable, column: pd.Series) -> np.ndarray:
     """A column in double precision, with NaN where it is missing."""
-    if str(label).startswith("Unnamed: "):
+    if is_unnamed(label):
         raise DataError(
             f"Column {label!r} has no header, so it is probably a saved index or a trailing "
             "separator. Drop it, read the file with index_col=0, or give it a name."
@@ -96,6 +121,6 @@ def numbers(label: Hashable, column: pd.Series) -> np.ndarray:
     return column.to_numpy(np.float64, na_value=np.nan)
 
 
-def abridged(values: Sequence[Any]) -> str:
+def abridged(values: Sequence[object]) -> str:
     more = f" and {len(values) - _SHOWN} more" if len(values) > _SHOWN else ""
     return f"{list(values[:_SHOWN])}{more}"

@@ -2,21 +2,27 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sm_latent._types import Shape
 from sm_latent.data.covariates import Covariates
 from sm_latent.data.dependence import RowDependence
 from sm_latent.data.text import TextColumn
-from sm_latent.errors import DataError
+from sm_latent.errors import DataError, ModelError
 
 _CHUNK_CELLS = 1 << 20
-_SAMPLE_ROWS, _SAMPLE_CELLS = 50_000, 5_000_000
+# A sample has this many rows at most, and no more cells unless that leaves it too few rows.
+_SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_SAMPLED = 50_000, 5_000_000, 1000
+
+Positions = np.ndarray | slice
+# From the value that one process has, that of each. All of them must call it.
+Gather = Callable[[Any], list]
 
 
 @dataclass(frozen=True)
@@ -28,19 +34,25 @@ class Layout:
     the levels of each modelled column that is read as codes.
     """
 
-    shape: tuple[int, ...]
+    shape: Shape
     labels: tuple[Hashable, ...] | None = None
     given: Covariates = field(default_factory=Covariates)
     ignored: tuple[Hashable, ...] = ()
     header: tuple[Hashable, ...] = ()
     text: tuple[TextColumn, ...] = ()
-    whole: bool = False  # Whether the model gets x as integers.
+    whole: bool = False
 
     @property
     def keys(self) -> Sequence[Hashable]:
         """The key of each modelled column."""
-        aside = {*self.given.keys, *self.ignored}
-        return self.labels or [key for key in self.header or range(self.width) if key not in aside]
+        given = set(self.given.keys)
+        return self.labels or [key for key in self.needed if key not in given]
+
+    @property
+    def needed(self) -> Sequence[Hashable]:
+        """The keys that every table must have, which are those of the covariates too."""
+        header = self.header or self.labels or range(self.width)
+        return [key for key in header if key not in self.ignored]
 
     @property
     def width(self) -> int:
@@ -64,7 +76,7 @@ class Layout:
         """A column as error messages refer to it."""
         return f"column {self.keys[int(column)]!r}"
 
-    def select(self, keys: Mapping[Hashable, Any], default: Any, argument: str) -> list[Any]:
+    def select(self, keys: Mapping[Hashable, Any], default: object, argument: str) -> list[Any]:
         """One value for each column, from a dict keyed by label, or by position if unlabelled."""
         known = self.keys
         if covariates := [key for key in keys if key in self.given.keys]:
@@ -75,6 +87,17 @@ class Layout:
         if unknown := [key for key in keys if key not in known]:
             raise DataError(f"`{argument}` names {unknown}, but the columns are {list(known)}.")
         return [keys.get(key, default) for key in known]
+
+    def each(self, setting: Any, default: object, argument: str) -> list:
+        """The same from a setting that may also be one value for all columns, or a list."""
+        if isinstance(setting, Mapping | pd.Series):
+            return self.select(dict(setting), default, argument)
+        values = np.array(setting, object)
+        if values.shape not in ((), self.shape, (self.width,)):
+            raise ModelError(
+                f"`{argument}` has the wrong length: {values.size} values for {self.width} columns."
+            )
+        return np.resize(values, self.width).tolist()
 
 
 @dataclass(frozen=True)
@@ -96,12 +119,12 @@ class Table:
     def __len__(self) -> int:
         return len(self.values if self.kept is None else self.kept)
 
-    def rows(self, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def rows(self, positions: Positions = slice(None)) -> np.ndarray:
         """The chosen rows, flattened, in double precision."""
         chosen = self.values[positions if self.kept is None else self.kept[positions]]
         return np.array(chosen, np.float64, order="C").reshape(-1, self.layout.width)
 
-    def covariates(self, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def covariates(self, positions: Positions = slice(None)) -> np.ndarray:
         """The covariates of the chosen rows, with levels as codes. There may be no columns."""
         given = np.empty((len(self.values), 0)) if self.given is None else self.given
         chosen = given[positions if self.kept is None else self.kept[positions]]
@@ -113,16 +136,15 @@ class Table:
 
     def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         """All rows, as pairs of a first position and a block."""
-        size = max(_CHUNK_CELLS // (len(self.layout.header) or self.layout.width), 1)
-        for start in range(0, len(self), size):
-            yield start, self.rows(slice(start, start + size))
+        return self._in_chunks(self.rows)
 
-    def covariate_chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+    def covariate_chunks(self) -> Iterable[tuple[int, np.ndarray]]:
         """The same for the covariates, if there are any."""
-        if self.layout.given:
-            size = max(_CHUNK_CELLS // len(self.layout.header), 1)
-            for start in range(0, len(self), size):
-                yield start, self.covariates(slice(start, start + size))
+        return self._in_chunks(self.covariates) if self.layout.given else ()
+
+    def _in_chunks(self, read: Callable) -> Iterator[tuple[int, np.ndarray]]:
+        size = max(_CHUNK_CELLS // len(self.layout.needed), 1)
+        return ((start, read(slice(start, start + size))) for start in range(0, len(self), size))
 
     def digest(self) -> str:
         """A hash of every row."""
@@ -141,8 +163,7 @@ class Table:
 
     @property
     def sample_size(self) -> int:
-        width = self.layout.width + len(self.layout.given)
-        return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // width, 1000))
+        return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(self.layout.needed), _FEWEST_SAMPLED))
 
     def sample(self) -> "Table":
         """A copy in memory of all rows or, of a large table, of a fixed random subset."""
@@ -150,34 +171,29 @@ class Table:
         given = table.covariates() if self.layout.given else None
         return replace(table, values=table.rows(), index=table.row_labels, kept=None, given=given)
 
-    def refuse(self, start: int, rows: np.ndarray, bad: np.ndarray, complaint: str) -> None:
+    def refuse(
+        self, start: int, rows: np.ndarray, bad: np.ndarray, complaint: str, covariate: bool = False
+    ) -> None:
         """Raise a `DataError` for the first cell of a chunk that `bad` marks, if there is one."""
         if bad.any():
             row, column = np.argwhere(bad)[0]
-            label = self.row_labels[start + row]
+            noun = "covariate" if covariate else "column"
+            keys = self.layout.given.keys if covariate else self.layout.keys
             raise DataError(
-                f"Row {label}, {self.layout.describe(column)} holds {rows[row, column]:g}, "
-                + complaint
+                f"Row {self.row_labels[start + row]}, {noun} {keys[column]!r} holds "
+                f"{rows[row, column]:g}, {complaint}"
             )
-
-    def refuse_covariate(self, start: int, c: np.ndarray, bad: np.ndarray, complaint: str) -> None:
-        """The same for a chunk of covariates."""
-        if bad.any():
-            row, column = np.argwhere(bad)[0]
-            label, key = self.row_labels[start + row], self.layout.given.keys[column]
-            raise DataError(f"Row {label}, covariate {key!r} holds {c[row, column]:g}, {complaint}")
 
     def checked(self, missing: bool) -> "Table":
         """The table, once its values are known to be finite or, with `missing`, NaN."""
+        infinite = "which is not finite. Correct it or drop the row."
         for start, c in self.covariate_chunks():
             advice = "a missing value. Covariates have no model to fill them: drop such rows."
-            self.refuse_covariate(start, c, np.isnan(c), advice)
-            self.refuse_covariate(start, c, np.isinf(c), "which is not finite. Drop the row.")
+            self.refuse(start, c, np.isnan(c), advice, covariate=True)
+            self.refuse(start, c, np.isinf(c), infinite, covariate=True)
         incomplete = False
         for start, rows in self.chunks():
-            self.refuse(
-                start, rows, np.isinf(rows), "which is not finite. Correct it or drop the row."
-            )
+            self.refuse(start, rows, np.isinf(rows), infinite)
             holes = np.isnan(rows)
             incomplete |= bool(holes.any())
             if not missing:
@@ -185,7 +201,7 @@ class Table:
                 self.refuse(start, rows, holes, advice)
         return replace(self, incomplete=incomplete)
 
-    def for_fitting(self, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> "Table":
+    def for_fitting(self, gather: Gather = lambda own: [own]) -> "Table":
         """The table without wholly empty rows, once it is known to hold something to learn.
 
         If it is one of several parts, `gather` gives a value from each.
@@ -209,15 +225,15 @@ class Table:
         table = self if kept.all() else self.take(np.flatnonzero(kept))
         return table._with_unseen_levels(gather)
 
-    def _with_unseen_levels(self, gather: Callable[[Any], list[Any]]) -> "Table":
+    def _with_unseen_levels(self, gather: Gather) -> "Table":
         """The table, with a layout that refuses the levels which none of its rows has."""
         columns = list(self.layout.given.columns)
-        seen = {i: np.zeros(len(one.levels), int) for i, one in enumerate(columns) if one.levels}
-        for _, c in self.covariate_chunks() if seen else ():
-            for i, marks in seen.items():
-                marks[c[:, i].astype(int)] = 1
-        for i, marks in seen.items():
-            pairs = zip(columns[i].levels or (), np.sum(gather(marks), axis=0), strict=True)
-            columns[i] = replace(columns[i], unseen=tuple(level for level, n in pairs if not n))
+        for place, column in enumerate(columns):
+            if levels := column.levels:
+                codes = (c[:, place].astype(int) for _, c in self.covariate_chunks())
+                counts = sum(gather(sum(np.bincount(one, minlength=len(levels)) for one in codes)))
+                columns[place] = replace(
+                    column, unseen=tuple(compress(levels, np.equal(counts, 0)))
+                )
         given = replace(self.layout.given, columns=tuple(columns))
         return replace(self, layout=replace(self.layout, given=given))

@@ -1,26 +1,20 @@
 """The change of variables between a user's columns and those that the model sees."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from sm_latent._types import Transform
 from sm_latent.data.table import Layout, Table
 from sm_latent.errors import ModelError
 
 _TRANSFORMS = (None, "log", "standardize", "log-standardize")
 
 
-def transform_names(transform: Any, layout: Layout) -> list[str | None]:
+def transform_names(transform: Transform, layout: Layout) -> list[str | None]:
     """Each column's transform, from one name, one for each column, or a dict."""
-    if isinstance(transform, Mapping):
-        names = layout.select(transform, None, "transform")
-    else:
-        names = (
-            list(transform) if isinstance(transform, list | tuple) else [transform] * layout.width
-        )
-    if len(names) != layout.width or any(name not in _TRANSFORMS for name in names):
+    names = layout.each(transform, None, "transform")
+    if any(name not in _TRANSFORMS for name in names):
         raise ModelError(f"`transform` takes one of {_TRANSFORMS} a column, not {transform!r}.")
     return names
 

@@ -2,6 +2,6 @@
 
 from sm_latent.frontends.binding import BoundModel, bind
 from sm_latent.frontends.functions import describe_log_joint
-from sm_latent.frontends.model import Model, as_model
+from sm_latent.frontends.model import Model, ModelLike, as_model
 
-__all__ = ["BoundModel", "Model", "as_model", "bind", "describe_log_joint"]
+__all__ = ["BoundModel", "Model", "ModelLike", "as_model", "bind", "describe_log_joint"]

@@ -1,11 +1,12 @@
 """Models written as plain JAX functions."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from numpyro.distributions.constraints import Constraint
 
+from sm_latent._types import Shape, Supports
 from sm_latent.data import Covariates
 from sm_latent.errors import ModelError
 from sm_latent.model import Description, Latent, Params
@@ -16,13 +17,12 @@ from sm_latent.model.parameters import in_double
 def describe_log_joint(
     fn: Callable[..., Array],
     params: Params,
-    shape: tuple[int, ...],
+    shape: Shape,
     *,
     latents: Mapping[str, Latent] | None = None,
-    constraints: Mapping[str, Any] | None = None,
-    support: Any = None,
+    constraints: Mapping[str, Constraint] | None = None,
+    support: Supports = None,
     given: Covariates | None = None,
-    whole: bool = False,
 ) -> Description:
     """The description of `fn(params, x, z)`, for rows of `shape`, with any covariates after z."""
     covariates = given or Covariates()
@@ -39,28 +39,9 @@ def describe_log_joint(
     def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
         z = {name: latent(name, one.support) for name, one in declared.items()}
         more, named = covariates.unpack(c)
-        x = x.astype(int) if whole else x
         value = jnp.asarray(fn(params, x.reshape(shape), z, *more, **named))
         if value.size != 1:
             raise ModelError(f"The log joint must be one number a row, not of shape {value.shape}.")
         return {"log joint": value.reshape(())}
 
     return Description(terms, in_double(dict(params)), declared, constraints, support, covariates)
-
-
-def statistics_log_joint(
-    statistics: Callable[..., Array],
-    natural: Callable[[Params], Array],
-    params: Params,
-    x: Array,
-    z: dict[str, Array],
-    /,
-    *more: Array,
-    **named: Array,
-) -> Array:
-    """θ · S(x, z, c)."""
-    theta = jnp.asarray(natural(params)).ravel()
-    values = jnp.asarray(statistics(x, z, *more, **named)).ravel()
-    if theta.size != values.size:
-        raise ModelError(f"`theta` has {theta.size} entries, and `statistics` gives {values.size}.")
-    return (theta * values).sum()

@@ -11,9 +11,20 @@ from sm_latent._analysis import dependence
 from sm_latent._jax import Program, indexes_out_of_bounds, stage
 from sm_latent.data import Table
 from sm_latent.errors import DataError
-from sm_latent.model.latents import Flattened, is_half_line
+from sm_latent.frontends.tracing import any_point
+from sm_latent.model.latents import Flattened
 
 _BATCH = 4096
+_INDEXING = (
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "gather",
+    "scatter",
+    "scatter-add",
+    "scatter-max",
+    "scatter-min",
+    "scatter-mul",
+)
 
 
 @dataclass(frozen=True)
@@ -30,15 +41,15 @@ class IndexCheck:
             integer[np.array(argument.places)] |= argument.integer
         for start, c in table.covariate_chunks():
             complaint = "but the model needs a whole number there."
-            table.refuse_covariate(start, c, integer & (c % 1 != 0), complaint)
-            for first in range(0, len(c), _BATCH) if self._out_of_range else ():
-                block = c[first : first + _BATCH]
-                if (bad := self._faults(block)).any():
-                    raise self._explain(table, start + first + int(bad.argmax()), block[bad][0])
+            table.refuse(start, c, integer & (c % 1 != 0), complaint, covariate=True)
+            if self._out_of_range and (bad := self._faults(c)).any():
+                raise self._explain(table, start + int(bad.argmax()), c[bad.argmax()])
 
     def _faults(self, c: np.ndarray) -> np.ndarray:
+        """Which rows index too far. They are padded, so that one compiled shape serves all."""
         assert self._out_of_range
-        return self._out_of_range.run_small(np.resize(c, (_BATCH, c.shape[1])))[: len(c)]
+        batches = np.resize(c, (-(-len(c) // _BATCH), _BATCH, c.shape[1]))
+        return np.concatenate(list(map(self._out_of_range.run_small, batches)))[: len(c)]
 
     def _explain(self, table: Table, position: int, c: np.ndarray) -> DataError:
         given = table.layout.given
@@ -58,14 +69,13 @@ class IndexCheck:
     @cached_property
     def _out_of_range(self) -> Program | None:
         """Marks the faulty rows of a batch. None if no index depends on the covariates."""
-        description = self.model.description
-        u = np.ones(len(self.model.where(is_half_line)))
-        h = np.zeros(sum(latent.size for latent in self.model.discrete.values()))
-        point = description.params, self.x, u, u, h
-        c = np.zeros((_BATCH, len(description.covariates)))
-        log_joint = stage(lambda c, *point: self.model.given(c)(*point), c[0], *point)
+        c, params, _, *latents = any_point(self.model, len(self.x))
+        point = params, self.x, *latents
+        log_joint = stage(lambda c, *point: self.model.given(c)(*point), c, *point)
 
         def fails(c: Array) -> Array:
             return indexes_out_of_bounds(log_joint, c, *point)
 
-        return stage(jax.vmap(fails), c) if dependence(fails, c[0], on=(0,)) else None
+        if log_joint.graph.uses(*_INDEXING) and dependence(fails, c, on=(0,)):
+            return stage(jax.vmap(fails), np.zeros((_BATCH, len(c))))
+        return None

@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from numpyro.distributions.constraints import Constraint
 
+from sm_latent._types import Supports
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
-from sm_latent.frontends.functions import describe_log_joint, statistics_log_joint
+from sm_latent.frontends.functions import describe_log_joint
 from sm_latent.frontends.numpyro_model import describe_numpyro
 from sm_latent.model import Description, Latent, Params
 
@@ -37,7 +40,7 @@ class Model:
 
     @staticmethod
     def from_numpyro(
-        fn: Callable[..., Any], *, plate: str | None = None, support: Any = None
+        fn: Callable, *, plate: str | None = None, support: Supports = None
     ) -> "Model":
         """A NumPyro function of one row: `param` sites are θ, unobserved `sample` sites are z.
 
@@ -54,11 +57,11 @@ class Model:
     @staticmethod
     def from_statistics(
         statistics: Callable[..., Array],
-        theta: Any,
+        theta: ArrayLike | Params,
         *,
         latents: Mapping[str, Latent] | None = None,
         natural: Callable[[Params], Array] | None = None,
-        support: Any = None,
+        support: Supports = None,
     ) -> "Model":
         """The exponential family log p̃ = θ · `statistics(x, z)`.
 
@@ -76,9 +79,18 @@ class Model:
         """
         if isinstance(theta, Mapping) != (natural is not None):
             raise ModelError("`theta` must be a vector or, together with `natural`, a dict.")
-        fn = partial(statistics_log_joint, statistics, natural or (lambda params: params["theta"]))
-        params = theta if natural else {"theta": theta}
-        return Model.from_log_joint(fn, params, latents=latents, support=support)
+
+        def log_joint(params: Params, /, *row: Array, **named: Array) -> Array:
+            weights = jnp.asarray(natural(params) if natural else params["theta"]).ravel()
+            values = jnp.asarray(statistics(*row, **named)).ravel()
+            if weights.size != values.size:
+                raise ModelError(
+                    f"`theta` has {weights.size} entries, and `statistics` gives {values.size}."
+                )
+            return (weights * values).sum()
+
+        params = theta if isinstance(theta, Mapping) else {"theta": theta}
+        return Model.from_log_joint(log_joint, dict(params), latents=latents, support=support)
 
     @staticmethod
     def from_log_joint(
@@ -87,7 +99,7 @@ class Model:
         *,
         latents: Mapping[str, Latent] | None = None,
         constraints: Mapping[str, Constraint] | None = None,
-        support: Any = None,
+        support: Supports = None,
     ) -> "Model":
         """Any JAX function that gives log p̃(x, z) for one row.
 
@@ -100,19 +112,17 @@ class Model:
 
         >>> laplace = Model.from_log_joint(lambda p, x, z: -abs(x - p["m"]).sum(), {"m": 0.0})
         """
-        options: dict[str, Any] = {
-            "latents": latents,
-            "constraints": constraints,
-            "support": support,
-        }
-        return Model(
-            lambda _, layout: describe_log_joint(
-                fn, params, layout.shape, given=layout.given, whole=layout.whole, **options
-            )
+        describe = partial(
+            describe_log_joint, latents=latents, constraints=constraints, support=support
         )
+        return Model(lambda _, layout: describe(fn, params, layout.shape, given=layout.given))
 
 
-def as_model(model: Any) -> Model:
+# What users pass as a model: a `Model`, which each family is, or a NumPyro function.
+ModelLike = Model | Callable[..., object]
+
+
+def as_model(model: ModelLike) -> Model:
     """A `Model`, from a `Model` or a bare NumPyro function."""
     if isinstance(model, Model):
         return model

@@ -2,16 +2,28 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
+from numpyro.distributions.constraints import Constraint
 
-from sm_latent._numbers import float_type
+from sm_latent._numbers import Numbers, float_type
 from sm_latent.data.units import mean_and_spread
 
 _MARGIN = 1e-6  # How far a value is moved off a boundary, in units of `reach`.
+
+# Two arrays of one shape. Each is of NumPy or of JAX, as the arguments were.
+Pair = tuple[Any, Any]
+# The least and the greatest value. Each is a number, an array, or None if there is none.
+Ends = tuple[Any, Any]
+# A distance from the boundary for each column, which is NaN where there is none.
+Distances = np.ndarray | None
+# For each neighbour of a row: the column that differs, its value there, and whether it exists.
+Neighbourhood = tuple[np.ndarray, Any, Any]
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class Geometry(ABC):
         jax.tree_util.register_dataclass(cls)
 
     @classmethod
-    def read(cls, constraint: Any) -> tuple[Any, Any] | None:
+    def read(cls, constraint: Constraint) -> Ends | None:
         """The least and greatest value of a column, if the constraint means this geometry."""
         return None
 
@@ -47,15 +59,15 @@ class Geometry(ABC):
         return cls
 
     @property
-    def ends(self) -> tuple[Any, ...]:
+    def ends(self) -> tuple:
         """The boundaries."""
         return ()
 
     @abstractmethod
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         """The point that free coordinates stand for, and the log Jacobian of each entry."""
 
-    def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def from_free(self, u: Numbers, xp: ModuleType = jnp) -> Pair:
         """`constrain`, from coordinates in which the data are of order 1."""
         return self.constrain(u, 1.0, xp)
 
@@ -71,11 +83,11 @@ class Geometry(ABC):
         """Which points are so near a boundary that rounding hides the distance to it."""
         return np.zeros(natural.shape, bool)
 
-    def spare_log_density(self, u: Any, xp: Any = jnp) -> Any:
+    def spare_log_density(self, u: Numbers, xp: ModuleType = jnp) -> Numbers:
         """A normalised log density for free coordinates that stand for nothing."""
         return -(u**2 + np.log(2 * np.pi)) / 2
 
-    def embed(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def embed(self, x: np.ndarray) -> Pair:
         """Points in the complex plane, where distances and means are taken, and their tangents."""
         return x, np.ones(x.shape)
 
@@ -104,7 +116,7 @@ class Geometry(ABC):
         """Rows that are off the support by rounding, put on it."""
         return x
 
-    def step(self, x: Any, t: Any, xp: Any = jnp) -> Any:
+    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
         """x, carried along the support by one field for each column, tᵢ far along field i.
 
         Objectives differentiate in t at 0, so one formula serves flat and curved supports.
@@ -115,11 +127,11 @@ class Geometry(ABC):
         """The part of a gradient that lies along the support."""
         return gradient
 
-    def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
-        """For each neighbour: the column that differs, its value there, and whether it exists."""
+    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
+        """The rows that differ from x in one discrete cell."""
         return np.zeros(0, int), x[..., :0], x[..., :0] > 0
 
-    def interior(self, x: Any, xp: Any = jnp) -> Any:
+    def interior(self, x: Numbers, xp: ModuleType = jnp) -> Numbers:
         """x, moved just inside where it lies on a boundary, at which a score may be infinite."""
         if not self.ends:
             return x
@@ -127,7 +139,9 @@ class Geometry(ABC):
         low, high = np.maximum(_MARGIN * self.reach, resolution(ends) / 2)
         return xp.clip(x, self.lower + low, self.upper - high)
 
-    def weight(self, x: Any, margin: Any = None, cap: Any = None, xp: Any = jnp) -> tuple[Any, Any]:
+    def weight(
+        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
+    ) -> Pair:
         """The weight h of generalised score matching, and the divergence of h times each field.
 
         Each boundary gives a factor t²/(1 + t²), with t the distance to it in units of `reach`.
@@ -146,14 +160,14 @@ class Geometry(ABC):
         return h, derivative
 
 
-def resolution(value: Any) -> Any:
+def resolution(value: ArrayLike) -> Any:
     """The least distance from `value` that survives a few operations in JAX's precision."""
     limits = np.finfo(float_type())
     return np.maximum(8 * limits.eps * np.abs(value), 1e4 * limits.tiny)
 
 
 @jax.custom_jvp
-def softplus(v: Any) -> jax.Array:
+def softplus(v: Numbers) -> jax.Array:
     """log(1 + eᵛ), with derivatives of every order that are short to compile."""
     return jnp.maximum(v, 0) + jnp.log1p(jnp.exp(-jnp.abs(v)))
 
@@ -161,5 +175,5 @@ def softplus(v: Any) -> jax.Array:
 softplus.defjvps(lambda tangent, _, v: tangent * jax.lax.logistic(v))
 
 
-def log1p_exp(v: Any, xp: Any) -> Any:
+def log1p_exp(v: Numbers, xp: ModuleType) -> Numbers:
     return softplus(v) if xp is jnp else np.logaddexp(v, 0)

@@ -1,16 +1,18 @@
 """The circle. Its free coordinate is the angle itself, integrated over one turn."""
 
 from dataclasses import replace
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import i0
 
-from sm_latent.geometry.base import Geometry
+from sm_latent._numbers import Numbers
+from sm_latent.geometry.base import Geometry, Pair
 
 
-def wrap(angle: Any) -> Any:
+def wrap(angle: Numbers) -> Numbers:
     """The same angle in [-π, π)."""
     return (angle + np.pi) % (2 * np.pi) - np.pi
 
@@ -18,13 +20,13 @@ def wrap(angle: Any) -> Any:
 class Circle(Geometry):
     coordinates = "periodic"
 
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         return wrap(u), np.zeros(u.shape)
 
-    def spare_log_density(self, u: Any, xp: Any = jnp) -> Any:
+    def spare_log_density(self, u: Numbers, xp: ModuleType = jnp) -> Numbers:
         return 2 * xp.cos(u) - np.log(2 * np.pi * i0(2))
 
-    def embed(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def embed(self, x: np.ndarray) -> Pair:
         return np.exp(1j * x), 1j * np.exp(1j * x)
 
     def project(self, point: np.ndarray) -> np.ndarray:

@@ -2,30 +2,45 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sm_latent._numbers import static
-from sm_latent.geometry.base import Geometry
+from sm_latent._numbers import Numbers, static
+from sm_latent.data.covariates import take
+from sm_latent.geometry.base import Geometry, Neighbourhood
 from sm_latent.geometry.support import Support
 
 
 def _blockwise(name: str) -> Callable[..., Any]:
     """The method of `Geometry` with this name, applied to each block of its arrays."""
 
-    def method(self: "Columns", *arrays: Any, **options: Any) -> Any:
+    def method(self: "Columns", *arrays: Numbers, **options: object) -> Any:
         if len(self.blocks) == 1:
             return getattr(self.blocks[0], name)(*arrays, **options)
         results = [
-            getattr(block, name)(*(_take(array, places) for array in arrays), **options)
+            getattr(block, name)(*jax.tree.map(partial(take, places=places), arrays), **options)
             for block, places in zip(self.blocks, self.places, strict=True)
         ]
         return jax.tree.map(self._join, *results)
 
     return method
+
+
+def _by_column(name: str) -> Any:
+    """The attribute of `Geometry` with this name, as an array with an entry for each column."""
+
+    def each(self: "Columns") -> Numbers:
+        parts = [getattr(block, name) for block in self.blocks]
+        if np.isscalar(parts[0]):  # It belongs to the class, and so to all of a block's columns.
+            parts = list(map(np.full, map(len, self.places), parts))
+        return self._join(*parts)
+
+    return property(each)
 
 
 @jax.tree_util.register_dataclass
@@ -63,20 +78,19 @@ class Columns:
     tangent = _blockwise("tangent")
     weight = _blockwise("weight")
 
-    centre = property(lambda self: self._join(*(block.centre for block in self.blocks)))
-    spread = property(lambda self: self._join(*(block.spread for block in self.blocks)))
-    reach = property(lambda self: self._join(*(block.reach for block in self.blocks)))
+    centre = _by_column("centre")
+    spread = _by_column("spread")
+    reach = _by_column("reach")
+    coordinates = _by_column("coordinates")
+    noun = _by_column("noun")
+    discrete = _by_column("discrete")
+    together = _by_column("together")
 
-    coordinates = property(lambda self: self._each("coordinates"))
-    noun = property(lambda self: self._each("noun"))
-    discrete = property(lambda self: self._each("discrete"))
-    together = property(lambda self: self._each("together"))
-
-    def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
+    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
         """Those of all blocks, with columns counted in the whole row."""
         parts = []
         for block, places in zip(self.blocks, self.places, strict=True):
-            column, *found = block.neighbours(_take(x, places), xp)
+            column, *found = block.neighbours(take(x, places), xp)
             parts.append((np.array(places)[column], *found))
         columns, values, exists = zip(*parts, strict=True)
         return np.concatenate(columns), xp.concatenate(values, -1), xp.concatenate(exists, -1)
@@ -88,22 +102,9 @@ class Columns:
     def complaint(self, x: np.ndarray, column: int) -> str | None:
         for block, places in zip(self.blocks, self.places, strict=True):
             if column in places:
-                return block.complaint(_take(x, places), places.index(column))
+                return block.complaint(x[list(places)], places.index(column))
         return None
 
-    def _each(self, trait: str) -> np.ndarray:
-        pairs = zip(self.blocks, self.places, strict=True)
-        return self._join(*(np.full(len(places), getattr(one, trait)) for one, places in pairs))
-
-    def _join(self, *parts: Any) -> Any:
-        xp: Any = np if all(isinstance(part, np.ndarray) for part in parts) else jnp
-        return _take(xp.concatenate(parts, -1), np.argsort(np.concatenate(self.places)))
-
-
-def _take(array: Any, places: Any) -> Any:
-    """Columns of `array`. Neighbours are sliced, as a gather is slow to differentiate."""
-    if array is None:
-        return None
-    if (np.diff(places) == 1).all():
-        return array[..., places[0] : places[-1] + 1]
-    return array[..., np.array(places)]
+    def _join(self, *parts: Numbers) -> Numbers:
+        xp: ModuleType = np if all(isinstance(part, np.ndarray) for part in parts) else jnp
+        return take(xp.concatenate(parts, -1), np.argsort(np.concatenate(self.places)).tolist())

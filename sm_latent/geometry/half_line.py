@@ -1,25 +1,26 @@
 """A half-line, reached by bend · softplus(u / bend): exponential before `bend`, linear beyond."""
 
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
 
-from sm_latent.geometry.base import Geometry, log1p_exp, resolution
+from sm_latent._numbers import Numbers
+from sm_latent.geometry.base import Geometry, Pair, log1p_exp, resolution
 
 
 class Above(Geometry):
     coordinates, sign = "bent", 1
 
     @property
-    def ends(self) -> tuple[Any, ...]:
+    def ends(self) -> tuple:
         return (self.lower if self.sign > 0 else self.upper,)
 
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         v = u / bend
         return self.ends[0] + self.sign * bend * log1p_exp(v, xp), -log1p_exp(-v, xp)
 
-    def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def from_free(self, u: Numbers, xp: ModuleType = jnp) -> Pair:
         size = xp.minimum(self.reach, self.spread)
         x, log_jacobian = self.constrain(self.reach + size * (u - 0.5), size / 2, xp)
         return x, log_jacobian + xp.log(size)

@@ -1,15 +1,17 @@
 """Whole numbers. They have neighbours in place of derivatives, and are summed, not integrated."""
 
-from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 
-from sm_latent.geometry.base import Geometry
+from sm_latent._numbers import Numbers
+from sm_latent.geometry.base import Distances, Ends, Geometry, Neighbourhood, Pair
 
 # With up to this many values, each is a neighbour of every other, at one evaluation each.
 _MOST_CATEGORIES = 64
@@ -23,7 +25,7 @@ class Integers(Geometry):
     coordinates, noun, discrete = "discrete", "discrete", True
 
     @classmethod
-    def read(cls, constraint: Any) -> tuple[Any, Any] | None:
+    def read(cls, constraint: Constraint) -> Ends | None:
         if isinstance(constraint, type(constraints.boolean)):
             return 0, 1
         if isinstance(constraint, constraints.integer_interval | constraints.integer_greater_than):
@@ -32,13 +34,10 @@ class Integers(Geometry):
 
     @classmethod
     def between(cls, lower: float, upper: float) -> type[Geometry]:
+        """One of the two subclasses, which say what the `neighbours` are."""
         return Categories if upper - lower < _MOST_CATEGORIES else Counts
 
-    @abstractmethod
-    def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
-        """For each neighbour: the column that differs, its value there, and whether it exists."""
-
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         return jax.lax.stop_gradient(u) if xp is jnp else u, np.zeros(u.shape)
 
     def measured(self, x: np.ndarray) -> Self:
@@ -68,20 +67,22 @@ class Integers(Geometry):
     def snap(self, x: np.ndarray) -> np.ndarray:
         return np.round(x).clip(self.lower, self.upper)
 
-    def step(self, x: Any, t: Any, xp: Any = jnp) -> Any:
+    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
         return x
 
     def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return np.full(gradient.shape, np.nan)
 
-    def weight(self, x: Any, margin: Any = None, cap: Any = None, xp: Any = jnp) -> tuple[Any, Any]:
+    def weight(
+        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
+    ) -> Pair:
         return xp.zeros_like(x), xp.zeros_like(x)
 
 
 class Categories(Integers):
     """A few values, whose order does not matter."""
 
-    def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
+    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
         sizes = (self.upper - self.lower + 1).astype(int)
         column = np.repeat(np.arange(len(sizes)), sizes - 1)
         turns = np.concatenate([np.arange(1, size) for size in sizes])
@@ -92,7 +93,7 @@ class Categories(Integers):
 class Counts(Integers):
     """Many values, or no last one. The neighbours are one more and one less."""
 
-    def neighbours(self, x: Any, xp: Any = jnp) -> tuple[np.ndarray, Any, Any]:
+    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
         column = np.repeat(np.arange(len(self.lower)), 2)
         values = x[..., column] + np.resize([-1, 1], len(column))
         exists = (values >= self.lower[column]) & (values <= self.upper[column])

@@ -1,23 +1,24 @@
 """An interval, reached by the logistic function."""
 
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, logit
 
-from sm_latent.geometry.base import Geometry, log1p_exp, resolution
+from sm_latent._numbers import Numbers
+from sm_latent.geometry.base import Geometry, Pair, log1p_exp, resolution
 
 
 class Interval(Geometry):
     coordinates = "interval"
 
     @property
-    def ends(self) -> tuple[Any, ...]:
+    def ends(self) -> tuple:
         return self.lower, self.upper
 
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         length, share = self.upper - self.lower, jax.nn.sigmoid(u) if xp is jnp else expit(u)
         return self.lower + length * share, xp.log(length) - log1p_exp(-u, xp) - log1p_exp(u, xp)
 

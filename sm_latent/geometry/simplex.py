@@ -1,16 +1,18 @@
 """Shares that sum to 1, with densities in all but the last. A free point stands for its softmax."""
 
 from dataclasses import replace
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from scipy.special import log_softmax
 
-from sm_latent._numbers import float_type
-from sm_latent.geometry.base import resolution
+from sm_latent._numbers import Numbers, float_type
+from sm_latent.geometry.base import Distances, Ends, Pair, resolution
 from sm_latent.geometry.surface import Surface, common_spread
 
 
@@ -18,7 +20,7 @@ class Simplex(Surface):
     noun = "simplex"
 
     @classmethod
-    def read(cls, constraint: Any) -> tuple[Any, Any] | None:
+    def read(cls, constraint: Constraint) -> Ends | None:
         return (0, 1) if isinstance(constraint, type(constraints.simplex)) else None
 
     def size(self, x: np.ndarray) -> np.ndarray:
@@ -27,21 +29,16 @@ class Simplex(Surface):
     def advice(self, x: np.ndarray) -> str:
         if (x < 0).any():
             return "but shares cannot be negative."
-        total, each = self.size(x)[0], "as in x / x.sum(axis=1, keepdims=True)"
-        if abs(total - 100) <= len(x) / 2:
-            remedy = f"They look like percentages: divide them by 100 or by their sum, {each}."
-        elif total > 1 and not (x % 1).any():
-            remedy = f"They look like counts: divide each row by its total, {each}."
-        elif total < 1:
-            remedy = f"Add a column for the remainder, or divide each row by its sum, {each}."
-        else:
-            remedy = f"Divide each row by its sum, {each}."
-        return f"among shares that sum to {total:.4g}, but a simplex's sum to 1. {remedy}"
+        return (
+            f"among shares that sum to {x.sum():.4g}, but a simplex's sum to 1. To convert "
+            "percentages or counts, divide each row by its total, as in x / x.sum(axis=1, "
+            "keepdims=True). Add a column for the remainder if a part has been left out."
+        )
 
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         return _softmax(u, u, xp)
 
-    def from_free(self, u: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def from_free(self, u: Numbers, xp: ModuleType = jnp) -> Pair:
         x, log_jacobian = _softmax(xp.log(self.centre) + self.spread * u, u, xp)
         return x, log_jacobian + xp.log(self.spread) * (1 - 1 / u.shape[-1])
 
@@ -61,11 +58,11 @@ class Simplex(Surface):
         spread = common_spread(self.natural(rows[(rows > 0).all(1)]))
         return replace(self, centre=centre, spread=spread, reach=centre)
 
-    def interior(self, x: Any, xp: Any = jnp) -> Any:
+    def interior(self, x: Numbers, xp: ModuleType = jnp) -> Numbers:
         """The third derivative of log x is still finite at this floor."""
         return xp.maximum(x, float(np.finfo(float_type()).tiny) ** (1 / 3))
 
-    def step(self, x: Any, t: Any, xp: Any = jnp) -> Any:
+    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
         """The flow of the field (diag(x) - xxᵀ)t, which adds t to the log shares."""
         moved = x * xp.exp(t)
         return moved / moved.sum(-1, keepdims=True)
@@ -73,7 +70,9 @@ class Simplex(Surface):
     def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return gradient - gradient.mean(-1, keepdims=True)
 
-    def weight(self, x: Any, margin: Any = None, cap: Any = None, xp: Any = jnp) -> tuple[Any, Any]:
+    def weight(
+        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
+    ) -> Pair:
         """The fields vanish at the faces by themselves, so by default h is 1.
 
         A `cap` divides hᵢ by xᵢ² + cap², so that a share beyond it gains no more weight. A `margin`
@@ -92,7 +91,7 @@ class Simplex(Surface):
         return h, h * rate
 
 
-def _softmax(logits: Any, u: Any, xp: Any) -> tuple[Any, Any]:
+def _softmax(logits: Numbers, u: Numbers, xp: ModuleType) -> Pair:
     """The shares and the log Jacobian. The sum of u, which they ignore, is normal."""
     width = u.shape[-1]
     logs = jax.nn.log_softmax(logits) if xp is jnp else log_softmax(logits, -1)

@@ -1,13 +1,17 @@
 """Unit vectors, with densities with respect to the surface. A free point u stands for u / |u|."""
 
 from dataclasses import replace
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from scipy.special import gammaln
 
+from sm_latent._numbers import Numbers
+from sm_latent.geometry.base import Distances, Ends, Pair
 from sm_latent.geometry.surface import Surface, common_spread
 
 # |u|² has a gamma law with mean 1, and this many more degrees of freedom than a normal vector's.
@@ -19,7 +23,7 @@ class Sphere(Surface):
     noun = "sphere"
 
     @classmethod
-    def read(cls, constraint: Any) -> tuple[Any, Any] | None:
+    def read(cls, constraint: Constraint) -> Ends | None:
         return (-np.inf, np.inf) if isinstance(constraint, type(constraints.sphere)) else None
 
     def size(self, x: np.ndarray) -> np.ndarray:
@@ -32,7 +36,7 @@ class Sphere(Surface):
             "longitudes become (cos lat cos lon, cos lat sin lon, sin lat)."
         )
 
-    def constrain(self, u: Any, bend: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
         width = u.shape[-1]
         square, shape = (u**2).sum(-1, keepdims=True), (width + _HOLLOW) / 2
         constant = float(np.log(2) + shape * np.log(shape) - gammaln(shape))
@@ -44,7 +48,7 @@ class Sphere(Surface):
         spread = common_spread(rows)
         return replace(self, centre=self.snap(rows.sum(0)), spread=spread, reach=spread)
 
-    def step(self, x: Any, t: Any, xp: Any = jnp) -> Any:
+    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
         """The flow of the field (I - xxᵀ)t, to second order."""
         along = (x * t).sum(-1, keepdims=True)
         moved = x + (t - along * x) * (1 - along / 2)
@@ -53,5 +57,7 @@ class Sphere(Surface):
     def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return gradient - x * (x * gradient).sum(-1, keepdims=True)
 
-    def weight(self, x: Any, margin: Any = None, cap: Any = None, xp: Any = jnp) -> tuple[Any, Any]:
+    def weight(
+        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
+    ) -> Pair:
         return xp.ones_like(x), (1 - x.shape[-1]) * x

@@ -1,16 +1,19 @@
 """Where each column lives: its ends, and the kind of space that it is a part of."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
 
 import jax
 import numpy as np
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 
+from sm_latent._types import Shape, Supports
 from sm_latent.data.table import Layout
 from sm_latent.errors import ModelError
-from sm_latent.geometry.base import Geometry
+from sm_latent.geometry.base import Ends, Geometry
 from sm_latent.geometry.circle import Circle
 from sm_latent.geometry.half_line import Above, Below
 from sm_latent.geometry.integers import Integers
@@ -29,22 +32,22 @@ def geometry_of(has_lower: bool, has_upper: bool, circular: bool) -> type[Geomet
     return (Interval if has_upper else Above) if has_lower else (Below if has_upper else Line)
 
 
-def elementwise(constraint: Any) -> Any:
+def elementwise(constraint: Constraint) -> Constraint:
     """A constraint without the wrappers that only group its entries into events."""
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
     return constraint
 
 
-def is_real(constraint: Any) -> bool:
+def is_real(constraint: Constraint) -> bool:
     return isinstance(elementwise(constraint), type(constraints.real))
 
 
-def is_circular(constraint: Any) -> bool:
+def is_circular(constraint: Constraint) -> bool:
     return isinstance(elementwise(constraint), type(constraints.circular))
 
 
-def bounds(constraint: Any) -> tuple[Any, Any] | None:
+def bounds(constraint: Constraint) -> Ends | None:
     """The ends of a continuous elementwise constraint, each None if absent. Else None."""
     base = elementwise(constraint)
     ends = getattr(base, "lower_bound", None), getattr(base, "upper_bound", None)
@@ -109,7 +112,7 @@ class Support:
         self.kind[columns], self.block[columns] = part.kind, block
 
     @classmethod
-    def parse(cls, given: Any, layout: Layout) -> "Support":
+    def parse(cls, given: "Supports | Support", layout: Layout) -> "Support":
         """From None, one constraint, one for each column, or a dict from columns to constraints.
 
         A key of the dict may be a tuple of columns.
@@ -119,29 +122,25 @@ class Support:
         if not isinstance(given, list | tuple | Mapping):
             return cls.of(constraints.real if given is None else given, layout.shape, "`support`")
         if not isinstance(given, Mapping):
-            if len(given) != layout.width:
-                raise ModelError(f"`support` has {len(given)} entries for {layout.width} columns.")
-            given = dict(zip(layout.keys, given, strict=True))
-        whole, seen = cls.of(constraints.real, (layout.width,), ""), set()
+            given = dict(zip(layout.keys, layout.each(given, None, "support"), strict=True))
         places = {key: place for place, key in enumerate(layout.keys)}
         groups = {
             key: list(key) if isinstance(key, tuple | range) and key not in places else [key]
             for key in given
         }
-        layout.select({one: None for group in groups.values() for one in group}, None, "support")
+        counts = Counter(chain(*groups.values()))
+        for column, count in enumerate(layout.select(counts, 0, "support")):
+            if count > 1:
+                raise ModelError(f"`support` names {layout.describe(column)} twice.")
+        whole = cls.of(constraints.real, (layout.width,), "")
         for key, group in groups.items():
-            columns = np.array([places[one] for one in group], int)
-            for column in columns.tolist():
-                if column in seen:
-                    raise ModelError(f"`support` names {layout.describe(column)} twice.")
-                seen.add(column)
-            owner = f"The support of column{'s' * (group != [key])} {key!r}"
-            shape = () if group == [key] else columns.shape
+            columns, owner = np.array([places[one] for one in group]), f"The support of {key!r}"
+            shape = () if key in places else columns.shape
             whole.narrow(columns, cls.of(given[key], shape, owner), owner)
         return whole
 
     @classmethod
-    def of(cls, constraint: Any, shape: tuple[int, ...], owner: str) -> "Support":
+    def of(cls, constraint: Constraint, shape: Shape, owner: str) -> "Support":
         """The support of an array of `shape` under one constraint."""
         kind, ends = read(constraint)
         if ends is None:
@@ -173,9 +172,9 @@ class Support:
         return cls(lower, upper, np.full(lower.shape, circular), np.full(lower.shape, kind), block)
 
 
-def read(constraint: Any) -> tuple[int, tuple[Any, Any] | None]:
+def read(constraint: Constraint) -> tuple[int, Ends | None]:
     """A constraint's place in `KINDS`, and a column's ends, or None if no geometry knows it."""
-    if not isinstance(constraint, constraints.Constraint):
+    if not isinstance(constraint, Constraint):
         return 0, None
     for kind, geometry in enumerate(KINDS):
         if ends := geometry.read(elementwise(constraint)):

@@ -13,6 +13,7 @@ from sm_latent.geometry.base import Geometry
 
 _STEPS = 0.01, 0.001  # The decimal places to which rounding is recognised.
 _SLACK = 2e-3  # What any row may be off by: three significant digits, or half precision.
+_DUST = 1e-6  # What arithmetic in single precision may leave where there should be nothing.
 
 
 class Surface(Geometry):
@@ -29,11 +30,11 @@ class Surface(Geometry):
     def outside(self, x: np.ndarray) -> np.ndarray:
         holes, allowed = np.isnan(x), _SLACK
         for step in _STEPS:
-            rounded = (np.abs(x / step - np.round(x / step)) < 1e-3).all(-1, keepdims=True)
+            rounded = (np.abs(x - step * np.round(x / step)) < _DUST).all(-1, keepdims=True)
             most = self.size(np.full(x.shape[-1], step / 2))
-            allowed = np.maximum(allowed, rounded * 1.001 * most)
+            allowed = np.maximum(allowed, rounded * most + _DUST)
         off = (np.abs(self.size(x) - 1) > allowed) | (self.size(x) == 0)
-        below = x < self.lower - 1e-6  # A remainder, 1 - Σ, may be a rounding error below zero.
+        below = x < self.lower - _DUST  # A remainder, 1 - Σ, may be a rounding error below zero.
         first = np.where(below.any(-1, keepdims=True), below, off)
         return first | (holes & ~holes.all(-1, keepdims=True))
 
@@ -58,4 +59,4 @@ def common_spread(points: np.ndarray) -> np.ndarray:
     """One deviation for all directions along a surface, repeated for each column."""
     width = points.shape[1]
     spread = np.sqrt(points.var(0).sum() / (width - 1)) if len(points) > 1 else 0
-    return np.full(width, spread if spread > 1e-9 else 1.0)
+    return np.full(width, spread if spread > np.finfo(np.float32).eps else 1.0)

@@ -188,6 +188,15 @@ def test_a_column_left_in_the_table_is_not_modelled_by_accident():
         bind(model, read_table(FRAME[["ill", "y", "ward"]], given={"ill": "ill"}).sample())
 
 
+def test_only_a_covariate_that_indexes_becomes_an_integer():
+    arguments = bound_to(by_keyword, KEYWORDS).description.covariates.arguments
+    assert {one.name: one.integer for one in arguments} == {
+        "income": False,
+        "town": True,
+        "ward": True,
+    }
+
+
 def test_an_index_must_be_whole():
     with pytest.raises(sml.DataError, match=r"'ward' holds 0\.5.*whole number"):
         bound_to(by_keyword, KEYWORDS).read(FRAME.assign(ward=0.5))

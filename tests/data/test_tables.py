@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,7 +36,6 @@ def read_only(x):
         CLEAN.tolist(),
         read_only(CLEAN),
         np.asfortranarray(CLEAN),
-        np.ma.masked_array(CLEAN),
         FRAME,
         FRAME.astype("Int64"),
         FRAME.astype("Float64"),
@@ -83,6 +83,9 @@ def changed(row, column, value):
         (pd.read_csv(io.StringIO(FRAME.to_csv())), "index_col=0"),
         ([[1.0, 2.0], [3.0]], "differ in length"),
         (CLEAN + 1j, "not a number"),
+        (np.ma.masked_less(CLEAN, 5), r"masked array.*filled\(np.nan\)"),
+        (FRAME.to_records(index=False), r"structured array.*DataFrame\(data\)"),
+        (pa.table(FRAME.iloc[np.r_[:9, 20:60]]), "__index_level_0__.*saved index"),
         ("table.csv", "array or a DataFrame"),
     ],
 )

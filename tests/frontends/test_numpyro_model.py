@@ -8,6 +8,8 @@ import pytest
 from numpyro.distributions import constraints
 
 import sm_latent as sml
+from sm_latent.data import read_table
+from sm_latent.frontends import bind
 from tests import closed_forms as exact
 from tests.example_models import LINEAR, fit, flat, gaussian
 
@@ -130,6 +132,21 @@ def test_bad_starting_values_are_named(init, message):
         fit(gaussian, X, init=init)
     with pytest.raises(sml.ModelError, match=message):
         sml.value_and_grad(gaussian, init, X)
+
+
+def test_binding_traces_a_model_three_times():
+    calls = []
+    bind(lambda x: calls.append(gaussian(x)), read_table(X))
+    assert len(calls) == 3
+
+
+def test_an_index_from_x_needs_a_cast():
+    def model(x):
+        numpyro.factor("f", jnp.asarray(numpyro.param("w", np.zeros(3)))[x])
+
+    items = sml.Model.from_numpyro(model, support=constraints.integer_interval(0, 2))
+    with pytest.raises(sml.ModelError, match=r"astype\(int\)"):
+        fit(items, [0, 1, 2, 1])
 
 
 def test_a_captured_array_that_changes_is_seen():

@@ -31,8 +31,8 @@ def with_cell(rows, value):
 @pytest.mark.parametrize(
     ("model", "rows", "message"),
     [
-        (laws.dirichlet(3), 100 * SHARES, "percentages: divide them by 100"),
-        (laws.dirichlet(3), np.round(40 * SHARES), "counts: divide each row by its total"),
+        (laws.dirichlet(3), 100 * SHARES, "sum to 100,.*percentages.*divide each row"),
+        (laws.dirichlet(3), np.round(40 * SHARES), "counts, divide each row by its total"),
         (laws.dirichlet(3), 0.8 * SHARES, "Add a column for the remainder"),
         (laws.dirichlet(3), with_cell(SHARES, -0.1), "Row 7, column 'b'.*cannot be negative"),
         (laws.dirichlet(3), with_cell(SHARES, np.nan), "Row 7.*missing only all together"),

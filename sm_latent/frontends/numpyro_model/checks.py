@@ -3,17 +3,16 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
+from sm_latent._numbers import resolution
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.numpyro_model.run import Function
-from sm_latent.frontends.numpyro_model.survey import Survey
-from sm_latent.frontends.numpyro_model.whole_table import sketch
+from sm_latent.frontends.numpyro_model.survey import Survey, first_run
 from sm_latent.geometry import Support
 from sm_latent.model.parameters import flatten
 
@@ -26,10 +25,7 @@ def check_not_random(survey: Survey) -> None:
     """Refuse a model that uses `prng_key` for more than its parameters' starting values."""
 
     def terms(key: Array) -> dict[str, Array]:
-        run = survey.run(
-            jnp.asarray(survey.probe[None]), jnp.asarray(survey.c[None]), [_LEVEL], _MOVE, key=key
-        )
-        return run.terms()
+        return survey.at_probe(_LEVEL, _MOVE, key=key).terms()
 
     for name, level in dependence(terms, np.zeros(2, np.uint32), on=(0,)).items():
         if level:
@@ -44,7 +40,7 @@ def check_no_stray_columns(
     model: Function, c: np.ndarray, layout: Layout, x_keyword: str | None
 ) -> None:
     """Refuse a regression that names one column, and whose scalar site would take in others too."""
-    for name, site in sketch(model, c).observed.items():
+    for name, site in first_run(model, len(c))[0].observed.items():
         meant = [label for label in layout.labels or () if label in (name, x_keyword)]
         if meant and site["fn"].shape() == () and np.size(site["value"]) == layout.width:
             raise DataError(
@@ -69,8 +65,7 @@ def check_index_is_unused(survey: Survey) -> None:
     sizes = [_INDICES]
 
     def terms(index: Array) -> dict[str, Array]:
-        x, c = jnp.asarray(survey.probe[None]), jnp.asarray(survey.c[None])
-        run = survey.run(x, c, [_LEVEL], _MOVE, first=index)
+        run = survey.at_probe(_LEVEL, _MOVE, first=index)
         sizes.append(run.plate_size or 0)
         return run.terms()
 
@@ -101,14 +96,14 @@ def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
 
         return jax.jacrev(terms, (0, 1))(x[middle], levels[middle])
 
-    def both(*table: Array) -> tuple[Any, Any]:
+    def both(*table: Array) -> tuple:
         return gradients(*(part[1:2] for part in table)), gradients(*table)
 
-    alone, among = evaluate(both, *table, np.array([-0.4, _LEVEL, 0.8]))
+    alone, among = evaluate(both, *table, _LEVEL * np.array([-1, 1, 3]))
     for name in alone:
         gradient, other = flatten(alone[name]), flatten(among[name])
-        size = np.abs(np.nan_to_num(gradient)).max()
-        if not np.allclose(gradient, other, rtol=1e-3, atol=1e-4 * size, equal_nan=True):
+        slack = np.sqrt(resolution()) * np.abs(np.nan_to_num(gradient)).max()
+        if not np.allclose(gradient, other, atol=slack, equal_nan=True):
             raise ModelError(
                 f"Site {name!r} links the rows of plate {survey.model.plate!r}, perhaps through a "
                 "mean over rows, a row's position, or a summed factor inside the plate. Each row's "

@@ -6,47 +6,36 @@ NumPyro hands its sites to the outer handlers as usual. Unused work is dropped b
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
+from numpyro.distributions.constraints import Constraint
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
 
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
 
+if TYPE_CHECKING:
+    from sm_latent.frontends.numpyro_model.run import Run
+
 Site = dict[str, Any]
-
-
-class Host(Protocol):
-    """What a body needs of the run around it."""
-
-    key: Array
-    drew_key: bool
-    supports: dict[str, Any]
-    assumed: dict[str, Any]
-
-    def resize(self, site: Site, name: str) -> None: ...
-
-    def latent(self, name: str, shape: tuple[int, ...], support: Any, plates: Any) -> Array: ...
 
 
 class _Body(Messenger):
     """Stands directly around one call of a body, and gives it parameters and latents."""
 
-    def __init__(self, host: Host, outer: list[Any], values: dict[str, Array], looping: bool):
+    def __init__(
+        self, host: "Run", outer: list[Messenger], values: dict[str, Array], looping: bool
+    ):
         super().__init__()
         self.host, self.outer, self.values, self.looping = host, outer, values, looping
-        self.supports: dict[str, Any] = {}
+        self.supports: dict[str, Constraint] = {}
         self.latents: dict[str, Array] = {}
         self.plates: dict[str, list[tuple[str, int]]] = {}
-
-    def __enter__(self) -> "_Body":
-        super().__enter__()
-        return self
 
     def process_message(self, site: Site) -> None:
         kind = site["type"]
@@ -103,17 +92,18 @@ class _Body(Messenger):
         site["stop"] = True
 
 
-def run_control_flow(host: Host, site: Site) -> Any:
+def run_control_flow(host: "Run", site: Site) -> Any:
     """What the site's own function returns, with the host's parameters and latents in the body."""
     outer, plates = _PYRO_STACK[:], {}
 
-    def traced(body: Callable[..., Any], values: dict[str, Array], *args: Any) -> tuple[Any, Any]:
-        with _Body(host, outer, values, looping=True) as seen:
+    def traced(body: Callable, values: dict[str, Array], *args: object) -> tuple:
+        seen = _Body(host, outer, values, looping=True)
+        with seen:
             result = body(*args)
         plates.update(seen.plates)
         return result, (seen.supports, seen.latents)
 
-    def declare(body: Callable[..., Any], *args: Any) -> None:
+    def declare(body: Callable, *args: object) -> None:
         with handlers.block(), _Body(host, outer, {}, looping=False):
             body(*args)
 
@@ -136,15 +126,15 @@ def run_control_flow(host: Host, site: Site) -> Any:
     return result
 
 
-def _scan(site: Site, declare: Callable[..., None], traced: Callable[..., Any]) -> Any:
+def _scan(site: Site, declare: Callable, traced: Callable) -> Callable:
     body, start, xs, length, reverse = site["args"]
     declare(body, jax.tree.map(jnp.asarray, start), jax.tree.map(lambda x: jnp.asarray(x)[0], xs))
 
-    def step(carry: Any, inputs: tuple[Any, dict[str, Array]]) -> tuple[Any, Any]:
+    def step(carry: object, inputs: tuple) -> tuple:
         (carry, y), seen = traced(body, inputs[1], carry, inputs[0])
         return carry, (y, seen)
 
-    def execute(values: dict[str, Array]) -> tuple[Any, Any]:
+    def execute(values: dict[str, Array]) -> tuple:
         arguments = step, start, (xs, values), length, reverse
         carry, (trace, (ys, seen)) = site["fn"](*arguments, **site["kwargs"])
         return (carry, (trace, ys)), seen
@@ -152,12 +142,12 @@ def _scan(site: Site, declare: Callable[..., None], traced: Callable[..., Any]) 
     return execute
 
 
-def _cond(site: Site, declare: Callable[..., None], traced: Callable[..., Any]) -> Any:
+def _cond(site: Site, declare: Callable, traced: Callable) -> Callable:
     predicate, *branches, operand = site["args"]
     for branch in branches:
         declare(branch, operand)
 
-    def execute(values: dict[str, Array]) -> tuple[Any, Any]:
+    def execute(values: dict[str, Array]) -> tuple:
         wrapped = [lambda operand, f=branch: traced(f, values, operand) for branch in branches]
         try:
             (value, seen), trace = site["fn"](predicate, *wrapped, operand, **site["kwargs"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import Unit
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
+from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.control_flow import Site, run_control_flow
@@ -28,9 +32,9 @@ class Function:
     """`call(x, c)` runs the model on one row of `shape` or, with a `plate`, on a table of them."""
 
     call: Callable[[Array, Array], Any]
-    shape: tuple[int, ...]
+    shape: Shape
     plate: str | None = None
-    whole: bool = False  # Whether x is to be of integers.
+    whole: bool = False
 
 
 class Run(Messenger):
@@ -47,31 +51,33 @@ class Run(Messenger):
         latent: RowLatent,
         x: Array,
         c: Array,
-        first: Any = 0,
-        key: Any = (0, 0),
+        first: ArrayLike = 0,
+        key: Array | tuple = (0, 0),
     ) -> None:
         super().__init__()
         self.plate, self._latent, self._first, self.row_count = model.plate, latent, first, len(x)
         self.key = jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32), impl="threefry2x32")
         self.params: Params = dict(params or {})
-        self.constraints: dict[str, list[Any]] = {}  # All that each parameter was declared with.
+        self.constraints: dict[
+            str, list[Constraint]
+        ] = {}  # All that each parameter was declared with.
         self.latents: dict[str, Latent] = {}
-        self.supports: dict[str, Any] = {}  # Of every sample site.
-        self.assumed: dict[str, Any] = {}  # Those that were read before their loop had its latents.
+        self.supports: dict[str, Constraint] = {}  # Of every sample site.
+        self.assumed: dict[
+            str, Constraint
+        ] = {}  # Those that were read before their loop had its latents.
         self.plate_size: int | None = None
         self.drew_key = False
         self._unset: set[str] = set()
 
-        rows = (x.astype(int) if model.whole else x).reshape(-1, *model.shape)
+        rows = x.reshape(-1, *model.shape)
         seed = handlers.seed(rng_seed=self.key, hide_types=["control_flow"])
         # Validation's masks would look like kinks.
         with numpyro.validation_enabled(False), handlers.trace() as trace, seed, self:
             try:
                 model.call(*((rows, c) if self.plate else (rows[0], c[0])))
-            except (TypeError, ValueError, AttributeError):
+            finally:  # A parameter without a value is the likely cause of any error.
                 self._require_starts()
-                raise
-        self._require_starts()
         self.sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
         if self.plate and self.plate_size is None:
             plates = [name for name, site in trace.items() if site["type"] == "plate"]
@@ -147,7 +153,7 @@ class Run(Messenger):
             site["value"] = self.latent(name, shape, self.supports[name], frames)
 
     def latent(
-        self, name: str, shape: tuple[int, ...], support: Any, plates: Iterable[tuple[str, int]]
+        self, name: str, shape: Shape, support: Constraint, plates: Iterable[tuple[str, int]]
     ) -> Array:
         """The value of a whole site. `plates` has the name and the axis of each that it is in."""
         if isinstance(support, supports.Unknown):
@@ -156,22 +162,23 @@ class Run(Messenger):
                 "the base distribution, and transform the value in the model."
             )
         if not self.plate:
-            self.latents[name] = Latent(shape, support)
-            return jnp.broadcast_to(self._latent(name, self.latents[name], 0), shape)
+            return self._of_one_row(name, Latent(shape, support), 0)
         if (axis := dict(plates).get(self.plate)) is None:
             raise ModelError(
                 f"Latent {name!r} lies outside the plate {self.plate!r}, so all rows share it. "
                 "Make it a `numpyro.param`, or move it into the plate."
             )
         self.require_one_for_each_row(name, shape[axis])
-        own, rows = tuple(np.delete(shape, axis).tolist()), []
+        own, spread = tuple(np.delete(shape, axis).tolist()), supports.spread(support, shape)
+        rows = []
         for row in range(self.row_count):
-            part = jax.tree.map(
-                lambda end, row=row: end.take(row, axis), supports.spread(support, shape)
-            )
-            self.latents[name] = Latent(own, part)
-            rows.append(jnp.broadcast_to(self._latent(name, self.latents[name], row), own))
+            part = jax.tree.map(partial(jnp.take, indices=row, axis=axis), spread)
+            rows.append(self._of_one_row(name, Latent(own, part), row))
         return jnp.stack(rows, axis)
+
+    def _of_one_row(self, name: str, latent: Latent, row: int) -> Array:
+        self.latents[name] = latent
+        return jnp.broadcast_to(self._latent(name, latent, row), latent.shape)
 
     def require_one_for_each_row(self, name: str, length: int) -> None:
         if length != self.row_count:
@@ -216,7 +223,7 @@ class Run(Messenger):
         return stem != name and f"{stem}_observed" in self.supports
 
 
-def _idle_density(site: Site, support: Any) -> Array | float:
+def _idle_density(site: Site, support: Constraint) -> Array | float:
     """A normalised density for the masked entries of a latent, which would otherwise be flat."""
     if support.is_discrete:
         return 0.0
@@ -228,10 +235,10 @@ def _idle_density(site: Site, support: Any) -> Array | float:
     return jnp.where(supports.mask_of(site["fn"]), 0.0, log_normal - log_jacobian).sum()
 
 
-def _is_never(mask: Any) -> bool:
+def _is_never(mask: ArrayLike) -> bool:
     return not isinstance(mask, jax.core.Tracer) and not np.any(mask)
 
 
-def _shapes(tree: Any) -> Any:
+def _shapes(tree: object) -> Any:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
     return shapes[0] if len(shapes) == 1 else shapes

@@ -8,8 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions import constraints, transforms
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution, constraints, transforms
+from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.transforms import Transform
 
+from sm_latent._types import Shape
+from sm_latent.geometry.base import Ends
 from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real
 
 _WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
@@ -19,7 +24,7 @@ class Unknown(constraints.ParameterFreeConstraint):
     """A support that cannot be told."""
 
 
-def exact_support(fn: Any) -> Any:
+def exact_support(fn: Distribution) -> Constraint:
     """Where `fn` has density, or `Unknown` if that cannot be told.
 
     It may be an interval with infinite ends, as the side on which it is open may not yet be known.
@@ -39,7 +44,7 @@ def exact_support(fn: Any) -> Any:
     return support
 
 
-def _image(support: Any, transform: Any) -> Any:
+def _image(support: Constraint, transform: Transform) -> Constraint:
     if isinstance(transform, transforms.ComposeTransform):
         for part in transform.parts:
             support = _image(support, part)
@@ -60,7 +65,7 @@ def _image(support: Any, transform: Any) -> Any:
     return Unknown() if is_real(domain) else transform.codomain
 
 
-def _mapped(transform: Any, end: Any) -> Array:
+def _mapped(transform: Transform, end: ArrayLike) -> Array:
     """An end's image, with no derivative where either is infinite."""
     end = jnp.asarray(end, float)
     image = jax.lax.stop_gradient(transform(end))
@@ -68,13 +73,13 @@ def _mapped(transform: Any, end: Any) -> Array:
     return jnp.where(finite, transform(jnp.where(finite, end, 0.5)), image)
 
 
-def ends(support: Any) -> tuple[Any, Any]:
+def ends(support: Constraint) -> Ends:
     """The ends of an elementwise support, infinite where it has none."""
     lower, upper = bounds(support) or (None, None)
     return -np.inf if lower is None else lower, np.inf if upper is None else upper
 
 
-def finite_sides(support: Any) -> tuple[bool, bool] | None:
+def finite_sides(support: Constraint) -> tuple[bool, bool] | None:
     """Whether a concrete support is bounded below and above. None if its entries differ."""
     lower, upper = (np.isfinite(end) for end in ends(support))
     if lower.any() != lower.all() or upper.any() != upper.all():
@@ -82,7 +87,7 @@ def finite_sides(support: Any) -> tuple[bool, bool] | None:
     return bool(lower.all()), bool(upper.all())
 
 
-def with_sides(support: Any, sides: tuple[bool, bool]) -> Any:
+def with_sides(support: Constraint, sides: tuple[bool, bool]) -> Constraint:
     """`support` with only the ends that `sides` marks."""
     found = bounds(support)
     if found is None or is_circular(support) or tuple(end is not None for end in found) == sides:
@@ -92,14 +97,14 @@ def with_sides(support: Any, sides: tuple[bool, bool]) -> Any:
     return constraints.greater_than(found[0]) if sides[0] else constraints.less_than(found[1])
 
 
-def spread(support: Any, shape: tuple[int, ...]) -> Any:
+def spread(support: Constraint, shape: Shape) -> Constraint:
     """An elementwise support with a bound for each entry, so that it can be stacked or sliced."""
     if not hasattr(base := elementwise(support), "lower_bound") and not bounds(base):
         return support
     return jax.tree.map(lambda end: jnp.broadcast_to(end, shape), base)
 
 
-def feasible(support: Any, shape: tuple[int, ...], level: Array | float) -> Array:
+def feasible(support: Constraint, shape: Shape, level: Array | float) -> Array:
     """Some value in a support, which moves with `level`."""
     free = jnp.full(shape, level, float)
     if isinstance(support, Unknown) or is_real(support):
@@ -119,13 +124,13 @@ def feasible(support: Any, shape: tuple[int, ...], level: Array | float) -> Arra
     return transform(jnp.full(transform.inverse_shape(shape), level, float))
 
 
-def as_observed(support: Any, value: Any) -> Any:
+def as_observed(support: Constraint, value: ArrayLike) -> ArrayLike:
     """An observed value, as integers if it is one of finitely many and so may be an index."""
     finite = type(constraints.boolean) | constraints.integer_interval
     return jnp.asarray(value).astype(int) if isinstance(elementwise(support), finite) else value
 
 
-def within(support: Any, site: dict[str, Any], log_prob: Array) -> Array:
+def within(support: Constraint, site: dict[str, Any], log_prob: Array) -> Array:
     """A site's log density, and -∞ beyond the ends of an integer interval, which may move."""
     if not isinstance(elementwise(support), constraints.integer_interval):
         return log_prob
@@ -134,7 +139,7 @@ def within(support: Any, site: dict[str, Any], log_prob: Array) -> Array:
     return jnp.where(inside | ~jnp.asarray(mask_of(site["fn"])), log_prob, -jnp.inf)
 
 
-def without_infinite_cuts(fn: Any) -> Any:
+def without_infinite_cuts(fn: Distribution) -> Distribution:
     """`fn` without a truncation at infinity, which would make its gradient NaN."""
     if isinstance(fn, dist.TwoSidedTruncatedDistribution):
         low, high = (None if _is_infinite(end) else end for end in ends(fn.support))
@@ -148,11 +153,11 @@ def without_infinite_cuts(fn: Any) -> Any:
     return fn
 
 
-def _is_infinite(end: Any) -> bool:
+def _is_infinite(end: ArrayLike) -> bool:
     return not isinstance(end, jax.core.Tracer) and bool(np.isinf(end).all())
 
 
-def mask_of(fn: Any) -> Any:
+def mask_of(fn: Distribution) -> Any:
     """Which of the batch of `fn` counts, under the masks that handlers have put on it."""
     if isinstance(fn, dist.MaskedDistribution):
         return fn._mask & mask_of(fn.base_dist)

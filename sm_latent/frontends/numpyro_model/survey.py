@@ -1,28 +1,56 @@
 """What a model declares, found by running it at its start and at a few other points."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 
-from sm_latent._jax import evaluate, stage
-from sm_latent._numbers import as_float
+from sm_latent._jax import Program, stage
+from sm_latent._numbers import Numbers, as_float
+from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
-from sm_latent.frontends.numpyro_model.run import Function, Run
-from sm_latent.geometry.support import Support, is_real, read
+from sm_latent.frontends.numpyro_model.run import Function, RowLatent, Run
+from sm_latent.geometry.support import Support, elementwise, read
 from sm_latent.model import Latent, Params
 from sm_latent.model.parameters import in_double
 
-# How far the free parameters and latents are moved, to see what moves with them.
-_MOVES = 0.4, -0.7, 1.5, -3.0, 6.0
+# What JAX, NumPyro or a model's own code raise when it gets arguments that it cannot take.
+TRACING_ERRORS = TypeError, ValueError, IndexError, KeyError, AssertionError, AttributeError
+# How far the free parameters and latents are moved, to see what moves with them. Each move is
+# twice the last, and goes the other way.
+_MOVES = 0.4 * (-2.0) ** np.arange(5)
 _BY_MODEL = "a latent or a parameter"
+
+# For each row, a number that says where in their supports its latents lie.
+Levels = Sequence[Array | float] | Array
+
+
+@functools.lru_cache(1)  # Several checks look at the same one, and then `Survey` runs it.
+def first_run(model: Function, covariates: int, with_terms: bool = False) -> tuple[Run, Program]:
+    """A traced run at the model's own start, of which only the names and shapes may be used.
+
+    Its program takes x and c, and gives the parameters and the constraints that were declared.
+    """
+    runs = []
+
+    def start(x: Array, c: Array) -> tuple:
+        runs.append(run := Run(model, None, _at_levels([0.0]), x[None], c[None]))
+        if with_terms:
+            run.terms()
+        return run.params, run.constraints
+
+    program = stage(start, np.zeros(math.prod(model.shape)), np.zeros(covariates))
+    return runs[-1], program
 
 
 @dataclass(frozen=True)
@@ -31,48 +59,51 @@ class Survey:
 
     model: Function
     params: Params
-    constraints: dict[str, Any]
+    constraints: dict[str, Constraint]
     probe: np.ndarray
     c: np.ndarray
     draws_keys: bool
 
     @classmethod
     def of(cls, model: Function, c: np.ndarray) -> "Survey":
-        probe = as_float(np.linspace(0.1, 0.9, math.prod(model.shape)))
-        runs: list[Run] = []
-
-        def start(x: Array, c: Array) -> tuple[Params, dict[str, list[Any]]]:
-            run = Run(model, None, _at_levels([0.0]), x[None], c[None])
-            runs.append(run)
-            return run.params, run.constraints
-
-        params, declared = evaluate(start, probe, c)
-        for name, (first, *others) in declared.items():
+        probe = np.linspace(0.1, 0.9, math.prod(model.shape))
+        probe, c = as_float((probe, c))
+        run, start = first_run(model, len(c))
+        values, declared = start.run_small(probe, c)
+        params, own = {}, {}
+        for name in run.params:  # In the model's order, where JAX has sorted the others.
+            first, *others = declared.get(name, [constraints.real])
             if not all(_same(first, other) for other in others):
                 raise ModelError(
                     f"Parameter {name!r} is declared with the constraints {[first, *others]}. "
                     "Declare it once, and use that value in both places."
                 )
-        names, draws_keys = list(runs[-1].params), runs[-1].drew_key
-        own = {name: declared.get(name, [constraints.real])[0] for name in names}
-        return cls(
-            model,
-            in_double({name: params[name] for name in names}),
-            own,
-            probe,
-            as_float(c),
-            draws_keys,
-        )
+            params[name], own[name] = values[name], first
+        return cls(model, in_double(params), own, probe, c, run.drew_key)
 
-    def run(self, x: Array, c: Array, levels: Any, move: Any, **options: Any) -> Run:
+    def run(self, x: Array, c: Array, levels: Levels, move: Array | float, **options: Any) -> Run:
         """A run on some rows, each with a level for its latents, at parameters moved by `move`."""
         params = {
-            name: jax.tree.map(
-                lambda leaf, i=i, name=name: _moved(leaf, self.constraints[name], move, i), value
-            )
+            name: jax.tree.map(functools.partial(_moved, self.constraints[name], move, i), value)
             for i, (name, value) in enumerate(as_float(self.params).items())
         }
         return Run(self.model, params, _at_levels(levels), x, c, **options)
+
+    def at_probe(self, level: float, move: float, **options: Array) -> Run:
+        """The same on the probe row alone."""
+        x, c = jnp.asarray(self.probe[None]), jnp.asarray(self.c[None])
+        return self.run(x, c, [level], move, **options)
+
+
+class _Trial(NamedTuple):
+    """What a run on the row x shows, by the name of each site."""
+
+    x: Any
+    values: dict  # Of the observed sites.
+    supports: dict  # Of the same.
+    latents: dict  # Their supports.
+    constraints: dict
+    loops: dict  # For a latent in a loop, the support that was assumed and the true one.
 
 
 def read_sites(
@@ -80,82 +111,84 @@ def read_sites(
 ) -> tuple[dict[str, Latent], Support]:
     """The latents, and the columns' support, once no bound is seen to move that must be fixed.
 
+    The model is traced once, and run in trials that each change one thing from the start.
     If it `needs_support` no more, only the discrete sites that plainly observe columns are read.
     """
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, Shape] = {}
 
-    def inspect(x: Array, c: Array, move: Array) -> dict[str, dict[str, Any]]:
+    def inspect(x: Array, c: Array, move: Array) -> _Trial:
         run = survey.run(x[None], c[None], [move], move)
         shapes.update({name: latent.shape for name, latent in run.latents.items()})
-        return {
-            "value": {name: jnp.asarray(site["value"]) for name, site in run.observed.items()},
-            "support": {name: run.supports[name] for name in run.observed},
-            "latent": {name: latent.support for name, latent in run.latents.items()},
-            "constraint": run.constraints,
-            "loop": {name: (one, run.supports[name]) for name, one in run.assumed.items()},
-        }
+        return _Trial(
+            x,
+            {name: jnp.asarray(site["value"]) for name, site in run.observed.items()},
+            {name: run.supports[name] for name in run.observed},
+            {name: latent.support for name, latent in run.latents.items()},
+            run.constraints,
+            {name: (one, run.supports[name]) for name, one in run.assumed.items()},
+        )
 
-    probe, c = survey.probe, survey.c
-    program = stage(inspect, probe, c, as_float(0.0))
+    probe = survey.probe
+    program = stage(inspect, probe, survey.c, as_float(0.0))
 
-    def at(x: Any = probe, c: Any = c, move: float = 0.0) -> dict[str, dict[str, Any]]:
-        return program.run_small(*as_float((x, c, move))) | {"x": {"row": as_float(x)}}
+    def at(x: np.ndarray = probe, c: np.ndarray = survey.c, move: float = 0.0) -> _Trial:
+        return program.run_small(*as_float((x, c, move)))
 
     start, mirrored = at(), at(-probe)
-    trials = {
+    other_rows = [at(x) for x in (probe / 3, *np.where(np.isnan(rows), probe, rows))]
+    changes = {
         _BY_MODEL: [at(move=move) for move in _MOVES],
-        "another column": [at(x) for x in (probe / 3, *np.where(np.isnan(rows), probe, rows))],
+        "another column": other_rows,
         "a covariate": [at(c=c) for c in covariates],
     }
-    everywhere = [trial for group in trials.values() for trial in group]
+    # Rows of whole numbers survive `.astype(int)`. The last is in no order.
     numbers = np.arange(1, len(probe) + 1)
-    discrete = any(start["support"][name].is_discrete for name in start["value"])
-    counted = [at(x) for x in (numbers, 2 * numbers, (numbers + 2) ** 2 % 101) if discrete]
+    counted = [at(x) for x in (numbers, 2 * numbers, (numbers + 2) ** 2 % 101)]
     observing = [
         name
-        for name, value in start["value"].items()
-        if not all(
-            _same(value, trial["value"][name])
-            for trial in (mirrored, *trials["another column"], *counted)
-        )
+        for name, value in start.values.items()
+        if not all(_same(value, one.values[name]) for one in (mirrored, *other_rows, *counted))
     ]
-    for cause, group in trials.items():
+    trials = [start]
+    for cause, group in changes.items():
+        trials += group
         for trial in group:
             _check_fixed(start, trial, observing, cause)
-    latents = {name: _latent(name, shape, start, everywhere) for name, shape in shapes.items()}
+    latents = {name: Latent(shape, _latent_support(name, trials)) for name, shape in shapes.items()}
     whole = Support.of(constraints.real, probe.shape, "")
     for name in observing:
-        if start["support"][name].is_discrete:
-            _read_discrete(whole, name, counted, [start, *everywhere], needs_support)
+        support = start.supports[name]
+        if support.is_discrete and (needs_support or read(support)[1]):
+            _narrow(whole, name, trials, counted, needs_support)
         elif needs_support:
-            _read_continuous(whole, name, start, [mirrored, *everywhere])
+            _narrow(whole, name, trials, [*counted, mirrored, *trials], needs_support)
     return latents, whole
 
 
-def _check_fixed(start: Any, trial: Any, observing: list[str], cause: str) -> None:
+def _check_fixed(start: _Trial, trial: _Trial, observing: list[str], cause: str) -> None:
     for name in observing:
-        support = start["support"][name]
+        support = start.supports[name]
         if support.is_discrete and cause != _BY_MODEL:
             continue  # As a binomial's number of trials may.
-        if not _same(support, trial["support"][name]):
+        if not _same(support, trial.supports[name]):
             raise ModelError(
                 f"The support of the observed site {name!r} depends on {cause}. Score matching "
                 "needs fixed bounds: use a distribution that has them, or put the distance to the "
                 "bound in the table in place of the column."
             )
-    for name, declared in start["constraint"].items():
-        if not _same(declared, trial["constraint"][name]):
+    for name, declared in start.constraints.items():
+        if not _same(declared, trial.constraints[name]):
             raise ModelError(
                 f"The constraint of parameter {name!r} depends on {cause}. Give it a fixed one, "
                 "for instance by making the difference a positive parameter."
             )
-    for name, support in start["latent"].items():
-        if support.is_discrete and not _same(support, trial["latent"][name]):
+    for name, support in start.latents.items():
+        if support.is_discrete and not _same(support, trial.latents[name]):
             raise ModelError(
                 f"The values that the discrete latent {name!r} may take depend on {cause}. Use a "
                 "`Categorical` over all of them, with no weight on those that are ruled out."
             )
-    for name, pair in trial["loop"].items():
+    for name, pair in trial.loops.items():
         if not _same(*pair):
             raise ModelError(
                 f"The support of latent {name!r} depends on a latent of the same `scan` or `cond`. "
@@ -163,71 +196,62 @@ def _check_fixed(start: Any, trial: Any, observing: list[str], cause: str) -> No
             )
 
 
-def _latent(name: str, shape: tuple[int, ...], start: Any, trials: list[Any]) -> Latent:
-    support = start["latent"][name]
+def _latent_support(name: str, trials: list[_Trial]) -> Constraint:
+    """That of the first trial, without its infinite ends."""
+    support, *others = (trial.latents[name] for trial in trials)
     sides = supports.finite_sides(support)
-    others = [trial["latent"][name] for trial in trials]
     if sides is None or any(_is_open_elsewhere(support, other) for other in others):
         raise ModelError(
             f"Latent {name!r} is not always bounded on the same sides. Give each kind of entry a "
             "site of its own, and constrain any factor that scales it to be positive."
         )
-    return Latent(shape, supports.with_sides(support, sides))
+    return supports.with_sides(support, sides)
 
 
-def _is_open_elsewhere(support: Any, other: Any) -> bool:
+def _is_open_elsewhere(support: Constraint, other: Constraint) -> bool:
     """Whether a half-line has turned round. An end that only overflows does not count."""
     (low, high), (new_low, new_high) = supports.ends(support), supports.ends(other)
     flipped = np.isinf(low) & np.isfinite(new_low) | np.isinf(high) & np.isfinite(new_high)
     return bool(np.any(flipped & (new_low != new_high)))
 
 
-def _read_continuous(whole: Support, name: str, start: Any, trials: list[Any]) -> None:
-    """Narrow the columns that a site observes to its support."""
-    probe, value, constraint = start["x"]["row"], start["value"][name], start["support"][name]
-    if is_real(constraint):
+def _narrow(
+    whole: Support, name: str, trials: list[_Trial], witnesses: list[_Trial], required: bool
+) -> None:
+    """Narrow the columns that a site observes to its support.
+
+    In the first two `witnesses`, x is (1, 2, …) and twice that. An entry that grows by k between
+    them observes the kth column, if all the others agree. A discrete one may be shifted, as x - 1.
+    """
+    constraint = trials[0].supports[name]
+    shape, part = _site_support(name, trials)
+    if part.real.all():
         return
+    seen = np.array([np.broadcast_to(one.values[name], shape).ravel() for one in witnesses], float)
+    columns = np.nan_to_num(seen[1] - seen[0] - 1).clip(0, len(whole.kind) - 1).astype(int)
+    shift = np.round(seen[0] - columns - 1) if constraint.is_discrete else 0
+    if np.array_equal(seen - shift, [one.x[columns] for one in witnesses]):
+        part = replace(part, lower=part.lower - shift, upper=part.upper - shift)
+        whole.narrow(columns, part, f"Site {name!r}")
+    elif required:
+        raise ModelError(
+            f"Site {name!r} observes a function of x with the support {constraint}, so the support "
+            "of x itself is unknown. Use Model.from_numpyro(model, support=...)."
+        )
+
+
+def _site_support(name: str, trials: list[_Trial]) -> tuple[Shape, Support]:
+    """A site's shape and support. A greatest count that differs among the trials is no end."""
+    constraint, *others = (trial.supports[name] for trial in trials)
     if isinstance(constraint, supports.Unknown):
         raise ModelError(
             f"The support of site {name!r} cannot be told from its transforms. Use "
             "Model.from_numpyro(model, support=...)."
         )
-    shape, part = _site_support(name, start)
-    if part.real.all():
-        return
-    columns = np.searchsorted(probe, value).clip(max=len(probe) - 1)
-    if any((one["x"]["row"][columns] != one["value"][name]).any() for one in (start, *trials)):
-        raise _unreadable(name, constraint)
-    whole.narrow(np.broadcast_to(columns, shape).ravel(), part, f"Site {name!r}")
-
-
-def _read_discrete(
-    whole: Support, name: str, counted: list[Any], trials: list[Any], required: bool
-) -> None:
-    """The same from rows of whole numbers, which survive `.astype(int)`. It may observe x - 1."""
-    if not (required or read(trials[0]["support"][name])[1]):
-        return
-    shape, part = _site_support(name, trials[0], moving=trials)
-    once, twice, _ = (np.broadcast_to(one["value"][name], shape).ravel() * 1.0 for one in counted)
-    columns = np.nan_to_num(twice - once - 1).clip(0, len(whole.kind) - 1).astype(int)
-    shift = once - columns - 1
-    seen = (np.broadcast_to(one["value"][name], shape).ravel() for one in counted)
-    rows = (one["x"]["row"][columns] + shift for one in counted)
-    if all(map(np.array_equal, seen, rows)) and not (shift % 1).any():
-        part = replace(part, lower=part.lower - shift, upper=part.upper - shift)
-        whole.narrow(columns, part, f"Site {name!r}")
-    elif required:
-        raise _unreadable(name, trials[0]["support"][name])
-
-
-def _site_support(name: str, start: Any, moving: Any = ()) -> tuple[tuple[int, ...], Support]:
-    """A site's shape and support. A greatest count that differs among the `moving` is no end."""
-    constraint = start["support"][name]
     ends = read(constraint)[1] or ()
-    shape = np.broadcast_shapes(start["value"][name].shape, *map(np.shape, ends))
-    if ends and not all(_same(constraint, one["support"][name]) for one in moving):
-        others = [read(one["support"][name])[1] or ends for one in moving]
-        if not all(_same(ends[0], lower) for lower, _ in others):
+    shape = np.broadcast_shapes(trials[0].values[name].shape, *map(np.shape, ends))
+    if ends and not all(_same(constraint, other) for other in others):
+        if not all(_same(ends[0], elementwise(other).lower_bound) for other in others):
             raise ModelError(
                 f"The least value of the observed site {name!r} differs between rows. Put the "
                 "distance from it in the table in place of the column."
@@ -236,31 +260,24 @@ def _site_support(name: str, start: Any, moving: Any = ()) -> tuple[tuple[int, .
     return shape, Support.of(constraint, shape, f"The support of site {name!r}")
 
 
-def _unreadable(name: str, constraint: Any) -> ModelError:
-    return ModelError(
-        f"Site {name!r} observes a function of x with the support {constraint}, so the support of "
-        "x itself is unknown. Use Model.from_numpyro(model, support=...)."
-    )
-
-
-def _at_levels(levels: Any) -> Any:
+def _at_levels(levels: Levels) -> RowLatent:
     return lambda _, latent, row: supports.feasible(latent.support, latent.shape, levels[row])
 
 
-def _moved(value: Any, constraint: Any, move: Any, phase: int) -> Array:
+def _moved(constraint: Constraint, move: Array | float, phase: int, value: Numbers) -> Array:
     """A parameter whose free entries have each moved by another fraction of `move`."""
     try:
         transform = biject_to(constraint)
     except NotImplementedError:
         return jnp.asarray(value)
     free = transform.inv(jnp.asarray(value))
-    fractions = np.random.default_rng(phase).uniform(0.3, 1, free.shape)
+    fractions = np.random.default_rng(phase).uniform(0.5, 1, free.shape)
     return jnp.where(move == 0, value, transform(free + move * as_float(fractions)))
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: object, second: object) -> bool:
     """Whether two trees are equal wherever neither is NaN."""
-    flat: list[Any] = [jax.tree.flatten(tree) for tree in (first, second)]
+    flat: list = [jax.tree.flatten(tree) for tree in (first, second)]
     (ours, structure), (theirs, other) = flat
     return structure == other and all(
         np.all((a == b) | np.isnan(a) | np.isnan(b)) for a, b in zip(ours, theirs, strict=True)

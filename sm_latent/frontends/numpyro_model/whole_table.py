@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from sm_latent._jax import Graph
 from sm_latent.errors import ModelError
-from sm_latent.frontends.numpyro_model import supports
-from sm_latent.frontends.numpyro_model.run import Function, Run
+from sm_latent.frontends.numpyro_model.control_flow import Site
+from sm_latent.frontends.numpyro_model.run import Function
+from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS, first_run
 
-TRACING_ERRORS = TypeError, ValueError, IndexError, KeyError, AssertionError, AttributeError
 _SUBSET = 1000  # A sample of this many rows or more may be only a part of its table.
 
 
@@ -23,7 +20,7 @@ def find_row_plate(model: Function, c: np.ndarray, count: int) -> str | None:
     That is so if it fails on one row, or if a plate that is as long as the table repeats the row.
     """
     try:
-        run = sketch(model, c)
+        run = first_run(model, len(c))[0]
     except ModelError:
         raise
     except TRACING_ERRORS:
@@ -57,7 +54,7 @@ def _is_table(length: int, count: int) -> bool:
     return length == count > 10 or length > count >= _SUBSET
 
 
-def _repeats(site: dict[str, Any]) -> dict[int, int]:
+def _repeats(site: Site) -> dict[int, int]:
     """The length of each axis, counted from the end, along which an observed value is repeated."""
     whole, own = site["fn"].shape()[::-1], jnp.shape(site["value"])[::-1]
     return {-1 - i: n for i, n in enumerate(whole) if n > 1 and own[i : i + 1] in ((), (1,))}
@@ -79,7 +76,7 @@ def _plate_sizes(model: Function, c: np.ndarray, rows: int) -> dict[str, int]:
         call=lambda x, c: model.call(jnp.stack([x] * rows), jnp.stack([c] * rows)),
     )
     try:
-        run = sketch(table, c)
+        run = first_run(table, len(c))[0]
     except TRACING_ERRORS:
         return {}
     frames = (frame for site in run.sites.values() for frame in site["cond_indep_stack"])
@@ -89,21 +86,7 @@ def _plate_sizes(model: Function, c: np.ndarray, rows: int) -> dict[str, int]:
 def _has_own_entries(model: Function, c: np.ndarray, plate: str) -> bool:
     """Whether the plate's entries are other things than rows, such as a product's experts."""
     try:
-        sketch(replace(model, plate=plate), c, with_terms=True)
+        first_run(replace(model, plate=plate), len(c), with_terms=True)
     except TRACING_ERRORS:
         return True
     return False
-
-
-def sketch(model: Function, c: np.ndarray, with_terms: bool = False) -> Run:
-    """A run of which only the names and shapes may be used."""
-    runs = []
-
-    def trace(x: Array, c: Array) -> Any:
-        runs.append(
-            Run(model, None, lambda _, z, row: supports.feasible(z.support, z.shape, 0.0), x, c)
-        )
-        return with_terms and runs[-1].terms()
-
-    Graph.trace(trace, np.zeros((1, *model.shape)), c[None])
-    return runs[-1]
