@@ -1,32 +1,40 @@
 """What the families have in common: standardised columns, and parameters in two forms."""
 
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from types import ModuleType
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
+from jax import Array
 
 from sm_latent.data.units import mean_and_spread
 from sm_latent.errors import ModelError
-from sm_latent.frontends import Model
-from sm_latent.model import Params
+from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.model import Description, Params
 from sm_latent.sampling import Density
 
 _START_ROWS = 5000
 
 
 @dataclass(frozen=True)
-class Standardised:
-    """`rows` = (x - `origin`) / `unit`, for a few thousand rows, with column means in the holes."""
+class Form(ABC):
+    """A family's model of one table, with parameters of its own that do not depend on the units.
+
+    `rows` = (x - `origin`) / `unit`, for a few thousand rows, with column means in the holes.
+    """
 
     origin: np.ndarray
     unit: np.ndarray
     rows: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray, *, centre: bool = True, common: bool = False) -> "Standardised":
+    def of(cls, rows: np.ndarray, *, centre: bool = True, common: bool = False) -> Self:
         """With `common`, all columns get the same unit."""
         mean, spread = mean_and_spread(rows)
         spread = np.where(spread > 1e-15 * np.abs(mean), spread, 1.0)  # Equal but for rounding.
@@ -36,24 +44,59 @@ class Standardised:
             rows = rows[np.random.default_rng(0).choice(len(rows), _START_ROWS, replace=False)]
         return cls(origin, unit, (np.where(np.isnan(rows), mean, rows) - origin) / unit)
 
+    @abstractmethod
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
+        """log p̃ at the form's own parameters, for a row minus `origin`."""
+
+    @abstractmethod
+    def export(self, params: Params) -> Params:
+        """The parameters that users see."""
+
+    @abstractmethod
+    def restore(self, params: Params) -> Params:
+        """The inverse of `export`."""
+
+    def describe(
+        self,
+        start: Callable[[Self, np.random.Generator], Params],
+        latents: dict,
+        constraints: dict,
+        **fields: Any,
+    ) -> Description:
+        """The description, with any other `fields`. `start` serves for restarts too."""
+        first = start(self, np.random.default_rng(0))
+        plain = describe_log_joint(
+            self.log_joint, first, self.unit.shape, latents=latents, constraints=constraints
+        )
+        fields.setdefault("restart", partial(start, self))
+        return replace(
+            plain, origin=self.origin, export=self.export, restore=self.restore, **fields
+        )
+
     @property
     def covariance(self) -> np.ndarray:
         centred = self.rows - self.rows.mean(axis=0)
         return centred.T @ centred / len(centred)
 
-    @property
-    def whitening(self) -> np.ndarray:
-        """The symmetric matrix that decorrelates the rows. It leaves empty directions alone."""
+    @cached_property
+    def whiten(self) -> np.ndarray:
+        """(x - `origin`) @ this has uncorrelated columns. Empty directions are left alone."""
         variances, axes = np.linalg.eigh(self.covariance)
-        return axes / np.sqrt(np.where(variances > 1e-8, variances, 1.0)) @ axes.T
+        symmetric = axes / np.sqrt(np.where(variances > 1e-8, variances, 1.0)) @ axes.T
+        return symmetric / self.unit[:, None]
+
+    @cached_property
+    def colour(self) -> np.ndarray:
+        """The inverse of `whiten`."""
+        return np.linalg.inv(self.unit[:, None] * self.whiten) * self.unit
 
 
-def array_module(params: Params) -> Any:
+def array_module(params: object) -> ModuleType:
     """NumPy, which keeps double precision, unless JAX is differentiating the parameters."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params)) else np
 
 
-def special_module(params: Params) -> Any:
+def special_module(params: Params) -> ModuleType:
     """The special functions that go with `array_module`."""
     return scipy.special if array_module(params) is np else jax.scipy.special
 
@@ -65,7 +108,7 @@ def require_positive(params: Params, *names: str) -> None:
             raise ModelError(f"Parameter {name!r} must be positive, not {params[name]}.")
 
 
-def require_family(family: Model, density: Any) -> None:
+def require_family(family: Model, density: object) -> None:
     """Refuse anything but a `Fit` or `Density` of this very model."""
     if not (isinstance(density, Density) and density._bound.model == family):
         found = f"one of {density._bound.model}" if isinstance(density, Density) else type(density)

@@ -1,8 +1,7 @@
 """The denoising autoencoder as a density. Equation numbers are those of Vincent (2011)."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -10,15 +9,16 @@ from numpyro.distributions import constraints
 from scipy.special import expit
 
 from sm_latent._numbers import precision
+from sm_latent._types import Data, PerColumn
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Standardised, require_family, require_positive
+from sm_latent.families._shared import Form, require_family, require_positive
 from sm_latent.fitting import Fit
-from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.frontends import Model
 from sm_latent.geometry import softplus
 from sm_latent.model import Description, Params
-from sm_latent.objectives import Context, Denoising, Probe
-from sm_latent.objectives.base import positive
+from sm_latent.objectives import Context, Denoising
+from sm_latent.objectives.base import Probes, positive
 from sm_latent.sampling import Density
 
 _RELATIVE_NOISE = 0.3
@@ -62,17 +62,18 @@ class DenoisingAutoencoder(Model):
                 "objective=Denoising(sigma)."
             )
 
-    def encode(self, density: Density, x: Any) -> np.ndarray:
+    def encode(self, density: Density, x: Data) -> np.ndarray:
         """The hidden activations sigmoid(Wx + b), as rows × hidden.
 
         Args:
             density: A `Fit` or `Density` of this family.
             x: The rows to encode.
         """
-        _, seen, weights = self._read(density, x)
-        return expit(seen @ weights.W.T + weights.b)
+        return expit(self._read(density, x).inputs)
 
-    def reconstruct(self, density: Density, x: Any, *, sigma: Any = None) -> np.ndarray:
+    def reconstruct(
+        self, density: Density, x: Data, *, sigma: PerColumn | None = None
+    ) -> np.ndarray:
         """x + σ² ∇ log p(x): the expected clean row, if x holds noise of deviation σ = `sigma`.
 
         For (4.6) of Vincent (2011) that is decode(encode(x)).
@@ -83,27 +84,31 @@ class DenoisingAutoencoder(Model):
             sigma: A number, or one for each column. By default, that of the fit's `Denoising`
                 objective or, if it has none, that of this model's default objective.
         """
-        _, seen, weights = self._read(density, x)
-        bound = density._bound
+        layer, bound = self._read(density, x), density._bound
         if sigma is None:
             objective = density._record.objective if isinstance(density, Fit) else None
             objective = objective if isinstance(objective, Denoising) else self._objective
             relative = isinstance(objective, _RelativeDenoising)
             sigma = objective.sigma * bound.columns.spread if relative else objective.sigma
+        seen = bound.units.encode(layer.rows)
         context = Context(bound.layout, bound.columns, np.zeros(0), False, lambda: seen)
-        clean = seen + context.per_column("sigma", sigma) ** 2 * weights.score(seen)
+        score = (
+            layer.gain * expit(layer.inputs) @ density.params["W"] - layer.offset / layer.variance
+        )
+        clean = seen + context.per_column("sigma", sigma) ** 2 * score
         return bound.units.decode(clean).reshape(-1, *bound.layout.shape)
 
-    def energy(self, density: Density, x: Any) -> np.ndarray:
+    def energy(self, density: Density, x: Data) -> np.ndarray:
         """-log p(x) for each row, up to a constant. The likeliest rows have the least.
 
         Args:
             density: A `Fit` or `Density` of this family.
             x: The rows to score.
         """
-        rows, seen, weights = self._read(density, x)
-        log_volume = np.log(density._bound.units.slope(rows)).sum(axis=1)
-        return -weights.log_density(seen, lambda a: np.logaddexp(0, a)) - log_volume
+        layer = self._read(density, x)
+        log_volume = np.log(density._bound.units.slope(layer.rows))
+        units = layer.gain * np.logaddexp(0, layer.inputs)
+        return (layer.offset**2 / layer.variance / 2 - log_volume).sum(axis=1) - units.sum(axis=1)
 
     @property
     def _objective(self) -> Denoising:  # type: ignore[override]
@@ -112,35 +117,20 @@ class DenoisingAutoencoder(Model):
         return Denoising(self.sigma)
 
     @precision()
-    def _read(self, density: Density, x: Any) -> tuple[np.ndarray, np.ndarray, "_Weights"]:
-        """Checked rows, the same as the model sees them, and the weights that act on those."""
+    def _read(self, density: Density, x: Data) -> "_Layer":
         require_family(self, density)
-        bound = density._bound
-        rows, form = bound.read(x).rows(), self._form(bound.description.origin, 1.0)
-        return rows, bound.units.encode(rows), form.weights(form.restore(density.params))
-
-    def _form(self, origin: Any, unit: Any) -> "_Form":
-        temperature = None if self.generalized else np.full(1, self.sigma, float)
-        return _Form(origin, np.broadcast_to(unit, np.shape(origin)), temperature)
+        bound, params = density._bound, density.params
+        rows = bound.read(x).rows()
+        y = bound.units.encode(rows) + bound.description.origin  # After any `transform`.
+        gain, variance = _scales(params, self.sigma)
+        return _Layer(rows, y @ params["W"].T + params["b"], y - params["c"], gain, variance)
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
-        data = Standardised.of(rows, common=self.sigma is not None)
-        form = self._form(data.origin, data.unit)
-        description = describe_log_joint(
-            lambda params, x, _: form.weights(params).log_density(x, softplus),
-            self._start(data, np.random.default_rng(0)),
-            (layout.width,),
-            constraints=dict.fromkeys(("alpha", "sigma") * self.generalized, constraints.positive),
-        )
-        return replace(
-            description,
-            origin=data.origin,
-            export=form.export,
-            restore=form.restore,
-            restart=lambda rng: self._start(data, rng),
-        )
+        form = replace(_Form.of(rows, common=self.sigma is not None), sigma=self.sigma)
+        learned = ("alpha", "sigma") if self.generalized else ()
+        return form.describe(self._start, {}, dict.fromkeys(learned, constraints.positive))
 
-    def _start(self, data: Standardised, rng: np.random.Generator) -> Params:
+    def _start(self, data: Form, rng: np.random.Generator) -> Params:
         """Units that lie where the data vary, and are together too weak to make a second mode."""
         width = len(data.unit)
         noise = np.full(width, _RELATIVE_NOISE) if self.sigma is None else self.sigma / data.unit
@@ -160,63 +150,66 @@ class DenoisingAutoencoder(Model):
 class _RelativeDenoising(Denoising):
     """`Denoising` with `sigma` as a fraction of each column's deviation."""
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         return Denoising(self.sigma * context.columns.spread, scale=self.scale)._probes(context)
 
     def __repr__(self) -> str:
         return f"Denoising(sigma={self.sigma} of each column's deviation, scale={self.scale!r})"
 
 
-@dataclass(frozen=True)
-class _Weights:
-    """log p̃ = -½‖(x - centre) / sigma‖² + Σ gain (softplus(a) - a/2), with a = Wx + b."""
+class _Layer(NamedTuple):
+    """Checked `rows` in log p̃ = -½ Σ offset² / variance + Σ gain softplus(inputs)."""
 
-    W: Any
-    b: Any
-    centre: Any
-    gain: Any
-    sigma: Any
+    rows: np.ndarray
+    inputs: np.ndarray  # Wx + b
+    offset: np.ndarray  # x - c
+    gain: np.ndarray
+    variance: np.ndarray
 
-    def log_density(self, x: Any, softplus: Callable[[Any], Any]) -> Any:
-        a, r = x @ self.W.T + self.b, (x - self.centre) / self.sigma
-        return (self.gain * (softplus(a) - a / 2)).sum(axis=-1) - 0.5 * (r**2).sum(axis=-1)
 
-    def score(self, x: np.ndarray) -> np.ndarray:
-        pull = (self.gain * (expit(x @ self.W.T + self.b) - 0.5)) @ self.W
-        return pull - (x - self.centre) / self.sigma**2
+def _scales(params: Params, sigma: float | None) -> tuple:
+    """The gain and the variance, from users' parameters or else from the family's `sigma`."""
+    variance = params.get("sigma", np.full(1, sigma, float)) ** 2
+    return params.get("alpha", 1) / variance.mean(), variance
 
 
 @dataclass(frozen=True)
-class _Form:
-    """`_Weights` on standardised columns. `temperature` is sigma where that is not learned."""
+class _Form(Form):
+    """The model with centred units on standardised columns, where a = Wx + b:
 
-    origin: np.ndarray
-    unit: np.ndarray
-    temperature: np.ndarray | None
+        log p̃ = -½‖(x - c) / sigma‖² + Σ alpha (softplus(a) - a/2)
 
-    def weights(self, params: Params) -> _Weights:
-        if self.temperature is None:
-            gain, sigma = params["alpha"], params["sigma"] * self.unit
-        else:
-            gain, sigma = self.temperature**-2, self.temperature
-        return _Weights(params["W"] / self.unit, params["b"], params["c"] * self.unit, gain, sigma)
+    Where "alpha" and "sigma" are not learned, they follow from the family's `sigma`.
+    """
+
+    sigma: float | None = None
+
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
+        gain, sigma = self._own_scales(params)
+        a = x @ (params["W"] / self.unit).T + params["b"]
+        r = (x - params["c"] * self.unit) / sigma
+        return (gain * (softplus(a) - a / 2)).sum() - 0.5 * (r**2).sum()
 
     def export(self, params: Params) -> Params:
-        own = self.weights(params)
-        c = self.origin + own.centre - own.sigma**2 * (own.gain * own.W.T).sum(axis=1) / 2
-        exported = {"W": own.W, "b": own.b - own.W @ self.origin, "c": c}
-        if self.temperature is None:
-            exported |= {"alpha": own.gain * (own.sigma**2).mean(), "sigma": own.sigma}
+        (gain, sigma), W = self._own_scales(params), params["W"] / self.unit
+        c = self.origin + params["c"] * self.unit - sigma**2 * (gain * W.T).sum(axis=1) / 2
+        exported = {"W": W, "b": params["b"] - W @ self.origin, "c": c}
+        if "alpha" in params:
+            exported |= {"alpha": gain * (sigma**2).mean(), "sigma": sigma}
         return exported
 
     def restore(self, params: Params) -> Params:
-        W = params["W"]
-        restored = {"W": W * self.unit, "b": params["b"] + W @ self.origin}
-        if self.temperature is None:
+        (gain, variance), W = _scales(params, self.sigma), params["W"]
+        c = params["c"] - self.origin + variance * (gain * W.T).sum(axis=1) / 2
+        restored = {"W": W * self.unit, "b": params["b"] + W @ self.origin, "c": c / self.unit}
+        if "alpha" in params:
             require_positive(params, "alpha", "sigma")
-            gain, sigma = params["alpha"] / (params["sigma"] ** 2).mean(), params["sigma"]
-            restored |= {"alpha": gain, "sigma": sigma / self.unit}
-        else:
-            gain, sigma = self.temperature**-2, self.temperature
-        centre = params["c"] - self.origin + sigma**2 * (gain * W.T).sum(axis=1) / 2
-        return restored | {"c": centre / self.unit}
+            restored |= {"alpha": gain, "sigma": params["sigma"] / self.unit}
+        return restored
+
+    def _own_scales(self, params: Params) -> tuple:
+        """The gain, and sigma in the data's units."""
+        if "alpha" in params:
+            return params["alpha"], params["sigma"] * self.unit
+        sigma = np.full(1, self.sigma, float)
+        return sigma**-2, sigma

@@ -1,7 +1,7 @@
 """The Gaussian-Bernoulli restricted Boltzmann machine."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jax import Array
@@ -9,8 +9,8 @@ from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import require_count
-from sm_latent.families._shared import Standardised, array_module, require_positive, special_module
-from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.families._shared import Form, array_module, require_positive, special_module
+from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
 
@@ -42,25 +42,15 @@ class GaussianBernoulliRBM(Model):
         require_count("hidden", self.hidden)
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
-        data = Standardised.of(rows)
-        form = _Form(data.origin, data.unit)
-        description = describe_log_joint(
-            form.log_joint,
-            self._start(data, np.random.default_rng(0)),
-            (layout.width,),
-            latents={"h": Latent((self.hidden,), constraints.boolean)},
-            constraints={"sigma": constraints.positive},
-        )
-        return replace(
-            description,
-            origin=data.origin,
-            export=form.export,
-            restore=form.restore,
-            restart=lambda rng: self._start(data, rng),
+        form = _Form.of(rows)
+        return form.describe(
+            self._start,
+            {"h": Latent((self.hidden,), constraints.boolean)},
+            {"sigma": constraints.positive},
             log_normaliser=form.log_normaliser if self.hidden <= _MOST_UNITS_SUMMED else None,
         )
 
-    def _start(self, data: Standardised, rng: np.random.Generator) -> Params:
+    def _start(self, data: Form, rng: np.random.Generator) -> Params:
         width = len(data.unit)
         W = 2 * rng.normal(size=(width, self.hidden)) / np.sqrt(width)
         return {
@@ -71,18 +61,14 @@ class GaussianBernoulliRBM(Model):
         }
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(Form):
     """The model with centred units: log p̃ = -½‖r‖² + (c + rᵀW)·(h - ½), r = (x - b) / sigma.
 
     b and sigma then move and stretch the mixture without changing its weights, and c = 0 makes it
     symmetric whatever W is.
     """
 
-    origin: np.ndarray
-    unit: np.ndarray
-
-    def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
         r = (x / self.unit - params["b"]) / params["sigma"]
         return -0.5 * (r**2).sum() + ((params["c"] + r @ params["W"]) * (latents["h"] - 0.5)).sum()
 

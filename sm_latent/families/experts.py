@@ -1,6 +1,6 @@
 """The product of Student-t experts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +9,8 @@ from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Standardised, array_module, require_positive, special_module
-from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.families._shared import Form, array_module, require_positive, special_module
+from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
 
@@ -46,49 +46,30 @@ class ProductOfExperts(Model):
                 f"{self.experts} experts leave some directions among {layout.width} columns flat, "
                 f"so there is no density. Use at least {layout.width}."
             )
-        data = Standardised.of(rows)
-        form = _Form(
-            data.origin,
-            data.whitening / data.unit[:, None],
-            data.unit * np.linalg.inv(data.whitening),
-        )
-        description = describe_log_joint(
-            form.log_joint,
-            self._start(layout.width, np.random.default_rng(0)),
-            (layout.width,),
-            latents={"z": Latent((self.experts,))},
-            constraints={"alpha": constraints.positive},
-        )
-        return replace(
-            description,
-            origin=data.origin,
-            export=form.export,
-            restore=form.restore,
+        form = _Form.of(rows)
+        return form.describe(
+            self._start,
+            {"z": Latent((self.experts,))},
+            {"alpha": constraints.positive},
             export_latents=lambda _, logs: {"z": jnp.exp(logs["z"])},
-            restart=lambda rng: self._start(layout.width, rng),
             log_normaliser=form.log_normaliser if self.experts == layout.width else None,
         )
 
-    def _start(self, width: int, rng: np.random.Generator) -> Params:
+    def _start(self, data: Form, rng: np.random.Generator) -> Params:
         """Filters of about unit length, spread evenly over all directions."""
-        W = np.linalg.qr(rng.normal(size=(self.experts, width)))[0].T * np.sqrt(
-            self.experts / width
-        )
+        width = len(data.unit)
+        axes = np.linalg.qr(rng.normal(size=(self.experts, width)))[0]
+        W = axes.T * np.sqrt(self.experts / width)
         return {"W": W, "alpha": np.full(self.experts, _START_SHAPE), "mean": np.zeros(width)}
 
 
-@dataclass(frozen=True)
-class _Form:
-    """The model on white rows, (x - origin) @ `whiten`. `colour` is the inverse of `whiten`.
+class _Form(Form):
+    """The model on white rows, (x - origin) @ `whiten`.
 
     Here "z" holds log z. A Gamma variable of small shape would underflow in float32.
     """
 
-    origin: np.ndarray
-    whiten: np.ndarray
-    colour: np.ndarray
-
-    def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
         log_z, y = latents["z"], (x @ self.whiten - params["mean"]) @ params["W"]
         return (params["alpha"] * log_z - jnp.exp(log_z) * (1 + y**2 / 2)).sum()
 

@@ -1,7 +1,7 @@
 """The Gaussian whose mean and covariance are gated by binary units."""
 
 import itertools
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from jax import Array
@@ -9,8 +9,8 @@ from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Standardised, array_module, require_positive, special_module
-from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.families._shared import Form, array_module, require_positive, special_module
+from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
 
@@ -50,27 +50,17 @@ class GatedGaussian(Model):
         require_count("rank", self.rank)
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
-        data = Standardised.of(rows)
-        form, white = _Form(data.origin, data.whitening / data.unit[:, None]), data.whitening
-        description = describe_log_joint(
-            form.log_joint,
-            self._start(data.rows @ white, np.random.default_rng(0)),
-            (layout.width,),
-            latents={"h": Latent((self.hidden,), constraints.boolean)},
-            constraints={"precision": constraints.lower_cholesky, "gamma": constraints.positive},
-        )
-        return replace(
-            description,
-            origin=data.origin,
-            export=form.export,
-            restore=form.restore,
-            restart=lambda rng: self._start(data.rows @ white, rng),
+        form = _Form.of(rows)
+        return form.describe(
+            self._start,
+            {"h": Latent((self.hidden,), constraints.boolean)},
+            {"precision": constraints.lower_cholesky, "gamma": constraints.positive},
             log_normaliser=form.log_normaliser if self.hidden <= _MOST_UNITS_SUMMED else None,
         )
 
-    def _start(self, white: np.ndarray, rng: np.random.Generator) -> Params:
+    def _start(self, data: Form, rng: np.random.Generator) -> Params:
         """Each unit is on for the half of the rows that lie nearest to one of them."""
-        width = white.shape[1]
+        width, white = len(data.unit), data.rows * data.unit @ data.whiten
         F = rng.normal(size=(width, self.hidden, self.rank)) / np.sqrt(width * self.hidden)
         gamma, r = np.full(self.hidden, 1 / self.hidden), white / np.sqrt(2)
         params = {"W": gamma * rng.choice(r, self.hidden).T, "F": F, "gamma": gamma, "c": 0 * gamma}
@@ -78,25 +68,21 @@ class GatedGaussian(Model):
         return params | {"mean": np.zeros(width), "precision": np.eye(width) / np.sqrt(2)}
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(Form):
     """The model on white rows, (x - origin) @ `whiten`.
 
     Here "precision" holds its Cholesky factor L, and the units see r = Lᵀy. "mean" and L then move
     and stretch the mixture without changing its weights.
     """
 
-    origin: np.ndarray
-    whiten: np.ndarray
-
-    def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
         r = (x @ self.whiten - params["mean"]) @ params["precision"]
         return -0.5 * (r**2).sum() + (_inputs(params, r) * latents["h"]).sum()
 
     def export(self, params: Params) -> Params:
         root, xp = self.whiten @ params["precision"], array_module(params)
         return params | {
-            "mean": self.origin + params["mean"] @ np.linalg.inv(self.whiten),
+            "mean": self.origin + params["mean"] @ self.colour,
             "precision": root @ root.T,
             "W": root @ params["W"],
             "F": xp.tensordot(root, params["F"], 1),
@@ -104,7 +90,7 @@ class _Form:
 
     def restore(self, params: Params) -> Params:
         require_positive(params, "gamma")
-        colour, xp = np.linalg.inv(self.whiten), array_module(params)
+        colour, xp = self.colour, array_module(params)
         try:
             factor = xp.linalg.cholesky(colour @ params["precision"] @ colour.T)
         except np.linalg.LinAlgError as error:

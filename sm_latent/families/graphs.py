@@ -15,11 +15,12 @@ import scipy
 from jax import Array
 from numpyro.distributions import constraints
 
-from sm_latent._numbers import precision
+from sm_latent._numbers import Numbers, precision
 from sm_latent._progress import showing
+from sm_latent._types import Supports
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError, warn
-from sm_latent.families._shared import Standardised, array_module, require_family
+from sm_latent.families._shared import Form, array_module, require_family
 from sm_latent.fitting import Fit
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
@@ -44,7 +45,7 @@ class _Graph(Model, ABC):
         """One number for each pair, which is zero if it has no edge."""
 
     @abstractmethod
-    def _labels(self, columns: list[Any]) -> dict[str, Any]: ...
+    def _labels(self, columns: list) -> dict[str, Any]: ...
 
     def adjacency(self, density: Density) -> pd.DataFrame:
         """The strength of the edge between each pair of columns, as a symmetric matrix.
@@ -98,7 +99,7 @@ class _Graph(Model, ABC):
         """
         return self._labels(self._columns(density))
 
-    def _columns(self, density: Density) -> list[Any]:
+    def _columns(self, density: Density) -> list:
         require_family(self, density)
         layout = density._bound.layout
         return list(layout.labels or range(layout.width))
@@ -121,7 +122,7 @@ class TruncatedGaussianGraph(_Graph):
     >>> graph = TruncatedGaussianGraph(support=constraints.unit_interval)
     """
 
-    support: Any = field(default_factory=lambda: constraints.positive)
+    support: Supports = field(default_factory=lambda: constraints.positive)
     _rows_per_column = 1  # As in the exact test of a partial correlation.
 
     def _pairs(self, params: Params) -> np.ndarray:
@@ -131,29 +132,24 @@ class TruncatedGaussianGraph(_Graph):
         roots = np.sqrt(np.abs(params["diagonal"]))
         return 0.0 - self._pairs({"edges": params["edges"] / np.outer(roots, roots)})[:, 0]
 
-    def _labels(self, columns: list[Any]) -> dict[str, Any]:
+    def _labels(self, columns: list) -> dict[str, Any]:
         return dict.fromkeys(("edges", "diagonal", "linear"), columns)
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
-        width, data = layout.width, Standardised.of(rows)
-        form = _GaussianForm(data.origin, data.unit)
-        start = {
-            "edges": np.zeros(_pair_count(width)),
-            "diagonal": np.ones(width),
-            "linear": np.zeros(width),
-        }
-        description = describe_log_joint(form.log_joint, start, (width,), support=self.support)
-        return replace(description, origin=data.origin, export=form.export, restore=form.restore)
+        return _GaussianForm.of(rows).describe(
+            _GaussianForm.start, {}, {}, support=self.support, restart=None
+        )
 
 
-@dataclass(frozen=True)
-class _GaussianForm:
+class _GaussianForm(Form):
     """The model on standardised columns, with one entry of "edges" for each pair."""
 
-    origin: np.ndarray
-    unit: np.ndarray
+    def start(self, _: np.random.Generator) -> Params:
+        width = len(self.unit)
+        edges = np.zeros(_pair_count(width))
+        return {"edges": edges, "diagonal": np.ones(width), "linear": np.zeros(width)}
 
-    def log_joint(self, params: Params, x: Array, _: Any) -> Array:
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
         x = x / self.unit
         coupling = _upper_triangle(params["edges"], len(x)) @ x
         return (x * (params["linear"] - 0.5 * params["diagonal"] * x - coupling)).sum()
@@ -194,7 +190,7 @@ class TorusGraph(_Graph):
     def _strengths(self, params: Params) -> np.ndarray:
         return np.linalg.norm(params["edges"], axis=1)
 
-    def _labels(self, columns: list[Any]) -> dict[str, Any]:
+    def _labels(self, columns: list) -> dict[str, Any]:
         pairs = [f"{first}, {second}" for first, second in combinations(columns, 2)]
         terms = ["cos(-)", "sin(-)", "cos(+)", "sin(+)"]
         return {"nodes": (columns, ["cos", "sin"]), "edges": (pairs, terms)}
@@ -205,7 +201,7 @@ class TorusGraph(_Graph):
         return describe_log_joint(_torus, start, (width,), support=constraints.circular)
 
 
-def _torus(params: Params, x: Array, _: Any) -> Array:
+def _torus(params: Params, x: Array, latents: dict) -> Array:
     """By the addition formulas, a quadratic form in the cosines and sines."""
     a, b, c, d = (_upper_triangle(one, len(x)) for one in params["edges"].T)
     points = jnp.concatenate([jnp.cos(x), jnp.sin(x)])
@@ -219,8 +215,8 @@ def _pair_count(width: int) -> int:
     return width * (width - 1) // 2
 
 
-def _upper_triangle(values: Any, width: int) -> Any:
+def _upper_triangle(values: Numbers, width: int) -> Any:
     """The matrix with `values` above its diagonal, and zeros elsewhere."""
     places = np.full((width, width), len(values))
     places[np.triu_indices(width, 1)] = np.arange(len(values))
-    return array_module({"values": values}).pad(values, (0, 1))[places]
+    return array_module(values).pad(values, (0, 1))[places]

@@ -11,8 +11,8 @@ from numpyro.distributions import constraints
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._cone import HALF_NORMAL_MEAN, find_cone
-from sm_latent.families._shared import Standardised, array_module, require_positive
-from sm_latent.frontends import Model, describe_log_joint
+from sm_latent.families._shared import Form, array_module, require_positive
+from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
 
@@ -54,44 +54,34 @@ class RectifiedGaussian(Model):
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
         shared = self.noise == "shared"
-        data = Standardised.of(rows, centre=self.mean, common=shared)
-        form = _Form(data.origin, data.unit)
+        form = _Form.of(rows, centre=self.mean, common=shared)
 
-        def start(rng: np.random.Generator, sample: np.ndarray) -> Params:
-            cone = find_cone(sample, self.latents, rng, free_apex=self.mean, shared=shared)
+        def start(data: Form, rng: np.random.Generator) -> Params:
+            cone = find_cone(data.rows, self.latents, rng, free_apex=self.mean, shared=shared)
             sigma = cone.noise[0] if shared else cone.noise
             params = {"W": cone.loadings, "Sigma": np.eye(self.latents), "sigma": np.array(sigma)}
             centre = cone.apex + HALF_NORMAL_MEAN * cone.loadings.sum(axis=1)
             return params | ({"mean": centre} if self.mean else {})
 
         def restart(rng: np.random.Generator) -> Params:
-            params = start(rng, rng.choice(data.rows, len(data.rows)))
+            params = start(replace(form, rows=rng.choice(form.rows, len(form.rows))), rng)
             mixing = np.eye(self.latents) + rng.normal(size=(self.latents,) * 2) / self.latents
             return params | {"W": params["W"] @ mixing}
 
-        description = describe_log_joint(
-            form.log_joint,
-            start(np.random.default_rng(0), data.rows),
-            (layout.width,),
-            latents={"z": Latent((self.latents,), constraints.positive)},
-            constraints={"Sigma": constraints.corr_cholesky, "sigma": constraints.positive},
-        )
-        # A column's own noise can vanish and take J to -∞. The floor falls away as rows are added.
-        floor = description.params["sigma"] * min(0.5, 10 / np.sqrt(len(rows)))
-        return replace(
-            description,
-            floors={} if shared else {"sigma": floor},
-            origin=data.origin,
-            export=form.export,
-            restore=form.restore,
+        description = form.describe(
+            start,
+            {"z": Latent((self.latents,), constraints.positive)},
+            {"Sigma": constraints.corr_cholesky, "sigma": constraints.positive},
             export_latents=lambda params, z: {"z": z["z"] / _covariance(params)[1]},
             restart=restart,
             log_normaliser=form.log_normaliser if self.latents <= 3 else None,
         )
+        # A column's own noise can vanish and take J to -∞. The floor falls away as rows are added.
+        floor = description.params["sigma"] * min(0.5, 10 / np.sqrt(len(rows)))
+        return replace(description, floors={} if shared else {"sigma": floor})
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(Form):
     """The model on standardised columns.
 
     Here "Sigma" holds the Cholesky factor of the prior's *precision*, scaled to a unit diagonal.
@@ -99,10 +89,7 @@ class _Form:
     that of x at a typical z, so that it need not move when W does.
     """
 
-    origin: np.ndarray
-    unit: np.ndarray
-
-    def log_joint(self, params: Params, x: Array, latents: dict[str, Array]) -> Array:
+    def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
         z, x = latents["z"], x / self.unit
         if "mean" in params:
             x = x - params["mean"] + HALF_NORMAL_MEAN * params["W"].sum(axis=1)
@@ -128,10 +115,8 @@ class _Form:
                 f"Parameter 'Sigma' must be positive definite, not {Sigma}."
             ) from error
         lengths = xp.linalg.norm(root, axis=1)
-        W, sigma = (
-            params["W"] / lengths / self.unit[:, None],
-            params["sigma"] / self._noise_unit(params),
-        )
+        W = params["W"] / lengths / self.unit[:, None]
+        sigma = params["sigma"] / self._noise_unit(params)
         restored = {"W": W, "Sigma": root / lengths[:, None], "sigma": sigma}
         if "mean" in params:
             apex = (params["mean"] - self.origin) / self.unit

@@ -3,19 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 
+from sm_latent._types import PerColumn
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.geometry import Columns, softplus
 from sm_latent.model import Marginal
 
 _LARGEST_LOG_RATIO = 80.0  # Its exponential is still finite in float32.
+
+# The unit of each column. "data" stands for their deviations, and None for 1.
+Scale: TypeAlias = PerColumn | Literal["data"] | None
 
 
 @dataclass(frozen=True)
@@ -28,29 +31,17 @@ class Context:
     incomplete: bool
     rows: Callable[[], np.ndarray]
 
-    def per_column(self, name: str, given: Any) -> np.ndarray:
+    def per_column(self, name: str, given: PerColumn) -> np.ndarray:
         """A positive setting with one value for each column."""
-        if isinstance(given, pd.Series):
-            given = given.to_dict()
-        if isinstance(given, Mapping):
-            given = self.layout.select(given, np.nan, name)
-        values = positive(name, given)
-        if values.shape not in ((), self.layout.shape, (self.layout.width,)):
-            raise ModelError(
-                f"`{name}` has the wrong length: {values.size} values "
-                f"for {self.layout.width} columns."
-            )
-        return np.broadcast_to(values.ravel(), self.layout.width)
+        return positive(name, self.layout.each(given, np.nan, name))
 
-    def distances(self, name: str, given: Any) -> np.ndarray | None:
+    def distances(self, name: str, given: PerColumn | None) -> np.ndarray | None:
         """A setting for the boundaries. It is NaN in the columns that a dict leaves out."""
         if given is None:
             return None
         if not (self.columns.support.bounded & ~self.columns.discrete).any():
             raise ModelError(f"`{name}` is a distance from a boundary, and no column has one.")
-        if isinstance(given, Mapping | pd.Series):
-            return np.array(self.layout.select(dict(given), np.nan, name), float)
-        return self.per_column(name, given)
+        return np.array(self.layout.each(given, np.nan, name), float)
 
     def require_plain(self, objective: "Objective", reason: str) -> None:
         """Refuse columns that are discrete or lie on a surface."""
@@ -62,7 +53,7 @@ class Context:
                 "Use Implicit() or Likelihood()."
             )
 
-    def weights(self, scale: Any) -> np.ndarray:
+    def weights(self, scale: Scale) -> np.ndarray:
         """scale², the weight of each column."""
         if isinstance(scale, str):
             return self.columns.spread**2
@@ -77,6 +68,7 @@ class Probe(NamedTuple):
     inputs: Any
 
 
+Probes = Callable[[Array, Array], list[Probe]]  # From a key and a row.
 Loss = Callable[[Marginal, Probe], Array]
 
 
@@ -89,7 +81,7 @@ class Objective(ABC):
     _needs_curvature = True
 
     @abstractmethod
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         """The function of a key and a row that gives that row's probes."""
 
     @property
@@ -98,7 +90,7 @@ class Objective(ABC):
         """The loss at one probe: a plain function, so that `jit` can cache on it."""
 
 
-def positive(name: str, given: Any) -> np.ndarray:
+def positive(name: str, given: PerColumn) -> np.ndarray:
     """The values of a setting, once all are known to be positive and finite."""
     try:
         values = np.asarray(list(given.values()) if isinstance(given, Mapping) else given, float)
@@ -109,7 +101,7 @@ def positive(name: str, given: Any) -> np.ndarray:
     return values
 
 
-def check_scale(scale: Any) -> None:
+def check_scale(scale: Scale) -> None:
     if not (scale is None or (isinstance(scale, str) and scale == "data")):
         positive("scale", scale)
 
@@ -126,14 +118,15 @@ def implicit_loss(marginal: Marginal, probe: Probe) -> Array:
 
 def smooth_term(marginal: Marginal, probe: Probe) -> Array:
     """The part of that loss which comes from the continuous columns."""
+    return slope_term(marginal, probe) + marginal.total_curvature(probe.weight)
+
+
+def slope_term(marginal: Marginal, probe: Probe) -> Array:
+    """Σ ½hs² + s ∂h, which needs only first derivatives. The weight h need not vary."""
     squares = (probe.weight * marginal.squared_error(0.0)).sum() / 2
-    return squares + marginal.total_curvature(probe.weight) + boundary_term(marginal, probe)
-
-
-def boundary_term(marginal: Marginal, probe: Probe) -> Array | float:
-    """Σ s ∂h, where the weight h varies."""
-    slope = probe.inputs.get("slope")
-    return 0.0 if slope is None else (slope * marginal.score()).sum()
+    if "slope" in probe.inputs:
+        return squares + (probe.inputs["slope"] * marginal.score()).sum()
+    return squares
 
 
 class Neighbours(NamedTuple):

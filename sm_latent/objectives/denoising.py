@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
+from sm_latent._types import PerColumn
 from sm_latent.errors import ModelError
 from sm_latent.geometry.support import is_real
 from sm_latent.objectives.base import (
@@ -21,6 +22,8 @@ from sm_latent.objectives.base import (
     Loss,
     Objective,
     Probe,
+    Probes,
+    Scale,
     check_scale,
     distance_loss,
     implicit_loss,
@@ -48,7 +51,7 @@ class Denoising(Objective):
 
     sigma: Any
     levels: Sequence[float] = (1.0,)
-    scale: Any = None
+    scale: Scale = None
     _random = _noisy = True
     _needs_curvature = False
 
@@ -63,7 +66,7 @@ class Denoising(Objective):
                 "density on all reals, such as a Normal, StudentT or Logistic."
             )
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         _refuse_boundaries(self, context)
         choose = _any_noise if isinstance(self.sigma, Distribution) else _gaussian_noise
         noise, weight = choose(self.sigma, context), context.weights(self.scale)
@@ -83,7 +86,7 @@ class Denoising(Objective):
 
 @dataclass(frozen=True)
 class _Parzen(Objective):
-    sigma: Any
+    sigma: PerColumn
     _random = _noisy = True
 
     def __post_init__(self) -> None:
@@ -100,7 +103,7 @@ class ParzenImplicit(_Parzen):
     ParzenImplicit(sigma=0.1)
     """
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         _refuse_boundaries(self, context)
         noise = _gaussian_noise(self.sigma, context)
         return lambda key, x: [Probe(x + e, jnp.ones_like(x), {}) for e, _ in noise(key)]
@@ -124,7 +127,7 @@ class ParzenExplicit(_Parzen):
 
     _needs_curvature = False
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         _refuse_boundaries(self, context)
         if context.incomplete or context.columns.support.circular.any() or context.layout.given:
             raise ModelError(
@@ -150,20 +153,18 @@ class ParzenExplicit(_Parzen):
 
 
 def _parzen_score(point: Array, blocks: np.ndarray, counted: np.ndarray) -> Array:
-    """The score of a mixture of unit normals: a weighted mean, kept up one block at a time."""
+    """The score of a mixture of unit normals. It is a weighted mean, taken block by block."""
 
-    def add(state: tuple[Array, Array], block: Any) -> tuple[tuple[Array, Array], None]:
-        (log_total, score), offsets = state, block[0] - point
+    def mass_and_score(block: tuple) -> tuple:
+        offsets = block[0] - point
         log_weights = jnp.where(block[1], -(offsets**2).sum(1) / 2, -jnp.inf)
-        log_new = jnp.logaddexp(log_total, jax.nn.logsumexp(log_weights))
-        score = jnp.exp(log_total - log_new) * score + jnp.exp(log_weights - log_new) @ offsets
-        return (log_new, score), None
+        return jax.nn.logsumexp(log_weights), jax.nn.softmax(log_weights) @ offsets
 
-    start = jnp.array(-jnp.inf, point.dtype), jnp.zeros_like(point)
-    return jax.lax.scan(add, start, (blocks, counted))[0][1]
+    log_masses, scores = jax.lax.map(mass_and_score, (blocks, counted))
+    return jax.nn.softmax(log_masses) @ scores
 
 
-def _gaussian_noise(sigma: Any, context: Context) -> Noise:
+def _gaussian_noise(sigma: PerColumn, context: Context) -> Noise:
     widths = context.per_column("sigma", sigma)
 
     def noise(key: Array) -> list[tuple[Array, Array]]:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sm_latent._types import PerColumn
 from sm_latent.errors import ModelError, require_count
 from sm_latent.model import Marginal
 from sm_latent.objectives.base import (
@@ -18,12 +18,14 @@ from sm_latent.objectives.base import (
     Neighbours,
     Objective,
     Probe,
-    boundary_term,
+    Probes,
+    Scale,
     check_scale,
     distance_loss,
     implicit_loss,
     neighbour_term,
     positive,
+    slope_term,
 )
 
 _MOST_PROJECTIONS = 10_000  # Each costs memory for every row, and `Implicit` is then cheaper.
@@ -52,9 +54,9 @@ class Implicit(Objective):
     """
 
     regularization: float = 0.0
-    scale: Any = None
-    margin: Any = None
-    cap: Any = None
+    scale: Scale = None
+    margin: PerColumn | None = None
+    cap: PerColumn | None = None
 
     def __repr__(self) -> str:
         optional = "margin", "cap"
@@ -75,7 +77,7 @@ class Implicit(Objective):
     def _chains(self) -> int:  # type: ignore[override]
         return 6 if self.regularization else 4
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         extra = {"strength": np.full(1, self.regularization)} if self.regularization else {}
         boundary = context.distances("margin", self.margin), context.distances("cap", self.cap)
         if self.margin is not None:
@@ -107,7 +109,7 @@ class Sliced(Objective):
     """
 
     projections: int = 1
-    scale: Any = None
+    scale: Scale = None
     _random = True
 
     def __post_init__(self) -> None:
@@ -119,7 +121,7 @@ class Sliced(Objective):
             )
         check_scale(self.scale)
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         def probes(key: Array, x: Array) -> list[Probe]:
             signs = jax.random.rademacher(key, (self.projections, len(x)), float)
             return [_weighted_probe(context, self.scale, x, {"signs": signs})]
@@ -148,7 +150,7 @@ class Explicit(Objective):
         if not callable(self.score):
             raise ModelError("The target `score` must be a function of one row, with its shape.")
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         context.require_plain(self, "it has no score of its own")
         if context.incomplete:
             raise ModelError(
@@ -173,7 +175,7 @@ class Explicit(Objective):
 
 
 def _weighted_probe(
-    context: Context, scale: Any, x: Array, inputs: dict[str, Any], boundary: Any = ()
+    context: Context, scale: Scale, x: Array, inputs: dict, boundary: tuple = ()
 ) -> Probe:
     columns, weight = context.columns, jnp.asarray(context.weights(scale), float)
     if not (columns.support.bounded | columns.together).any():
@@ -194,9 +196,4 @@ def _regularised_loss(marginal: Marginal, probe: Probe) -> Array:
 
 def _sliced_loss(marginal: Marginal, probe: Probe) -> Array:
     trace = marginal.curvature(probe.inputs["signs"] * jnp.sqrt(probe.weight)).mean()
-    return (
-        (probe.weight * marginal.squared_error(0.0)).sum() / 2
-        + trace
-        + boundary_term(marginal, probe)
-        + neighbour_term(marginal, probe)
-    )
+    return slope_term(marginal, probe) + trace + neighbour_term(marginal, probe)
