@@ -13,11 +13,17 @@ from jax import Array
 from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, stage
 from sm_latent._linear import root_of
-from sm_latent._numbers import as_float
+from sm_latent._numbers import Numbers, as_float
 from sm_latent.errors import ModelError
 from sm_latent.estimating import Stats
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
+
+# A jump in the slope is measured across this gap, and across one that is so many times wider.
+_GAP, _WIDER = 1e-12, 100
+# How far from the start a kink is sought. Constrained entries are like logarithms.
+_REACH, _LOG_REACH = 1e6, 10
+_HALVINGS = 72  # These take that distance down to the rounding of a double.
 
 
 class L1:
@@ -78,10 +84,7 @@ class Penalty:
         if dependence(whole, as_float(theta), on=(0,)) <= Dependence.SMOOTH:
             return whole
         with np.errstate(all="ignore"):
-            return cls(
-                whole.program,
-                *_find_kinks(lambda at: whole.smooth(at)[1], theta, bound.space.bounded),
-            )
+            return cls(whole.program, *_find_kinks(whole, theta, bound.space.bounded))
 
     def __call__(self, theta: Array) -> Array | float:
         return 0.0 if self.program is None else self.program(theta)
@@ -105,7 +108,7 @@ class Penalty:
             return np.zeros_like(theta)
         return self._product.run(*as_float((theta, vector))).astype(float)
 
-    def absolute(self, theta: Any) -> Any:
+    def absolute(self, theta: Numbers) -> Any:
         """The value of the part that is not smooth."""
         return self.weights @ abs(theta - self.kinks)
 
@@ -135,44 +138,50 @@ class Penalty:
 
     @cached_property
     def _first(self) -> Program:
-        return stage(jax.value_and_grad(self._smooth), as_float(self.weights))
+        return stage(jax.value_and_grad(self._smooth), self.weights)
 
     @cached_property
     def _product(self) -> Program:
         def product(theta: Array, vector: Array) -> Array:
             return jax.jvp(jax.grad(self._smooth), (theta,), (vector,))[1]
 
-        return stage(product, *as_float((self.weights, self.weights)))
+        return stage(product, self.weights, self.weights)
 
     @cached_property
     def _second(self) -> Program:
-        return stage(jax.hessian(self._smooth), as_float(self.weights))
+        return stage(jax.hessian(self._smooth), self.weights)
 
 
-def _find_kinks(
-    slope: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, bounded: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Half the jump in each entry's own slope, and where it is: at zero, or found by bisection."""
+def _find_kinks(whole: Penalty, theta: np.ndarray, bounded: np.ndarray) -> tuple:
+    """Half the jump in each entry's own slope, and where it is.
 
-    def jump(low: np.ndarray, high: np.ndarray, moved: np.ndarray) -> np.ndarray:
-        """It stays as the gap closes only at a true kink."""
+    Even an `L1` need not have its kinks where θ is zero, as it acts on the parameters that users
+    see. Those may be constrained, or shifted by a family. So they are found from the slopes.
+    """
+
+    def slope(at: np.ndarray) -> np.ndarray:
+        return whole.smooth(at)[1]
+
+    def jump(at: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        """Across `at`, in the `moved` entries. It stays as the gap closes only at a true kink."""
+        least = _GAP + 2 * np.spacing(as_float(np.abs(at)))
         wide, narrow = (
-            slope(np.where(moved, high + gap, theta)) - slope(np.where(moved, low - gap, theta))
-            for gap in (30 * (high - low), 0)
+            slope(np.where(moved, at + gap, theta)) - slope(np.where(moved, at - gap, theta))
+            for gap in (_WIDER * least, least)
         )
-        return np.where(moved & (narrow > 0) & np.isclose(wide, narrow, 0.01, 0), narrow / 2, 0)
+        steady = np.abs(wide - narrow) < narrow / _WIDER
+        return np.where(moved & steady, narrow / 2, 0)
 
-    weights, kinks = jump(0 * theta - 1e-12, 0 * theta + 1e-12, ~bounded), 0 * theta
-    reach = np.where(bounded, 10, 1e6)  # Constrained entries are like logarithms.
+    weights, kinks = jump(np.zeros_like(theta), ~bounded), np.zeros_like(theta)
+    reach = np.where(bounded, _LOG_REACH, _REACH)
     low, high = theta - reach, theta + reach
-    for _ in range(0 if weights.all() else 72):  # The smooth part is alike in both halves.
+    sought = (weights == 0) & (slope(low) != slope(high))
+    for _ in range(_HALVINGS if sought.any() else 0):  # The smooth part is alike in both halves.
         middle = as_float((low + high) / 2).astype(float)
         left = 2 * slope(middle) > slope(low) + slope(high)
         low, high = np.where(left, low, middle), np.where(left, middle, high)
-    gap = 2 * np.spacing(as_float(np.abs(high) + 1e-6))
-    for entry in np.flatnonzero(jump(high - gap, high + gap, weights == 0)):
+    for entry in np.flatnonzero(jump(high, sought)):
         # A kink in several entries together, as of |a - b|, is not there for one alone.
-        alone = np.arange(len(theta)) == entry
-        weights[entry] = jump(high - gap, high + gap, alone)[entry]
+        weights[entry] = jump(high, np.arange(len(theta)) == entry)[entry]
         kinks[entry] = high[entry] * (weights[entry] > 0)
     return weights, kinks

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from numpyro.distributions import constraints
 
 import sm_latent as sml
 from tests.example_models import fit, slow
@@ -53,6 +54,17 @@ def test_l1_moves_from_the_unpenalised_optimum_with_fewer_rows_than_parameters()
     result = fit(shifted(60), x, penalty=sml.L1(0.3), init={"mean": x.mean(0)})
     expected = np.sign(x.mean(0)) * np.maximum(np.abs(x.mean(0)) - 0.3, 0)
     np.testing.assert_allclose(result.params["mean"], expected, atol=0.01)
+
+
+def test_l1_finds_the_zero_of_a_constrained_parameter():
+    model = sml.Model.from_log_joint(
+        lambda p, x, z: -0.5 * ((x - p["mean"]) ** 2).sum(),
+        {"mean": np.ones(2)},
+        constraints={"mean": constraints.interval(-1, 3)},
+    )
+    x = rows(2)
+    mean = fit(model, x, penalty=sml.L1(0.3)).params["mean"]
+    assert abs(mean[1]) < 1e-12 and mean[0] == pytest.approx(x[:, 0].mean() - 0.3, abs=0.01)
 
 
 def test_any_smooth_function_is_a_penalty():
