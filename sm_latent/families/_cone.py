@@ -7,14 +7,8 @@ independent component analysis with skew-normal sources sharpens them.
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import log_ndtr
-
-from sm_latent._jax import compiled
-from sm_latent._numbers import precision
+from scipy.special import log_ndtr
 
 HALF_NORMAL_MEAN = (2 / np.pi) ** 0.5
 _BLUR_LIMITS = 0.1, 1.5  # A source's noise, relative to the scale of its half-normal.
@@ -90,7 +84,6 @@ def _most_skewed(white: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return best
 
 
-@precision()
 def _faces(
     white: np.ndarray, rotation: np.ndarray, mean: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -101,29 +94,31 @@ def _faces(
     from scipy.optimize import minimize
 
     size = len(rotation)
+
+    def cost(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        """The mean of -log p, and its gradient. JAX would take far longer to compile that."""
+        blur, shift, unmixing = np.exp(vector[:size]), vector[size : 2 * size], vector[2 * size :]
+        unmixing = unmixing.reshape(size, size)
+        width = np.sqrt(1 + blur**2)
+        t = (white @ unmixing.T + (shift if mean is None else unmixing @ mean)) / width
+        edge = t / blur
+        log_inside = log_ndtr(edge)
+        hazard = np.exp(-(edge**2) / 2 - log_inside) / np.sqrt(2 * np.pi)
+        slope = (t - hazard / blur) / len(white)
+
+        value = (t**2 / 2 - log_inside).mean(axis=0) + np.log(width)
+        by_blur = (1 - (slope * t).sum(axis=0)) * (blur / width) ** 2 + (hazard * edge).mean(axis=0)
+        by_shift = slope.sum(axis=0) / width
+        by_unmixing = (slope / width).T @ white - np.linalg.pinv(unmixing).T
+        if mean is not None:
+            by_shift, by_unmixing = 0 * by_shift, by_unmixing + np.outer(by_shift, mean)
+        gradient = np.concatenate([by_blur, by_shift, by_unmixing.ravel()])
+        return value.sum() - np.linalg.slogdet(unmixing)[1], gradient
+
     if mean is not None:
         rotation = rotation * np.where(rotation @ mean < 0, -1, 1)[:, None]
-    blur = np.sqrt(np.prod(_BLUR_LIMITS))
-    deviation = np.sqrt(1 - HALF_NORMAL_MEAN**2 + blur**2)  # That of a source with this blur.
-    start = np.hstack([np.tile([np.log(blur), HALF_NORMAL_MEAN], (size, 1)), deviation * rotation])
-    found = minimize(
-        lambda vector: jax.device_get(_cost_and_gradient(vector, white, mean)),
-        start.ravel(),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=[np.log(_BLUR_LIMITS), *[(None, None)] * (size + 1)] * size,
-        options={"maxiter": _STEPS[size > 3]},
-    ).x.reshape(size, -1)
-    return found[:, 2:], np.exp(found[:, 0])
-
-
-@compiled
-@jax.value_and_grad
-def _cost_and_gradient(vector: Array, white: Array, mean: Array | None) -> Array:
-    """The mean of -log p over the rows. For each source, `vector` has log τ, a shift and its V."""
-    sources = vector.reshape(white.shape[1], -1)
-    blur, unmixing = jnp.exp(sources[:, 0]), sources[:, 2:]
-    width = jnp.sqrt(1 + blur**2)
-    t = (white @ unmixing.T + (sources[:, 1] if mean is None else unmixing @ mean)) / width
-    skew_normal = (t**2 / 2 - log_ndtr(t / blur)).mean(axis=0) + jnp.log(width)
-    return skew_normal.sum() - jnp.linalg.slogdet(unmixing)[1]
+    start = np.append(np.repeat([np.log(0.4), HALF_NORMAL_MEAN], size), 0.7 * rotation)
+    limits = [tuple(np.log(_BLUR_LIMITS))] * size + [(None, None)] * (size + size**2)
+    options = {"maxiter": _STEPS[size > 3], "ftol": 1e-6}
+    found = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x
+    return found[2 * size :].reshape(size, size), np.exp(found[:size])
