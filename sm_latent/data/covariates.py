@@ -66,9 +66,9 @@ class Covariate:
         for place, level in enumerate(distinct.tolist()):
             if level not in known:
                 raise DataError(
-                    f"Column {self.key!r} holds {level!r} in row "
-                    f"{column.index[np.argmax(places == place)]}, a level that was not seen in "
-                    f"fitting. The known levels are {abridged(list(known))}."
+                    f"Row {column.index[np.argmax(places == place)]}, column {self.key!r} holds "
+                    f"{level!r}, a level that was not seen in fitting. The known levels are "
+                    f"{abridged(list(known))}."
                 )
         return np.array([*map(known.get, distinct.tolist()), np.nan], float)[places]
 

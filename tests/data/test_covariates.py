@@ -66,7 +66,7 @@ def test_later_tables_are_coded_by_the_levels_of_the_first():
 @pytest.mark.parametrize(
     ("later", "message"),
     [
-        (FRAME.assign(town="Kiel"), "'town' holds 'Kiel' in row 0.*not seen"),
+        (FRAME.assign(town="Kiel"), "Row 0, column 'town' holds 'Kiel'.*not seen"),
         (FRAME.assign(dose="mid"), "'dose' holds 'mid'.*not seen"),
         (FRAME.assign(town=["Ulm", None, "Ulm", "Hof"]), "Row 1, covariate 'town'.*missing"),
         (FRAME.assign(income=[1, 2, np.nan, 3]), "Row 2, covariate 'income'.*missing"),
