@@ -8,13 +8,13 @@ independent component analysis with skew-normal sources sharpens them.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr
+from scipy.special import log_ndtr
 
 HALF_NORMAL_MEAN = (2 / np.pi) ** 0.5
 _BLUR_LIMITS = 0.1, 1.5  # A source's noise, relative to the scale of its half-normal.
 _SPARE_LOADING = 0.1
 _STEPS = 30, 3  # With up to three sources, and with more, where further steps did not help the fit.
-_FAR = 30  # Up to so many deviations `ndtr` does not underflow, and it is quicker than `log_ndtr`.
+_ATTEMPTS = 8  # Random starts of the power method. With more sources than this, it has one.
 
 
 class Cone(NamedTuple):
@@ -68,7 +68,7 @@ def _most_skewed(white: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     white = white / np.maximum(np.abs(white).max(axis=1, keepdims=True) / 5, 1)  # Tame outliers.
     size = white.shape[1]
     best, height = np.eye(size), -np.inf
-    for _ in range(8 if size <= 8 else 1):
+    for _ in range(_ATTEMPTS if size <= _ATTEMPTS else 1):
         rotation = np.linalg.qr(rng.normal(size=(size, size)))[0]
         for _ in range(100):
             sources = white @ rotation.T
@@ -96,13 +96,13 @@ def _faces(
     size = len(rotation)
 
     def cost(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        """The mean of -log p, and its gradient. JAX would take far longer to compile that."""
         blur, shift, unmixing = np.exp(vector[:size]), vector[size : 2 * size], vector[2 * size :]
         unmixing = unmixing.reshape(size, size)
         width = np.sqrt(1 + blur**2)
         t = (white @ unmixing.T + (shift if mean is None else unmixing @ mean)) / width
         edge = t / blur
-        log_inside = np.log(ndtr(edge.clip(-_FAR)))
-        log_inside[edge < -_FAR] = log_ndtr(edge[edge < -_FAR])
+        log_inside = log_ndtr(edge)
         hazard = np.exp(-(edge**2) / 2 - log_inside) / np.sqrt(2 * np.pi)
         slope = (t - hazard / blur) / len(white)
 
@@ -117,9 +117,7 @@ def _faces(
 
     if mean is not None:
         rotation = rotation * np.where(rotation @ mean < 0, -1, 1)[:, None]
-    start = np.concatenate(
-        [np.repeat([np.log(0.4), HALF_NORMAL_MEAN], size), 0.7 * rotation.ravel()]
-    )
+    start = np.append(np.repeat([np.log(0.4), HALF_NORMAL_MEAN], size), 0.7 * rotation)
     limits = [tuple(np.log(_BLUR_LIMITS))] * size + [(None, None)] * (size + size**2)
     options = {"maxiter": _STEPS[size > 3], "ftol": 1e-6}
     found = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x

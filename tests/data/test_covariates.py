@@ -66,7 +66,7 @@ def test_later_tables_are_coded_by_the_levels_of_the_first():
 @pytest.mark.parametrize(
     ("later", "message"),
     [
-        (FRAME.assign(town="Kiel"), "'town' holds 'Kiel' in row 0.*not seen"),
+        (FRAME.assign(town="Kiel"), "Row 0, column 'town' holds 'Kiel'.*not seen"),
         (FRAME.assign(dose="mid"), "'dose' holds 'mid'.*not seen"),
         (FRAME.assign(town=["Ulm", None, "Ulm", "Hof"]), "Row 1, covariate 'town'.*missing"),
         (FRAME.assign(income=[1, 2, np.nan, 3]), "Row 2, covariate 'income'.*missing"),
@@ -186,6 +186,15 @@ def test_a_column_left_in_the_table_is_not_modelled_by_accident():
 
     with pytest.raises(sml.DataError, match=r"meant for column 'y'.*'ward'"):
         bind(model, read_table(FRAME[["ill", "y", "ward"]], given={"ill": "ill"}).sample())
+
+
+def test_only_a_covariate_that_indexes_becomes_an_integer():
+    arguments = bound_to(by_keyword, KEYWORDS).description.covariates.arguments
+    assert {one.name: one.integer for one in arguments} == {
+        "income": False,
+        "town": True,
+        "ward": True,
+    }
 
 
 def test_an_index_must_be_whole():
