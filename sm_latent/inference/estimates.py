@@ -8,11 +8,11 @@ import scipy
 from scipy import sparse
 
 from sm_latent.errors import Finding
+from sm_latent.inference._shared import ROUNDING, TINY
 from sm_latent.inference.quantities import Quantities
 from sm_latent.inference.sandwich import Sandwich, lengths
 
 FIXED = "fixed by its constraint"
-_REDUNDANT = 1e-9  # A constraint repeats others if it adds less than this share to them.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ class Estimates:
                 "space or beyond it. Fit the smaller model too, and `compare` them"
             )
             return replace(found, p_value=np.nan, note=note)
-        # An estimated covariance raises the statistic's mean by about df² / rows.
+        # An estimated covariance raises the statistic's mean by about df² / rows. Its standard
+        # deviation grows as √df, so their ratio is what counts.
         if np.isinf(self.df) and found.df**1.5 > rows / 3:
             note = f"{rows:,} rows are few for {found.df} constraints, so it rejects too often"
             return replace(found, note=note)
@@ -108,11 +109,11 @@ class Estimates:
         entries = entries[~fixed]
         roots = [one for one in (self.sandwich.root, self.sandwich.noise_root) if one.size]
         root = np.hstack([self.slopes[entries] @ one for one in roots])
-        scale = np.linalg.norm(root, axis=1).clip(1e-150)
+        scale = np.linalg.norm(root, axis=1).clip(TINY**0.5)
         axes, z = self._distinct(entries, scale), self._centre[entries] / scale
         count = axes.shape[1]
         turns, spreads, _ = np.linalg.svd(axes.T / scale @ root, full_matrices=False)
-        if count > self.df or (spreads > _REDUNDANT).sum() < count:
+        if count > self.df or (spreads > ROUNDING).sum() < count:
             note = f"the rows or clusters are too few for {count} constraints at once"
             return WaldTest(np.nan, count, np.nan, note)
         statistic = float(((z @ axes @ turns / spreads) ** 2).sum())
@@ -134,9 +135,9 @@ class Estimates:
             return np.ones((1, 1))
         slopes = self.slopes[entries] * self._deviations
         gram = (slopes @ slopes.T).toarray()
-        sizes = np.sqrt(np.maximum(np.diag(gram), 1e-300))
-        roots, axes = np.linalg.eigh(gram / sizes / sizes[:, None])
-        return np.linalg.qr(axes[:, roots > _REDUNDANT] * (sizes / scale)[:, None])[0]
+        sizes = np.sqrt(np.diag(gram).clip(TINY))
+        shares, axes = np.linalg.eigh(gram / sizes / sizes[:, None])
+        return np.linalg.qr(axes[:, shares > ROUNDING] * (sizes / scale)[:, None])[0]
 
     @cached_property
     def _deviations(self) -> np.ndarray:

@@ -1,16 +1,24 @@
 """Rows by which a density is judged, and which of them may depend on each other."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Literal
 
 import numpy as np
+import scipy
+from numpy.typing import ArrayLike
 
 from sm_latent.data import RowDependence, Table
 from sm_latent.errors import warn
 from sm_latent.sampling import Density
-from sm_latent.sampling.tempering import standard_ranks
+
+Rows = ArrayLike | Table  # The tables of pandas, Polars and Arrow are all array-like.
+Clusters = Hashable | ArrayLike  # A column's name, a label for each row, or None.
+Lags = int | Literal["auto"] | None
 
 
-def read_held_out(density: Density, data: Any, clusters: Any = None, lags: Any = None) -> Table:
+def read_held_out(
+    density: Density, data: Rows, clusters: Clusters = None, lags: Lags = None
+) -> Table:
     """By default the rows depend on each other as those of the fit did."""
     table = density._bound.read_dependent(data, clusters, lags)
     table.dependence.require_two_blocks()
@@ -19,9 +27,18 @@ def read_held_out(density: Density, data: Any, clusters: Any = None, lags: Any =
     return table
 
 
+def centred_ranks(values: np.ndarray) -> np.ndarray:
+    """Each column's ranks, spread from -½ to ½. Ties share theirs, and a hole gets 0."""
+    ranks = scipy.stats.rankdata(values, axis=0, nan_policy="omit") - 0.5
+    return np.nan_to_num(ranks / np.isfinite(ranks).sum(0) - 0.5)
+
+
 def settled(dependence: RowDependence, values: np.ndarray) -> RowDependence:
-    """With automatic lags chosen by how long the level and the spread of `values` persist."""
+    """With automatic lags chosen by how long the level and the spread of `values` persist.
+
+    Ranks keep a few outliers from hiding either.
+    """
     if dependence.lags != "auto":
         return dependence
-    ranks = np.where(np.isnan(values), 0, standard_ranks(values))
+    ranks = centred_ranks(values)
     return dependence.settled(np.hstack([ranks, ranks**2]))

@@ -1,6 +1,6 @@
 """Any JAX function of the user's parameters, as a flat function of θ."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,15 @@ from scipy import sparse
 from sm_latent._jax import stage
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
+from sm_latent.inference._shared import LAST_DIGITS, ROUNDING
 from sm_latent.model import Params
 
-_BATCH, _BATCH_NUMBERS = 64, 1 << 22  # The most points, and numbers, in one call.
-_ROUNDING = 1e-13
-_PATH = np.array([0.25, 0.5, 0.75, 1.0])  # The points on each side that an interval covers.
+_BATCH, _BATCH_NUMBERS = 64, 2**22  # The most points, and numbers, in one call.
+_NUDGE = 0.01  # A relative move that leaves any coincidence behind, and little else.
+_PATH = np.arange(1, 5) / 4  # The points on each side that an interval covers.
+_FAR = np.geomspace(0.5, 100, 8)  # The sizes of random points, from typical to extreme.
+# How far a search goes past the place at which a straight line would cross zero, as a share.
+_OVERSHOOTS = np.geomspace(1e-3, 1e3, 13)
 
 
 class Quantities:
@@ -42,12 +46,13 @@ class Quantities:
         program, constrain = stage(entries, description.params), bound.space.constrain
         self._entries = stage(lambda theta: program(constrain(theta)), np.zeros(self.inputs))
         self.size = self._entries.shapes.size
+        self._tangent = np.random.default_rng(1).normal(size=self.inputs)
         self._batch = int(np.clip(_BATCH_NUMBERS // (self.inputs + self.size), 1, _BATCH))
         points = np.zeros((self._batch, self.inputs))
         along = jax.vmap(lambda at, by: jax.jvp(self._entries, (at,), (by,)))
         self._along = stage(along, points, points)
 
-    def along(self, points: Any, tangents: Any) -> tuple[np.ndarray, np.ndarray]:
+    def along(self, points: np.ndarray, tangents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The entries at each point, and their derivatives along each tangent."""
         points, tangents = np.broadcast_arrays(*np.atleast_2d(points, tangents))
         found = []
@@ -75,13 +80,13 @@ class Quantities:
         """Which entries depend on the marked ones of θ, at a point that is near it but in general
         position."""
         noise = np.random.default_rng(0).normal(size=(2, self.inputs))
-        point = theta + 0.01 * noise[0] * np.where(theta == 0, 1, theta)
+        point = theta + _NUDGE * noise[0] * np.where(theta == 0, 1, theta)
         (values,), (rates,) = self.along(point, marks * noise[1] * np.maximum(np.abs(theta), 1))
-        return ~(np.abs(rates) <= _ROUNDING * np.abs(values))
+        return ~(np.abs(rates) <= LAST_DIGITS * np.abs(values))
 
     def constant(self, theta: np.ndarray) -> np.ndarray:
         """Which entries are the same everywhere, as the diagonal of a correlation matrix is."""
-        return np.isclose(self._far[0][:2], self.at(theta), 1e-9, 1e-12).all(0)
+        return np.isclose(self._far[0][:: len(_FAR)], self.at(theta), ROUNDING, LAST_DIGITS).all(0)
 
     def span(self, theta: np.ndarray, moves: sparse.csr_array, reach: np.ndarray) -> np.ndarray:
         """The least and the greatest value of each entry, as θ goes both ways along its move.
@@ -91,7 +96,7 @@ class Quantities:
         centre = self.at(theta)[0]
         ends = centre + np.outer([-1, 1], reach)
         rates = np.vstack([self._far[1], self.along(theta, self._tangent)[1]])
-        curved = np.flatnonzero(~np.isclose(rates, rates[-1], 1e-9, 0).all(0) & (reach > 0))
+        curved = np.flatnonzero(~np.isclose(rates, rates[-1], ROUNDING, 0).all(0) & (reach > 0))
         values = self.follow(theta, moves, curved, np.outer(np.append(-_PATH, _PATH), reach))
         # Where the function is not defined that far, the straight line stands in for it.
         straight = np.repeat(ends[:, curved], len(_PATH), axis=0)
@@ -114,25 +119,20 @@ class Quantities:
     def changes_sign(self, theta: np.ndarray, moves: sparse.csr_array) -> np.ndarray:
         """Which entries can pass through zero, by a search along their moves and at random."""
         centre = self.at(theta)[0]
-        lengths = -np.outer([1.001, 1.1, 1.5, 2, 4, 16, 256], centre)
+        lengths = -np.outer(1 + _OVERSHOOTS, centre)
         ahead = self.follow(theta, moves, np.arange(self.size), lengths)
-        values, rounding = np.vstack([centre, ahead, self._far[0]]), 1e-9 * np.abs(centre)
+        values, rounding = np.vstack([centre, ahead, self._far[0]]), ROUNDING * np.abs(centre)
         return (values > rounding).any(0) & (values < -rounding).any(0)
-
-    @cached_property
-    def _tangent(self) -> np.ndarray:
-        return np.random.default_rng(1).normal(size=self.inputs)
 
     @cached_property
     def _far(self) -> tuple[np.ndarray, np.ndarray]:
         """The entries and their derivatives at pairs of opposite points, all over θ-space."""
-        sizes = np.repeat([0.5, 1, 1, 3, 3, 10, 10, 100], 2)[:, None] * np.tile([[1], [-1]], (8, 1))
-        points = np.random.default_rng(2).normal(size=(8, self.inputs)).repeat(2, axis=0)
-        return self.along(sizes * points, self._tangent)
+        points = _FAR[:, None] * np.random.default_rng(2).normal(size=(len(_FAR), self.inputs))
+        return self.along(np.vstack([points, -points]), self._tangent)
 
-    def _parts(self, count: int) -> Iterator[np.ndarray]:
-        for start in range(0, count, self._batch):
-            yield np.arange(start, min(start + self._batch, count))
+    def _parts(self, count: int) -> list[np.ndarray]:
+        """Positions up to `count`, a batch at a time."""
+        return [np.r_[at : min(at + self._batch, count)] for at in range(0, count, self._batch)]
 
 
 def _call(function: Callable[[Params], Any], params: Params) -> dict[Any, Any]:
@@ -159,5 +159,5 @@ def _call(function: Callable[[Params], Any], params: Params) -> dict[Any, Any]:
     return found
 
 
-def _blank(leaf: Any) -> np.ndarray:
+def _blank(leaf: Array) -> np.ndarray:
     return np.broadcast_to(0.0, np.shape(leaf))

@@ -21,6 +21,7 @@ from sm_latent._numbers import random_key, resolution
 from sm_latent._progress import counted
 from sm_latent.errors import Finding
 from sm_latent.estimating import Request, Stats, Sweep
+from sm_latent.inference._shared import TINY
 from sm_latent.inference.serial import serial_findings
 
 ROUGH = 0.1  # A relative Monte Carlo error of a standard error that is worth a note,
@@ -60,7 +61,7 @@ class Sandwich(NamedTuple):
     @property
     def variances(self) -> np.ndarray:
         """Those of the free entries. None is quite zero, so that they can serve as weights."""
-        return np.einsum("ij,ij->i", self.root, self.root).clip(1e-300)
+        return np.einsum("ij,ij->i", self.root, self.root).clip(TINY)
 
     def failures(self, slopes: sparse.csr_array) -> dict[str, np.ndarray]:
         """Which quantities lean on directions in which it does not hold."""
@@ -122,7 +123,7 @@ def sandwich(
         terms = (gradients(piece, visits) for piece in counted(range(len(pieces)), "piece"))
         inner, meat = _meat(settled.streamed_sums(pieces, terms), influence, sweep.exact)
         root = influence @ inner.T
-        variances = (root**2).sum(1).clip(1e-150)
+        variances = (root**2).sum(1).clip(TINY**0.5)
         # So many windows share each row's noise.
         meat = np.sqrt((1 + int(settled.lags or 0)) * meat) / (2 * variances)
         bread = 0 * meat

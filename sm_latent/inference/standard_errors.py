@@ -9,6 +9,7 @@ from scipy import sparse
 
 from sm_latent._linear import root_of
 from sm_latent.errors import Finding, ModelError
+from sm_latent.inference._shared import TINY, some
 from sm_latent.inference.estimates import FIXED, Estimates
 from sm_latent.inference.quantities import Quantities
 from sm_latent.inference.sandwich import ROUGH, NotFinite, Sandwich
@@ -82,7 +83,7 @@ def estimate(
         except NotFinite:
             reasons["not finite"] = wanted
     shares = slopes**2 * found.variances
-    error = shares @ np.broadcast_to(found.error, shares.shape[1]) / shares.sum(1).clip(1e-300)
+    error = shares @ np.broadcast_to(found.error, shares.shape[1]) / shares.sum(1).clip(TINY)
     reasons |= found.failures(slopes) | {"too noisy": ~(error <= _USELESS)}
 
     names = np.array(entry_names(quantities.like), object)
@@ -90,13 +91,13 @@ def estimate(
     for note, marked in reasons.items():
         if (marked := marked & (notes == "")).any():
             notes[marked] = note
-            message = f"No standard errors for {_some(names[marked])}: {_EXPLANATIONS[note]}"
+            message = f"No standard errors for {some(names[marked])}: {_EXPLANATIONS[note]}"
             findings.append(Finding(note, message))
     known = fixed | (notes == "")
     if (rough := (notes == "") & (error > ROUGH)).any():
         notes[rough] = [f"standard error uncertain by {one:.0%}" for one in error[rough]]
         message = (
-            f"Monte Carlo noise leaves the standard errors of {_some(names[rough])} uncertain by "
+            f"Monte Carlo noise leaves the standard errors of {some(names[rough])} uncertain by "
             f"up to {error[rough].max():.0%}. Fit with more `draws`, `projections` or noise."
         )
         findings.append(Finding("rough errors", message))
@@ -132,8 +133,4 @@ def _only(slopes: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
 def _moves(slopes: sparse.csr_array, variances: np.ndarray) -> sparse.csr_array:
     """For each quantity, the step that raises it by 1 and is shortest in θ's standard errors."""
     moves = slopes * variances
-    return (moves / (moves * slopes).sum(1).clip(1e-300)[:, None]).tocsr()
-
-
-def _some(names: np.ndarray) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    return (moves / (moves * slopes).sum(1).clip(TINY)[:, None]).tocsr()

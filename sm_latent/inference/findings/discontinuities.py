@@ -17,17 +17,19 @@ from sm_latent._jax import Graph, stage
 from sm_latent._numbers import precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
+from sm_latent.inference._shared import ROUNDING
 from sm_latent.inference.findings.sites import any_point, any_states, site_terms
 from sm_latent.model import Params
 from sm_latent.objectives import Implicit, Objective
 
 _LINES = 64  # Of each kind: between two rows, from a row to far beyond the data, and in u.
-_BISECTIONS = 44
+_BISECTIONS = 44  # They find a place to well within `_NEAR`.
+_JITTER = 0.05  # A cut is up to this far from the middle, so that it is never on a round number.
+_INSIDE = 0.999  # A line goes at most this share of the way to a boundary.
 # Distances from a place, as shares of its line. A gap is real if it is as wide at the first
 # as at the second, where that of a smooth function is a thousand times wider.
 _NEAR, _FAR = 1e-10, 1e-7
 _LEAST_GAP = 1e-4  # In log density, or in its derivative along a line.
-_ROUNDING = 1e-9  # The share of a number that a long computation in float64 may lose.
 _NEGLIGIBLE = 10.0  # A place this far below the log density at its line's ends is never visited.
 
 
@@ -94,7 +96,7 @@ def _find(bound: BoundModel) -> _Breaks:
         return _Breaks([], [], [], [])
     bound.joint()  # It refuses a model that has no forward derivatives.
 
-    def suspects(t: Array, line: Any) -> Array:
+    def suspects(t: Array, line: _Lines) -> Array:
         x, u = line.x + t * line.dx, line.u + t * line.du
         found = terms(x, u, line.h, line.c, line.params)
         return jnp.stack([found[name] for name in names]).astype(t.dtype)
@@ -115,18 +117,16 @@ def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
     few, _, _, normal = bound.trials()
     chosen = np.arange(count) % len(normal)
     first, second = rng.integers(len(bound.sample), size=(2, count))
-    x, end, c = (
-        bound.typical_rows(first),
-        bound.typical_rows(second),
-        bound.sample.covariates(first),
-    )
+    x, end = bound.typical_rows(first), bound.typical_rows(second)
+    c = bound.sample.covariates(first)
 
     # The starting values may know nothing of the data, and then their kinks lie far from the rows.
     columns, support = bound.columns, bound.columns.support
     size = 3 * np.maximum(np.abs(columns.centre) + columns.spread, 1)
+    # A third of the lines reach that far, and the others are spread evenly in the logarithm.
     reach = columns.spread * (size / columns.spread) ** rng.uniform(0, 1.5, (count, 1)).clip(max=1)
     far = x + reach * rng.normal(size=x.shape)
-    far = far.clip(x + 0.999 * (support.lower - x), x + 0.999 * (support.upper - x))
+    far = far.clip(x + _INSIDE * (support.lower - x), x + _INSIDE * (support.upper - x))
     dx = np.select([kind == 0, kind == 1], [end - x, np.where(support.linear, far, end) - x])
     dx *= ~columns.discrete
     u, du = rng.normal(size=(2, count, normal.shape[1]))
@@ -154,8 +154,8 @@ def _classify(probe: Callable[..., Any], lines: _Lines, others: _Lines) -> list[
     other_values, _, other_labels = around(others)
     top = values.max(0)
     # Densities, not their logarithms, as one side may have none.
-    jumps = _is_gap(np.exp(values - top), _LEAST_GAP + _ROUNDING * np.abs(top))
-    kinked = _is_gap(derivatives, _LEAST_GAP + _ROUNDING * np.abs(derivatives).max(0))
+    jumps = _is_gap(np.exp(values - top), _LEAST_GAP + ROUNDING * np.abs(top))
+    kinked = _is_gap(derivatives, _LEAST_GAP + ROUNDING * np.abs(derivatives).max(0))
     kinked &= ~jumps & np.isfinite(values).all(0)
     moves = (other_labels[0] == other_labels[1])[:, None]
     resized = np.abs(values[1] - values[0] - other_values[1] + other_values[0]) > _LEAST_GAP
@@ -174,7 +174,7 @@ def _bisect(label: Callable[[np.ndarray], np.ndarray], count: int) -> tuple[np.n
     low, high = np.zeros(count), np.ones(count)
     below, above = label(low), label(high)
     for _ in range(_BISECTIONS):
-        middle = low + (high - low) * rng.uniform(0.45, 0.55, count)  # Never on a round number.
+        middle = low + (high - low) * rng.uniform(0.5 - _JITTER, 0.5 + _JITTER, count)
         found = label(middle)
         left, right = found != below, found != above
         down = np.where(left == right, rng.random(count) < 0.5, left)

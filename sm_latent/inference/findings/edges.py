@@ -6,20 +6,29 @@ import numpy as np
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings._shared import some, standardised, thinned
-from sm_latent.inference.findings.cliffs import find_cliff
-from sm_latent.inference.findings.regression import covariate_basis, residuals
+from sm_latent.inference._shared import some
+from sm_latent.inference.findings.cliffs import LEAST_ROWS, find_cliff, is_own_edge
 
 _BIAS = 0.25  # In standard errors, roughly. A cut that causes less is not reported.
+# The density is measured over the outermost rows, its *tip*, and over a wider *side*. These are
+# their shares. With 100 rows the tip still holds a few, and a side ends well short of a quartile.
+_TIP, _SIDE = 0.03, 0.15
+_MIDDLE = np.linspace(0.25, 0.75, 6)  # Quantiles that cut the middle half into equal stretches.
+_MARGIN = 2.5  # The standard errors by which a side's density must be too high.
+# A density counts as fading if it falls below this share of another. In 500 Gaussian rows, a side
+# has a fifth of the middle's density, and a tip has a fifth of that of the rest of its side.
+_FADED = 0.4
+# Draws spill over the data's range if this share lies beyond it, on top of so many rows' worth.
+# A true model puts about one row's worth there, and eight only once in e⁸ tables.
+_SPILLED_SHARE, _SPILLED_ROWS = 0.005, 8
 
 
 def hard_edges(bound: BoundModel, rows: np.ndarray, height: float = 1.0) -> Iterator[Finding]:
     """Unbounded sides with a cliff above `height` times the density's central level."""
     edges = [
         name
-        for name, column, sign, values, end in _sides(bound, rows)
-        if np.isinf(end) and _is_piled(values, height)
-        if not bound.layout.given or _is_own_cliff(bound, sign * rows[:, column])
+        for name, _, _, values, limit, table in _ends(bound, rows)
+        if np.isinf(limit) and _is_piled(values, height) and is_own_edge(values, table)
     ]
     if edges:
         yield Finding(
@@ -33,24 +42,23 @@ def hard_edges(bound: BoundModel, rows: np.ndarray, height: float = 1.0) -> Iter
 def low_edges(bound: BoundModel, rows: np.ndarray, draws: np.ndarray) -> Iterator[Finding]:
     """Cliffs too low to be sure of from the data alone, which count if the model spills over."""
     beyond = np.stack([draws < np.nanmin(rows, axis=0), draws > np.nanmax(rows, axis=0)]).mean(1)
-    if np.isnan(draws).any() or (beyond > 0.005 + 8 / np.isfinite(rows).sum(0)).any():
-        yield from hard_edges(bound, rows, height=0.4)
+    allowed = _SPILLED_SHARE + _SPILLED_ROWS / np.isfinite(rows).sum(0)
+    if np.isnan(draws).any() or (beyond > allowed).any():
+        yield from hard_edges(bound, rows, _FADED)
 
 
 def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     """Bounded sides with a cliff well inside the bound."""
     cuts = []
-    for name, column, sign, values, end in _sides(bound, rows):
-        gap = values.min() - end
-        if not 0 < gap < np.inf or not (cliff := find_cliff(values, end)):
+    for name, column, sign, values, limit, table in _ends(bound, rows):
+        gap = values.min() - limit
+        if not 0 < gap < np.inf or not (cliff := find_cliff(values, limit)):
             continue
         # The boundary term that the objective leaves out is the weight times the density there.
         reach = bound.columns.reach[column]
         density = cliff.rows / len(values) / cliff.width
         bias = gap**2 / (gap**2 + reach**2) * density * reach * np.sqrt(len(values))
-        if bias > _BIAS and (
-            not bound.layout.given or _is_own_cliff(bound, sign * rows[:, column])
-        ):
+        if bias > _BIAS and is_own_edge(values, table):
             extreme = bound.units.decode(np.full(rows.shape[1], sign * values.min()))[column]
             cuts.append(f"{name}, {extreme:.4g}")
     if cuts:
@@ -62,40 +70,32 @@ def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
         )
 
 
-def _sides(
-    bound: BoundModel, rows: np.ndarray
-) -> Iterator[tuple[str, int, int, np.ndarray, float]]:
-    """A name, a column, and the sign that makes a side the lower one, with its values and end."""
+def _ends(bound: BoundModel, rows: np.ndarray) -> Iterator[tuple]:
+    """Both ends of each column that lies on a line and has enough values.
+
+    For each it gives a name, the column, the sign that makes this end the lower one, the values
+    and the support's limit times that sign, and the table of the rows that have those values.
+    """
     support = bound.columns.support
     for column in np.flatnonzero(support.linear).tolist():
-        values = rows[~np.isnan(rows[:, column]), column]
-        for sign, end, word in ((1, support.lower, "lowest"), (-1, support.upper, "highest")):
-            if len(values) >= 100:
+        seen = np.flatnonzero(~np.isnan(rows[:, column]))
+        for sign, limits, word in ((1, support.lower, "lowest"), (-1, support.upper, "highest")):
+            if len(seen) >= LEAST_ROWS:
                 name = f"the {word} value of {bound.layout.describe(column)}"
-                yield name, column, sign, sign * values, sign * end[column]
+                values, table = sign * rows[seen, column], bound.sample.take(seen)
+                yield name, column, sign, values, sign * limits[column], table
 
 
 def _is_piled(values: np.ndarray, height: float) -> bool:
-    places = np.r_[0, 0.03, 0.15, np.linspace(0.25, 0.75, 6)] * (len(values) - 1)
-    least, near, inner, *inside = np.interp(places, np.arange(len(values)), np.sort(values))
-    steps = np.diff(inside)
-    middle = steps.clip(max=2 * np.median(steps)).sum()  # Between the quartiles, but for any gap.
-    central = height * (1 + 2.5 / np.sqrt(0.15 * len(values))) * 0.5
-    piled = 0.15 * middle >= central * (inner - least)
-    level = 0.03 * (inner - near) >= 0.4 * 0.12 * (near - least)
-    return piled and level and 0.03 * middle >= central / 2 * (near - least)
+    """Whether the density stays above `height` times its central level, up to the lowest value.
 
-
-def _is_own_cliff(bound: BoundModel, column: np.ndarray) -> bool:
-    """Whether a cliff is sharper than the scatter given the covariates, and so not theirs."""
-    seen = np.flatnonzero(~np.isnan(column))
-    values = column[seen]
-    if not (cliff := find_cliff(values)):
-        return False
-    edge = np.argsort(values)[: cliff.rows]
-    by_spline = residuals(covariate_basis(bound.sample, seen), values)[edge]
-    c, few = standardised(bound.sample.covariates(seen)), edge[thinned(len(edge), 40)]
-    distances = (c**2).sum(1) - 2 * c[few] @ c.T
-    distances[np.arange(len(few)), few] = np.inf
-    by_neighbour = values[distances.argmin(1)] - values[few]
-    return cliff.width < min(np.abs(by_spline).mean(), np.abs(by_neighbour).mean())
+    Unlike `find_cliff`, this asks how high the edge is, and so needs fewer rows. It compares
+    sparsities, the width for each share of the rows, which stay finite where values are tied.
+    """
+    least, tip_end, side_end, *middle = np.quantile(values, [0, _TIP, _SIDE, *_MIDDLE])
+    tip, side = (tip_end - least) / _TIP, (side_end - least) / _SIDE
+    rest = (side_end - tip_end) / (_SIDE - _TIP)
+    stretches = np.diff(middle) / np.diff(_MIDDLE)
+    central = stretches.clip(max=2 * np.median(stretches)).mean()  # But for a gap between modes.
+    most = central / height / (1 + _MARGIN / np.sqrt(_SIDE * len(values)))
+    return side <= most and tip <= 2 * most and _FADED * tip <= rest

@@ -7,11 +7,18 @@ from scipy.special import ndtri
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings._shared import WIDEST, thinned
+from sm_latent.inference._shared import (
+    FALSE_ALARMS,
+    MOST_CELLS,
+    ROUNDING,
+    ROWS_PER_TERM,
+    WIDEST,
+    thinned,
+)
 from sm_latent.inference.findings.regression import covariate_basis, residuals
+from sm_latent.inference.held_out import centred_ranks
 
-_FALSE_ALARMS = 1e-4  # Over all pairs of columns.
-_CELLS = 200_000
+_LEAST_ROWS = 2000  # So many are read, however wide the table.
 
 
 def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
@@ -22,27 +29,23 @@ def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     """
     if not bound.sample.incomplete:
         return
-    kept = thinned(len(rows), max(_CELLS // rows.shape[1], 2000))
-    positions, rows = np.arange(len(rows))[kept], rows[kept, :WIDEST]
+    kept = thinned(np.arange(len(rows)), max(MOST_CELLS // rows.shape[1], _LEAST_ROWS))
+    rows = rows[kept, :WIDEST]
     holes = np.isnan(rows)
     scores = np.zeros((rows.shape[1],) * 2)
-    for other in np.flatnonzero((~holes).sum(0) > 10):
+    for other in np.flatnonzero((~holes).sum(0) > ROWS_PER_TERM):
         seen = ~holes[:, other]
-        basis = covariate_basis(bound.sample, positions[seen])
-        values = residuals(basis, rows[seen, other])
-        ordered = np.sort(values)
-        ranks = (
-            sum(np.searchsorted(ordered, values, side) for side in ("left", "right")) / len(values)
-            - 1
-        )
+        basis = covariate_basis(bound.sample.take(kept[seen]))
+        ranks = centred_ranks(residuals(basis, rows[seen, other]))
         features = residuals(basis, np.column_stack([ranks, np.abs(ranks)]))
         lacking = residuals(basis, 1.0 * holes[seen])
         # The larger of the variances under independence and as observed, and of one row at least.
         squares = features**2
         pooled = np.outer(np.maximum((lacking**2).sum(0), 1), squares.mean(0))
         variance = np.maximum(pooled, lacking.T**2 @ squares)
-        scores[:, other] = (np.abs(lacking.T @ features) / np.sqrt(variance + 1e-12)).max(1)
-    if scores.max() > -ndtri(_FALSE_ALARMS / (4 * scores.size)):
+        scores[:, other] = (np.abs(lacking.T @ features) / np.sqrt(variance + ROUNDING)).max(1)
+    # Each pair of columns has two features, and each feature two tails.
+    if scores.max() > -ndtri(FALSE_ALARMS / (4 * scores.size)):
         lost, other = np.unravel_index(scores.argmax(), scores.shape)
         yield Finding(
             "missing entries",

@@ -3,24 +3,24 @@
 import numpy as np
 
 from sm_latent.data import Table
-from sm_latent.inference.findings._shared import WIDEST, standardised
+from sm_latent.inference._shared import ROUNDING, ROWS_PER_TERM, WIDEST, standardised
 
-_KNOTS = 6
+_PIECES = 7  # Of a spline, each with as many rows. They can follow a few bends.
 
 
-def covariate_basis(table: Table, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+def covariate_basis(table: Table) -> np.ndarray:
     """Orthonormal columns for a constant, each level, and a linear spline of each number."""
-    c = table.covariates(positions)
-    features, extra = [np.ones(len(c)), *standardised(c).T], []
+    c, extra = standardised(table.covariates()), []
     for values, covariate in zip(c.T, table.layout.given.columns, strict=True):
         if covariate.levels:
-            extra += [values == code for code in np.unique(values)[:WIDEST]]
+            extra += [values == level for level in np.unique(values)[:WIDEST]]
         else:
-            knots = np.unique(np.quantile(values, np.arange(1, _KNOTS + 1) / (_KNOTS + 1)))
-            extra += [np.maximum(values - knot, 0) / (values.std() or 1) for knot in knots]
-    design = np.column_stack([*features, *extra[: min(WIDEST, len(c) // 10)]])
+            knots = np.unique(np.quantile(values, np.arange(1, _PIECES) / _PIECES))
+            extra += [np.maximum(values - knot, 0) for knot in knots]
+    most = min(WIDEST, len(c) // ROWS_PER_TERM)
+    design = np.column_stack([np.ones(len(c)), c, *extra[:most]])
     sizes, axes = np.linalg.eigh(design.T @ design)
-    kept = sizes > 1e-10 * sizes[-1]
+    kept = sizes > ROUNDING * sizes[-1]
     return design @ (axes[:, kept] / np.sqrt(sizes[kept]))
 
 

@@ -7,26 +7,27 @@ is sought among the directions that change only such neighbours.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from scipy.special import expit
 
 from sm_latent._jax import Program, compiled
 from sm_latent.data import Row
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings._shared import some, thinned
+from sm_latent.inference._shared import INVOLVED, TINY, some, thinned
 from sm_latent.model import Joint
 from sm_latent.model.parameters import entry_names
 
 # A candidate direction changes neighbours whose chances over the table sum to less than this.
 _UNLIKELY = 1e-1, 1e-4, 1e-7
 _SLACK = 0.01  # The share of the largest change that counts as none.
-_MOST_ENTRIES, _MOST_NUMBERS = 2000, 1 << 26  # Of θ, and in one evaluation of all neighbours.
+_IDLE = 1e-4  # A direction that does less than this share of the most changes no ratio.
+_MOST_ENTRIES, _MOST_NUMBERS = 2000, 2**26  # Of θ, and in one evaluation of all neighbours.
 
 
 def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Finding]:
@@ -35,12 +36,12 @@ def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Find
         return
     joint, rng, (x, c) = bound.joint(), np.random.default_rng(0), bound.rows(bound.sample)
     column, values, exists = bound.columns.neighbours(x, np)
-    kept = np.flatnonzero(~np.isnan(x).any(1))
-    kept = kept[thinned(len(kept), max(_MOST_NUMBERS // (joint.cost * len(column)), 1))]
+    most = max(_MOST_NUMBERS // (joint.cost * len(column)), 1)
+    kept = thinned(np.flatnonzero(~np.isnan(x).any(1)), most)
     if not len(kept):
         return
-    inputs = theta, Row(x[kept], c[kept]), values[kept], rng.normal(size=(len(kept), joint.size))
-    model = joint, bound.space.constrain, column, *inputs
+    cases = Row(x[kept], c[kept]), values[kept], rng.normal(size=(len(kept), joint.size))
+    model = Partial(_ratios, joint, bound.space.constrain, column), theta, cases
 
     ratios = np.asarray(_changes(*model, 0 * theta)[0], float)
     exists = exists[kept] & np.isfinite(ratios)
@@ -48,24 +49,24 @@ def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Find
     if ratios.min() > np.log(_UNLIKELY[0] / rows):
         return
     plain, weighted = (
-        np.nan_to_num(np.asarray(_slopes(*model, one), float))
+        np.nan_to_num(np.asarray(_gradients(*model, one), float))
         for one in (signs, signs * np.sqrt(expit(ratios)))
     )
-    unit = 1 / np.linalg.norm(plain, axis=0).clip(1e-30)
+    unit = 1 / np.linalg.norm(plain, axis=0).clip(TINY**0.5)
     _, sizes, axes = np.linalg.svd(plain * unit, full_matrices=False)
-    used = sizes > 1e-4 * sizes[0]  # The others change no ratio, but for rounding.
+    used = sizes > _IDLE * sizes[0]
     basis = unit[:, None] * axes[used].T / sizes[used]
     _, roots, turn = np.linalg.svd(weighted @ basis, full_matrices=False)
     for level in _UNLIKELY:
-        faint = basis @ turn[roots**2 * rows < level].T
-        if not faint.size:
+        unlikely = basis @ turn[roots**2 * rows < level].T
+        if not unlikely.size:
             return
         # The combination that accounts best for the present ratios is the one that was followed.
-        changes = np.array([_changes(*model, one)[1] for one in faint.T])[:, exists]
+        changes = np.array([_changes(*model, one)[1] for one in unlikely.T])[:, exists]
         shares = np.linalg.lstsq(np.nan_to_num(changes.T), ratios[exists])[0]
-        change, sizes = shares @ changes, np.abs(faint @ shares / unit)
+        change, sizes = shares @ changes, np.abs(unlikely @ shares / unit)
         if change.max() < -_SLACK * change.min():
-            names = np.array(entry_names(bound.space.free_shapes))[sizes > _SLACK * sizes.max()]
+            names = np.array(entry_names(bound.space.free_shapes))[sizes > INVOLVED * sizes.max()]
             yield Finding(
                 "separation",
                 f"The fit has no finite optimum: {some([repr(str(one)) for one in names])} can "
@@ -76,10 +77,9 @@ def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Find
             return
 
 
-def _ratios(
-    joint: Joint, constrain: Program, column: Array, theta: Array, row: Row, values: Array, u: Array
-) -> Array:
-    """ℓ(x′, u) - ℓ(x, u) for each neighbour x′ of a row."""
+def _ratios(joint: Joint, constrain: Program, column: Array, theta: Array, case: tuple) -> Array:
+    """ℓ(x′, u) - ℓ(x, u) for each neighbour x′ of a row. A case is the row, their values and u."""
+    row, values, u = case
     others = jnp.where(column[:, None] == jnp.arange(len(row.x)), values[:, None], row.x)
     at = jax.vmap(joint.given(row.c), (None, 0, None, None))
     found = at(constrain(theta), jnp.vstack([row.x, others]), u, jnp.ones_like(u))
@@ -87,18 +87,16 @@ def _ratios(
 
 
 @compiled
-def _changes(joint: Joint, constrain: Program, column: Array, theta: Array, *rest: Any) -> tuple:
-    """The ratios of all rows, and their slopes along a direction, which is the last argument."""
-    each = jax.vmap(partial(_ratios, joint, constrain, column), (None, 0, 0, 0))
-    return jax.jvp(lambda theta: each(theta, *rest[:-1]), (theta,), (rest[-1],))
+def _changes(ratios: Partial, theta: Array, cases: tuple, direction: Array) -> tuple:
+    """The ratios of all rows, and their derivatives along a direction of θ."""
+    return jax.jvp(lambda theta: jax.vmap(partial(ratios, theta))(cases), (theta,), (direction,))
 
 
 @compiled
-def _slopes(joint: Joint, constrain: Program, column: Array, theta: Array, *rest: Any) -> Array:
-    """For each row, the gradient of the sum of its ratios, with the last argument as weights."""
+def _gradients(ratios: Partial, theta: Array, cases: tuple, weights: Array) -> Array:
+    """For each row, the gradient of the weighted sum of its ratios."""
 
-    def total(theta: Array, *own: Any) -> Array:
-        ratios = _ratios(joint, constrain, column, theta, *own[:-1])
-        return jnp.where(own[-1] != 0, ratios, 0) @ own[-1]
+    def total(theta: Array, case: tuple, own: Array) -> Array:
+        return jnp.where(own != 0, ratios(theta, case), 0) @ own
 
-    return jax.vmap(partial(jax.grad(total), theta))(*rest)
+    return jax.vmap(partial(jax.grad(total), theta))(cases, weights)

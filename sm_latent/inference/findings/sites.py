@@ -14,12 +14,17 @@ from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float, precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel, Model
-from sm_latent.inference.findings._shared import WIDEST, some
+from sm_latent.inference._shared import (
+    INVOLVED,
+    LAST_DIGITS,
+    ROWS_PER_TERM,
+    TINY,
+    WIDEST,
+    some_columns,
+)
 from sm_latent.model import Params
 from sm_latent.model.interactions import spans
 from sm_latent.model.latents import Flattened, is_half_line
-
-_ROUNDING = 1e-13  # The share of a singular value that float64 cannot tell from zero.
 
 
 def site_terms(model: Flattened) -> Callable[..., dict[str, Array]]:
@@ -82,12 +87,12 @@ def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
     block = bound.columns.support.block  # On a sphere or a simplex, a term in one column will do.
     explained |= bound.columns.together & np.isin(block, block[explained])
     if not explained.all():
-        names = some([bound.layout.describe(i) for i in np.flatnonzero(~explained)])
+        names = some_columns(bound.layout, np.flatnonzero(~explained))
         fault = f"The model has no density for {names}: no site observes it, and no factor uses it."
     elif not free and len(values) < width:
         fault = f"The model observes only {len(values)} of the {width} numbers in a row."
     elif free and (flat := _flat_columns(bound)):
-        names = some(list(map(bound.layout.describe, flat)))
+        names = some_columns(bound.layout, flat)
         fault = f"The log joint is constant along a line in {names}, so some column has no density."
     else:
         return
@@ -107,7 +112,7 @@ def _flat_columns(bound: BoundModel) -> list[int]:
     columns = np.flatnonzero(support.real)
     if not 1 < len(columns) <= WIDEST or type(bound.model) is not Model:
         return []
-    count, (centre, u, _, c, params) = 2 * len(columns) + 16, any_point(bound)
+    count, (centre, u, _, c, params) = 2 * len(columns) + ROWS_PER_TERM, any_point(bound)
     x = np.tile(centre.astype(float), (count, 1))
     x[:, columns] = rng.normal(size=(count, len(columns)))
     # A small move, at which nothing vanishes by coincidence and no matrix is nearly singular.
@@ -122,6 +127,7 @@ def _flat_columns(bound: BoundModel) -> list[int]:
     if not (np.isfinite(sizes) & (sizes > 0)).all():
         return []
     scores = scores / sizes
-    scores = scores / np.abs(scores).max(1, keepdims=True).clip(1e-300)
+    scores = scores / np.abs(scores).max(1, keepdims=True).clip(TINY)
     _, roots, axes = np.linalg.svd(scores, full_matrices=False)
-    return columns[np.linalg.norm(axes[roots < _ROUNDING * roots[0]], axis=0) > 1e-3].tolist()
+    flat = axes[roots < LAST_DIGITS * roots[0]]
+    return columns[np.linalg.norm(flat, axis=0) > INVOLVED].tolist()

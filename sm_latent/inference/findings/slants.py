@@ -4,32 +4,36 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.spatial import ConvexHull, QhullError
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings._shared import some, standardised, thinned
-from sm_latent.inference.findings.cliffs import find_cliff
-from sm_latent.inference.findings.regression import covariate_basis, residuals
+from sm_latent.inference._shared import some_columns, standardised, thinned
+from sm_latent.inference.findings.cliffs import LEAST_ROWS, find_cliff, is_own_edge
 
-_PAIRED = 6  # With up to this many columns, each pair is searched for an edge.
-_SIDES, _FITTED, _ROWS = 6, 3, 4000
+_MOST_ROWS = 4000  # A cliff is judged by a few hundred of the lowest, so more would add little.
+_PAIRED = 6  # With up to this many columns, each pair is searched for an edge,
+_SIDES = 6  # along so many of the most crowded sides of its convex hull.
 _CROWD = 40  # A side is crowded if this many rows lie near it.
-_WHOLES = 1.0, 100.0  # What shares are shares of.
+_FITTED = 3  # The lowest sums that are left out, as the direction was chosen to pass through them.
+_CORNER = 0.1  # An edge whose rows lie in this outer share of one column is that column's own.
+_PERCENT = 100  # Shares are of this whole, or of 1.
 _CLOSE, _ROUNDED = 0.85, 1.015  # Their largest sum lies between these fractions of it.
 _SPILLED = 15  # So many rows would pass the whole if the columns were independent. None may.
 
 
 def slanted_edges(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
+    """Shares with one left out, or else a cliff in some weighted sum of columns."""
     linear = np.flatnonzero(bound.columns.support.linear)
     complete = np.flatnonzero(~np.isnan(rows[:, linear]).any(1))
-    if len(linear) < 2 or len(complete) < 100:
+    if len(linear) < 2 or len(complete) < LEAST_ROWS:
         return
-    complete = complete[thinned(len(complete), _ROWS)]
+    complete = thinned(complete, _MOST_ROWS)
     found = _shares(bound, complete) or next(_cliffs(bound, rows, linear, complete), [])
     if found:
         yield Finding(
             "slanted edge",
-            f"The rows end at a slanted edge in {some(list(map(bound.layout.describe, found)))}, "
+            f"The rows end at a slanted edge in {some_columns(bound.layout, found)}, "
             "as shares do when one is left out. A support bounds each column by itself, so this "
             "edge can bias score matching. Add the last share and declare constraints.simplex, or "
             "model columns that are free of the edge, such as the log ratios of the shares or the "
@@ -42,8 +46,8 @@ def _shares(bound: BoundModel, positions: np.ndarray) -> list[int]:
     x, rng = bound.sample.rows(positions), np.random.default_rng(0)
     support = bound.columns.support
     bounded = support.linear & np.isfinite(support.lower) & (x >= 0).all(0)
-    for whole in _WHOLES:
-        columns = np.flatnonzero(bounded & (x <= whole).all(0) & (x > whole / 100).any(0))
+    for whole in (1, _PERCENT):
+        columns = np.flatnonzero(bounded & (x <= whole).all(0) & (x > whole / _PERCENT).any(0))
         if len(columns) < 2 or not _CLOSE < x[:, columns].sum(1).max() / whole < _ROUNDED:
             continue
         if (rng.permuted(x[:, columns], axis=0).sum(1) > _ROUNDED * whole).sum() >= _SPILLED:
@@ -55,40 +59,29 @@ def _cliffs(
     bound: BoundModel, rows: np.ndarray, columns: np.ndarray, positions: np.ndarray
 ) -> Iterator[list[int]]:
     """Sets of columns in which some weighted sum has a cliff."""
-    support = bound.columns.support
-    for places, weights in _directions(rows[positions][:, columns]):
-        chosen = columns[places]
-        x = rows[positions][:, chosen]
+    support, rows = bound.columns.support, rows[positions]
+    for chosen, weights in _directions(rows, columns.tolist()):
+        x = rows[:, chosen]
         sums = x @ weights
         corner = np.where(weights > 0, support.lower[chosen], support.upper[chosen])
-        # The lowest few are left out, as the direction was chosen to pass through them.
-        cliff = find_cliff(np.sort(sums)[_FITTED:], weights @ corner)
-        if not cliff:
-            continue
-        edge = np.argsort(sums)[: cliff.rows]
-        # Rows that crowd into a corner, or against one column's own end, are not at a slant.
-        ranks = (x < np.median(x[edge], axis=0)).mean(0)
-        if np.abs(ranks - 0.5).max() > 0.5 - max(0.1, cliff.rows / len(x)):
-            continue
-        scatter = residuals(covariate_basis(bound.sample, positions), sums)[edge]
-        if cliff.width < np.abs(scatter).mean():  # Otherwise the cliff may be a covariate's.
-            yield chosen.tolist()
+        if cliff := find_cliff(np.sort(sums)[_FITTED:], weights @ corner):
+            # Rows that crowd into a corner, or against one column's own end, are not at a slant.
+            below = (x < np.median(x[np.argsort(sums)[: cliff.rows]], axis=0)).mean(0)
+            slanted = np.minimum(below, 1 - below).min() >= max(_CORNER, cliff.rows / len(x))
+            if slanted and is_own_edge(sums, bound.sample.take(positions)):
+                yield chosen
 
 
-def _directions(x: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+def _directions(x: np.ndarray, columns: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
     """Columns and weights: the sum of all, and normals to crowded sides of each pair's hull."""
-    from scipy.spatial import ConvexHull, QhullError
-
-    width = x.shape[1]
     for sign in (1, -1):
-        yield list(range(width)), np.full(width, sign)
-    for pair in map(list, itertools.combinations(range(width if width <= _PAIRED else 0), 2)):
+        yield columns, np.full(len(columns), sign)
+    for pair in map(list, itertools.combinations(columns if len(columns) <= _PAIRED else [], 2)):
         points = standardised(x[:, pair])
         try:
-            hull = ConvexHull(points)
+            normals = ConvexHull(points).equations[:, :2]
         except QhullError:  # They lie on a line.
             continue
-        normals = hull.equations[:, :2]
         depths = -points @ normals.T
         nearest = np.partition(depths, _CROWD, axis=0)[_CROWD] - depths.min(0)
         for normal in normals[np.argsort(nearest / depths.std(0))[:_SIDES]]:

@@ -6,13 +6,28 @@ import numpy as np
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference.findings._shared import some, standardised, thinned
+from sm_latent.inference._shared import (
+    INVOLVED,
+    MOST_CELLS,
+    ROWS_PER_TERM,
+    some,
+    some_columns,
+    standardised,
+    thinned,
+)
 from sm_latent.objectives import Context, Objective
 
-_MOST_COLUMNS, _MOST_CELLS = 1000, 400_000
+_MOST_COLUMNS = 1000  # The time grows as the cube of their number.
 # Deviations from a surface, in units of the columns' own. Below the first, the rows are on it.
 # Up to the second, they are if rounding explains as much.
 _EXACT, _ROUNDED = 1e-5, 0.08
+_ROUNDING_ERROR = 0.36  # In steps. It is 1/√12, and a quarter more for chance.
+_DIGITS = 7  # Those of single precision, in which the data may have been stored.
+_WHOLE = 0.05  # A number that is further than this from a whole one is never taken for it.
+_READ = 32  # The values whose digits are read. So many do not all end in zero by chance.
+_COARSE = 0.13  # The most common value has this share, on a grid of a third of a deviation.
+_SPIKE, _STANDS_OUT = 0.05, 5  # A spike has this share, and so many times any other value's rows.
+_LEAST_TIES = 10  # Fewer are too few to pull a fit.
 
 
 def tied_columns(bound: BoundModel) -> Iterator[Finding]:
@@ -22,8 +37,8 @@ def tied_columns(bound: BoundModel) -> Iterator[Finding]:
         return
     x = bound.sample.rows()[:, linear]
     x = x[~np.isnan(x).any(1)]
-    x = x[thinned(len(x), max(_MOST_CELLS // len(linear), 8 * len(linear)))]
-    if len(x) < 2 * len(linear) + 10:  # So few rows lie near some surface by chance.
+    x = thinned(x, max(MOST_CELLS // len(linear), ROWS_PER_TERM * len(linear)))
+    if len(x) < 2 * len(linear) + ROWS_PER_TERM:  # So few rows lie near some surface by chance.
         return
     step = _rounding(x)
     if len(tied := _tie(x, step)) > 1:
@@ -34,7 +49,7 @@ def tied_columns(bound: BoundModel) -> Iterator[Finding]:
         remedy = "Give them the support constraints.sphere, or use Denoising"
     else:
         return
-    names = some(list(map(bound.layout.describe, linear[tied])))
+    names = some_columns(bound.layout, linear[tied])
     yield Finding(
         "tied columns",
         f"The rows have no density in {names}: {fault}. The estimates are then wrong. {remedy}.",
@@ -49,30 +64,29 @@ def _tie(x: np.ndarray, steps: np.ndarray) -> np.ndarray:
     errors = weights * steps / np.where(spread > 0, spread, np.inf)
     # The least of many directions is too small by this factor (Marchenko and Pastur 1967).
     deviation = np.sqrt(max(variances[0], 0)) / (1 - np.sqrt(x.shape[1] / len(x)))
-    rounded = deviation < min(_ROUNDED, 1.25 * np.sqrt((errors**2).sum() / 12))
-    tied = deviation < _EXACT or rounded
-    return np.flatnonzero(tied & (weights > 0.02 * weights.max()))
+    allowed = np.clip(_ROUNDING_ERROR * np.linalg.norm(errors), _EXACT, _ROUNDED)
+    return np.flatnonzero((deviation < allowed) & (weights > INVOLVED * weights.max()))
 
 
 def _rounding(x: np.ndarray) -> np.ndarray:
     """The last decimal place that each column's largest values use, or 0."""
-    largest = np.sort(np.abs(x), axis=0)[-max(len(x) // 4, 1) :]
-    largest = largest[thinned(len(largest), 32)]
-    steps = 10.0 ** np.arange(-7, 4)[:, None, None]
-    slack = np.minimum(1e-7 * largest / steps, 0.05) + 1e-9  # They may have been float32.
-    fits = (np.abs(largest / steps - np.round(largest / steps)) <= slack).all(1)
-    return (fits * steps[:, 0]).max(0)
+    # Rounding to significant digits is coarsest in the largest quarter.
+    largest = thinned(np.sort(np.abs(x), axis=0)[-len(x) // 4 :], _READ)
+    steps = np.logspace(-_DIGITS, 3, _DIGITS + 4)[:, None]
+    multiples = largest[:, None] / steps
+    slack = np.minimum(steps.min() * multiples, _WHOLE)
+    return (steps * (np.abs(multiples - multiples.round()) <= slack).all(0)).max(0)
 
 
 def tied_values(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     """Columns on a grid coarser than about 0.4 deviations, or with one value that stands out."""
     tied, whole = [], False
     for column in np.flatnonzero(bound.columns.support.kind == 0):
-        values = rows[:, column]
-        counts = np.sort(np.unique(values[~np.isnan(values)], return_counts=True)[1])
-        share = counts[-1] / counts.sum()
-        coarse = counts[-1] - 2 * np.sqrt(counts[-1]) > 0.13 * counts.sum()
-        if counts[-1] >= 10 and (coarse or (share > 0.05 and counts[-1] > 5 * counts[-2:][0])):
+        counts = np.unique_counts(rows[~np.isnan(rows[:, column]), column]).counts
+        *_, second, most = np.sort(np.append(counts, 0))
+        share = most / counts.sum()
+        coarse = share * (1 - 2 / np.sqrt(most)) > _COARSE  # By two standard errors.
+        if most >= _LEAST_TIES and (coarse or (share > _SPIKE and most > _STANDS_OUT * second)):
             tied.append(f"{share:.0%} of {bound.layout.describe(column)}")
             whole |= not (bound.sample.rows()[:, column] % 1 > 0).any()
     if tied:
@@ -95,7 +109,7 @@ def zero_shares(bound: BoundModel, objective: Objective, rows: np.ndarray) -> It
         context = Context(bound.layout, bound.columns, np.zeros(0), False, lambda: rows)
         zeros &= np.isnan(context.distances("margin", margin))  # type: ignore[arg-type]
     if zeros.any():
-        names = some([bound.layout.describe(i) for i in np.flatnonzero(zeros.any(0))])
+        names = some_columns(bound.layout, np.flatnonzero(zeros.any(0)))
         yield Finding(
             "zeros",
             f"{zeros.any(1).sum():,} of {len(rows):,} rows have a share of exactly 0, in {names}. "
