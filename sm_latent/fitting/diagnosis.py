@@ -11,11 +11,9 @@ from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_dista
 from sm_latent.inference.findings import data_failures, local_optima
 from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
 from sm_latent.inference.tails import EXPLAIN_TAILS, tail_findings
-from sm_latent.inference.total_variation import TotalVariation, draw_samples
+from sm_latent.inference.total_variation import MODEL_DRAWS, TotalVariation, draw_samples
 from sm_latent.objectives import Likelihood
 from sm_latent.sampling import Density
-
-_MODEL_DRAWS = 4000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +52,7 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
         rows, which = record.held_out, "held-out"
     samples = draw_samples(density, rows, seed)
     distance, draws = samples.report(seed), samples.draws.reshape(-1, bound.layout.width)
-    draws = bound.units.encode(draws[: max(_MODEL_DRAWS, len(samples.rows))])
+    draws = bound.units.encode(draws[: max(MODEL_DRAWS, len(samples.rows))])
 
     findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
     findings += distance.findings
@@ -63,7 +61,7 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     findings += [*poor_fit(record, distance, which), *solution.serial_findings()]
     if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in findings)):
         findings += tail_findings(bound, samples, not isinstance(record.objective, Likelihood))
-    first = {finding.name: finding for finding in reversed(findings)}
+    first = {finding.name: finding for finding in reversed(findings)}  # Of each name.
     findings = [finding for finding in findings if first[finding.name] is finding]
 
     facts = [("Convergence", convergence(record)), *_chain_facts(chains)]

@@ -3,33 +3,53 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sm_latent._numbers import precision
 from sm_latent._progress import counted, showing
-from sm_latent.data import Table
+from sm_latent.data import Layout, Table
 from sm_latent.data.frames import as_pandas
 from sm_latent.errors import DataError, ModelError, warn
+from sm_latent.frontends import BoundModel
 from sm_latent.geometry import Columns, Support
-from sm_latent.inference.findings import kinks
-from sm_latent.inference.held_out import read_held_out
-from sm_latent.inference.stein import boundary_weights
-from sm_latent.inference.total_variation import draw_samples
+from sm_latent.inference.findings import has_scores
+from sm_latent.inference.held_out import Clusters, Lags, Rows, read_held_out
+from sm_latent.inference.stein_features import boundary_weights
+from sm_latent.inference.total_variation import TotalVariation, draw_samples
 from sm_latent.sampling import Density
 from sm_latent.sampling.derivatives import neighbour_ratios, objective_terms
+
+
+class _Measures(NamedTuple):
+    """Of one model. The likelihood and the objective have a value for each held-out row."""
+
+    name: Hashable
+    likelihood: np.ndarray
+    shared_error: float  # The normaliser's Monte Carlo error, which no mean over rows shrinks.
+    objective: np.ndarray
+    distance: TotalVariation
+    resampled: np.ndarray  # The distance in each bootstrap sample.
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {
+            "log_likelihood": self.likelihood.mean(),
+            "objective": self.objective.mean(),
+            "total_variation": self.distance.l1,
+        }
 
 
 @precision()
 def compare(
     fits: Mapping[Hashable, Density],
-    held_out: Any,
+    held_out: Rows,
     seed: int = 0,
     *,
-    clusters: Any = None,
-    lags: Any = None,
+    clusters: Clusters = None,
+    lags: Lags = None,
 ) -> pd.DataFrame:
     """One row for each fit, best first by the mean log-likelihood of `held_out`.
 
@@ -48,126 +68,101 @@ def compare(
         clusters: As in `fit`, for the held-out rows. By default, the column that a fit used.
         lags: Likewise.
     """
-    if not (
-        isinstance(fits, Mapping)
-        and fits
-        and all(isinstance(one, Density) for one in fits.values())
-    ):
+    densities = list(fits.values()) if isinstance(fits, Mapping) else []
+    if not (densities and all(isinstance(one, Density) for one in densities)):
         raise ModelError(
             "`fits` must be a dict from names to fits or densities, with at least one."
         )
-    leader = min(fits.values(), key=lambda one: one._bound.sample.dependence.independent)
+    bounds = [one._bound for one in densities]
+    leader = min(densities, key=lambda one: one._bound.sample.dependence.independent)
     dependence = read_held_out(leader, held_out, clusters, lags).dependence
-    tables = {
-        name: replace(one._bound.read(held_out, missing=True), dependence=dependence)
-        for name, one in fits.items()
-    }
-    orders, first = _column_orders(fits, held_out), next(iter(fits))
-    rows = tables[first].rows()[:, orders[first]]
-    if len(rows) < 2:
+    tables = [replace(one.read(held_out, missing=True), dependence=dependence) for one in bounds]
+    if len(tables[0]) < 2:
         raise DataError("A comparison needs at least two held-out rows.")
-    support = _common_support([(fits[name], orders[name]) for name in fits])
-    columns = Columns.measure(rows, support)
-    rows = columns.snap(rows)
-    weights = [columns.spread**2 * part for part in boundary_weights(columns, rows)]
+    # Every model's objective gets the same weights, which are found in the first one's order.
+    orders, rows = _column_orders([one.layout for one in bounds], held_out), tables[0].rows()
+    columns = Columns.measure(rows, _common_support(bounds, orders))
+    weights = columns.spread**2 * boundary_weights(columns, columns.snap(rows))
 
-    likelihoods, objectives, reports, resampled = {}, {}, {}, {}
-    with showing("compare", all(one._progress for one in fits.values())):
-        for name, density in counted(fits.items(), "model"):
-            likelihoods[name] = density._likelihood(tables[name], seed)
-            own = [part[:, np.argsort(orders[name])] for part in weights]
-            objectives[name] = _objective(name, density, tables[name], own, seed)
-            samples = draw_samples(density, tables[name], seed, list(tables.values()))
-            reports[name], resampled[name] = samples.report(seed), samples.resampled(seed).l1
-            for finding in samples.findings:
-                warn(finding.message)
+    def measure(name: Hashable, density: Density, table: Table, order: np.ndarray) -> _Measures:
+        likelihood = density._likelihood(table, seed)
+        objective = _objective(name, density, table, weights[..., np.argsort(order)], seed)
+        samples = draw_samples(density, table, seed, tables)
+        for finding in samples.findings:
+            warn(finding.message)
+        distances = samples.report(seed), samples.resampled(seed)[:, 0]
+        return _Measures(name, likelihood.values, likelihood.shared_error, objective, *distances)
+
+    with showing("compare", all(one._progress for one in densities)):
+        models = list(map(measure, counted(fits, "model"), densities, tables, orders))
+    models.sort(key=lambda one: np.nan_to_num(-one.likelihood.mean(), nan=np.inf))
 
     def error_of_mean(gaps: np.ndarray) -> float:
         return np.sqrt(dependence.variance(gaps)) / len(gaps)
 
-    def line(name: Hashable) -> dict[str, tuple[float, float]]:
-        """Each figure, and the error of its difference from the best model's."""
-        mine, other = likelihoods[name], likelihoods[best]
-        errors = error_of_mean(mine.values - other.values), mine.shared_error, other.shared_error
-        return {
-            "log_likelihood": (mine.values.mean(), math.hypot(*errors)),
-            "objective": (
-                objectives[name].mean(),
-                error_of_mean(objectives[name] - objectives[best]),
-            ),
-            "total_variation": (
-                reports[name].l1,
-                np.std(resampled[name] - resampled[best], ddof=1),
-            ),
-        }
+    def line(own: _Measures) -> dict[str, float]:
+        """Each figure, its difference from the best model's, and the error of that difference."""
+        best, cells = models[0], {}
+        paired = error_of_mean(own.likelihood - best.likelihood)
+        errors = (
+            math.hypot(paired, own.shared_error, best.shared_error),
+            error_of_mean(own.objective - best.objective),
+            np.std(own.resampled - best.resampled, ddof=1),
+        )
+        for (label, value), error in zip(own.figures.items(), errors, strict=True):
+            cells[label] = value
+            cells[f"{label}_diff"] = 0.0 if own is best else value - best.figures[label]
+            cells[f"{label}_diff_se"] = 0.0 if own is best else error
+        return cells | {"total_variation_floor": own.distance.l1_floor}
 
-    ranked = sorted(
-        fits, key=lambda name: np.nan_to_num(-likelihoods[name].values.mean(), nan=np.inf)
-    )
-    best, table = ranked[0], {}
+    names = pd.Index([one.name for one in models], name="model", tupleize_cols=False)
     with np.errstate(invalid="ignore"):
-        lines = [line(name) for name in ranked]
-        for label in lines[0]:
-            values, errors = np.transpose([one[label] for one in lines])
-            table[label] = values
-            table[f"{label}_diff"] = np.append(0, values[1:] - values[0])
-            table[f"{label}_diff_se"] = np.append(0, errors[1:])
-    table["total_variation_floor"] = [reports[name].l1_floor for name in ranked]
-    return pd.DataFrame(table, pd.Index(ranked, name="model", tupleize_cols=False))
+        return pd.DataFrame(map(line, models), names)
 
 
-def _column_orders(fits: Mapping[Hashable, Density], held_out: Any) -> dict[Hashable, np.ndarray]:
-    """For each fit, where it keeps each column of one common order."""
-    labels = {name: one._bound.layout.labels for name, one in fits.items()}
-    named = {one for one in labels.values() if one}
-    layouts, source = [one._bound.layout for one in fits.values()], as_pandas(held_out)
-    unnamed = {tuple(one.keys) for one in layouts if not one.labels}
-    if len({frozenset(one) for one in named}) > 1 or len(unnamed) > 1:
-        keys = {name: list(one.keys) for name, one in zip(fits, layouts, strict=True)}
-        raise DataError(f"The fits have different columns, so they cannot be compared: {keys}.")
-    if len(named) > 1 and not isinstance(source, pd.DataFrame):
-        raise DataError("The fits order their columns differently. Give `held_out` as a DataFrame.")
-    width, common = layouts[0].width, next(iter(named), ())
-    if named and unnamed and isinstance(source, pd.DataFrame):
-        if set(positional := tuple(source.columns[list(*unnamed)])) != set(common):
-            raise DataError(
-                f"The fits have different columns: {list(common)} and {list(positional)}."
-            )
-        common = positional
-    return {
-        name: np.array([own.index(label) for label in common]) if own else np.arange(width)
-        for name, own in labels.items()
-    }
+def _column_orders(layouts: list[Layout], held_out: Rows) -> list[np.ndarray]:
+    """For each fit, where it keeps each column of the first."""
+    source = as_pandas(held_out)
+    if isinstance(source, pd.DataFrame):  # A fit to an array takes its columns by position.
+        keys = [list(one.labels or source.columns[list(one.keys)]) for one in layouts]
+        if len(set(map(frozenset, keys))) > 1:
+            raise DataError(f"The fits have different columns, so they cannot be compared: {keys}.")
+        return [np.array([own.index(key) for key in keys[0]]) for own in keys]
+    kinds = {(bool(one.labels), *one.keys) for one in layouts}
+    if len(kinds) > len({bool(one.labels) for one in layouts}):
+        raise DataError(
+            "The fits have different columns, or order them differently. Give `held_out` as a "
+            "DataFrame."
+        )
+    return [np.arange(one.width) for one in layouts]
 
 
-def _common_support(densities: list[tuple[Density, np.ndarray]]) -> Support:
+def _common_support(bounds: list[BoundModel], orders: list[np.ndarray]) -> Support:
     """The region, in the user's units, inside every model's boundaries."""
-    parts, first = [], densities[0][0]._bound.columns.support.take(densities[0][1])
-    for density, order in densities:
-        own = density._bound.columns.support.take(order)
+    parts, first = [], bounds[0].columns.support
+    for bound, order in zip(bounds, orders, strict=True):
+        units, support = bound.units, bound.columns.support
+        own = support.take(order)
         for column in order[(own.kind != first.kind) | (own.block != first.block)]:
             raise ModelError(
-                f"The fits give {density._bound.layout.describe(column)} different kinds of "
-                "support, so their likelihoods are in different units and cannot be compared."
+                f"The fits give {bound.layout.describe(column)} different kinds of support, so "
+                "their likelihoods are in different units and cannot be compared."
             )
-        units, support = density._bound.units, density._bound.columns.support
         ends = np.stack([support.lower, support.upper]) * units.scale + units.shift
-        parts.append(
-            np.vstack([np.exp(ends, out=ends, where=units.logged), support.circular])[:, order]
-        )
+        parts.append([*np.exp(ends, out=ends, where=units.logged)[:, order], own.circular])
     lower, upper, circular = np.stack(parts, axis=1)
     return replace(first, lower=lower.max(0), upper=upper.min(0), circular=circular.all(0))
 
 
 def _objective(
-    name: Hashable, density: Density, table: Table, weights: list[np.ndarray], seed: int
+    name: Hashable, density: Density, table: Table, weights: np.ndarray, seed: int
 ) -> np.ndarray:
     """Σ h(½s² + c) + s ∂h for each row, in the user's units, and its neighbours' score."""
-    if any(True for _ in kinks(density._bound)):
+    if not has_scores(density._bound):
         warn(f"Model {name!r} has a kink in x, where the objective loses a term, so it is NaN.")
         return np.full(len(table), np.nan)
     bound, given = density._bound, density._given(table, seed)
-    units, rows, (h, slope) = bound.units, table.rows(), weights
+    units, rows, (h, divergence) = bound.units, table.rows(), weights
     near = np.zeros(len(table))
     if bound.columns.discrete.any():
         if given.joint.size:  # Draws give no unbiased ratio of marginals.
@@ -178,5 +173,5 @@ def _objective(
     # In a logged column, the volume adds -scale to the score in y, and y bends in x.
     shift, stretch = units.logged * units.scale, units.slope(rows)
     inside = (square - 2 * shift * score + shift**2) / 2 + curvature - shift * (score - shift)
-    terms = h * stretch**2 * inside + slope * stretch * (score - shift)
+    terms = h * stretch**2 * inside + divergence * stretch * (score - shift)
     return np.where(np.isnan(rows), 0, terms).sum(1) + near

@@ -1,153 +1,118 @@
 """Distances between the histograms of two samples, in all columns or in their projections."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sm_latent.errors import ModelError, require_count
+from sm_latent.inference._shared import ROUNDING
 
-MAX_CELLS = 1 << 24
-MAX_PAIRS = 5000  # Past this many, a fixed random subset of the pairs of columns is used.
-JOINT_LIMIT = 3
+Bins = ArrayLike | Sequence[ArrayLike | None] | None
+KINDS = "l1", "sup"
 
-
-class Distance(NamedTuple):
-    """The largest distance of one kind, and the columns in which it was found."""
-
-    value: float
-    columns: tuple[int, ...]
+_MOST_CELLS = 2**24  # Their counts take 128 MiB.
+_MOST_PAIRS = 5000  # Past this many, a fixed random subset of the pairs of columns is used.
+_MOST_JOINT = 3  # With more columns, nearly all cells of the whole histogram would be empty.
 
 
-class Bootstrap(NamedTuple):
-    """For each resample: `l1`, and both kinds of distance once the observed gaps are taken off."""
+class Projection(NamedTuple):
+    """For two samples, the cell of each row in a histogram of some `columns`.
 
-    l1: np.ndarray
-    chance: np.ndarray
+    Cells are numbered from 1 to `size`. A row with a hole in those columns has the number 0.
+    """
 
-
-class _Cells(NamedTuple):
-    """The cell of each row of two samples, among `size`. A row with a hole is one past the last."""
-
-    a: np.ndarray
-    b: np.ndarray
+    columns: list[int]
     size: int
+    samples: list[np.ndarray]
 
     def gaps(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """The difference of the two histograms, or NaN if one is empty."""
+        """The difference of the two histograms, or NaN if one is empty.
+
+        `weights` has one for each row of a table, of which both samples hold whole copies.
+        """
 
         def shares(cells: np.ndarray) -> np.ndarray:
-            own = None if weights is None else np.tile(weights, len(cells) // len(weights))
-            counts = np.bincount(cells, own, self.size)[: self.size]
+            own = None if weights is None else np.resize(weights, len(cells))
+            counts = np.bincount(cells, own, self.size + 1)[1:]
             return counts / (counts.sum() or np.nan)
 
-        return shares(self.a) - shares(self.b)
+        return np.subtract(*map(shares, self.samples))
 
 
-def distances(
-    a: np.ndarray, b: np.ndarray, bins: Any = None, given: int = 0
-) -> dict[str, Distance]:
-    """The `"l1"` and `"sup"` distances between flat rows. Each projection skips its own holes.
+def distances(gaps: np.ndarray) -> tuple[float, float]:
+    """Those of both `KINDS`, from the difference of two histograms."""
+    return np.minimum(np.abs(gaps).sum() / 2, 1), np.abs(gaps).max()
+
+
+def largest_distances(found: Iterator[Projection]) -> np.ndarray:
+    """Of both `KINDS`, over the projections in which neither sample is empty."""
+    return np.fmax.reduce([distances(one.gaps()) for one in found])
+
+
+def projections(
+    a: np.ndarray, b: np.ndarray, given: int = 0, bins: Bins = None
+) -> Iterator[Projection]:
+    """Of two samples of flat rows: a few complete columns together, or else each and each pair.
 
     The last `given` columns are covariates, which are looked at only beside another column.
     """
-    worst = dict.fromkeys(("l1", "sup"), Distance(-np.inf, ()))
-    for columns, cells in _cells(a, b, bins, given):
-        for kind, value in zip(worst, _sizes(cells.gaps()), strict=True):
-            if value >= 0:
-                worst[kind] = max(worst[kind], Distance(value, columns))
-    return worst
-
-
-def bootstrap(a: np.ndarray, b: np.ndarray, given: int, counts: np.ndarray) -> Bootstrap:
-    """`a` holds whole copies of the table `b`. A line of `counts` has a weight for each row."""
-    worst = np.full((len(counts), 4), np.nan)
-    for _, cells in _cells(a, b, None, given):
-        found = cells.gaps()
-        drawn = map(cells.gaps, counts)
-        worst = np.fmax(worst, [(*_sizes(gaps), *_sizes(gaps - found)) for gaps in drawn])
-    return Bootstrap(worst[:, 0], worst[:, 2:])
-
-
-def _sizes(gaps: np.ndarray) -> tuple[float, float]:
-    return float(np.minimum(np.abs(gaps).sum() / 2, 1)), float(np.abs(gaps).max())
-
-
-def _cells(
-    a: np.ndarray, b: np.ndarray, bins: Any, given: int
-) -> Iterator[tuple[tuple[int, ...], _Cells]]:
-    """Each projection's columns and cells."""
-    width, incomplete = a.shape[1], bool(np.isnan(a).any() or np.isnan(b).any())
-    settings = _per_column(bins, width)
-    for group in _projections(width, given, incomplete):
-        default = _default_count(len(a), len(b), len(group[0]))
-        rules: list[Any] = [default if one is None else one for one in settings]
-        counts = [len(rule) + 1 if np.ndim(rule) else int(rule) for rule in rules]
-        if (most := math.prod(sorted(counts)[-len(group[0]) :])) > MAX_CELLS:
-            raise ModelError(
-                f"The histogram would have {most:,} cells, and the limit is {MAX_CELLS:,}. Use "
-                "fewer `bins`."
-            )
-        places = [_bin(a[:, i], b[:, i], rule) for i, rule in enumerate(rules)]
+    both, width = np.vstack([a, b]), a.shape[1]
+    groups = [[list(range(width))]]
+    if width > (1 if np.isnan(both).any() else _MOST_JOINT):
+        pairs = np.argwhere(~np.tri(width - given, width, dtype=bool))
+        pairs = np.random.default_rng(0).permutation(pairs)[:_MOST_PAIRS]
+        groups = [[[column] for column in range(width - given)], pairs.tolist()]
+    for group in groups:
+        # An even number of bins near n^(1/(d + 2)), the rate at which bias and noise balance.
+        rows, dimension = 2 / (1 / len(a) + 1 / len(b)), len(group[0])
+        default = 2 * max(round(rows ** (1 / (dimension + 2)) / 2), 1)
+        rules = _per_column(bins, width, default)
+        counts = [len(rule) + 1 if rule.ndim else int(rule) for rule in rules]
+        places = [_bin(values, len(a), rule) for values, rule in zip(both.T, rules, strict=True)]
         for columns in group:
-            cells, size = places[columns[0]], math.prod(counts[i] for i in columns)
-            for i in columns[1:]:
+            if (size := math.prod(counts[i] for i in columns)) > _MOST_CELLS:
+                raise ModelError(
+                    f"The histogram would have {size:,} cells, and the limit is {_MOST_CELLS:,}. "
+                    "Use fewer `bins`."
+                )
+            cells = np.zeros(len(both))
+            for i in columns:
                 cells = cells * counts[i] + places[i]
-            if incomplete:
-                cells = np.where(np.min([places[i] for i in columns], 0) < 0, size, cells)
-            yield columns, _Cells(cells[: len(a)], cells[len(a) :], size)
+            yield Projection(columns, size, np.split(np.fmax(cells + 1, 0).astype(int), [len(a)]))
 
 
-def _projections(width: int, given: int, incomplete: bool) -> list[list[tuple[int, ...]]]:
-    """The sets of columns to compare, grouped by their number."""
-    if width == 1 or (width <= JOINT_LIMIT and not incomplete):
-        return [[tuple(range(width))]]
-    pairs = np.column_stack(np.triu_indices(width, 1))
-    pairs = pairs[pairs[:, 0] < width - given]
-    if len(pairs) > MAX_PAIRS:
-        pairs = np.random.default_rng(0).choice(pairs, MAX_PAIRS, replace=False)
-    return [list(itertools.combinations(range(width - given), 1)), list(map(tuple, pairs.tolist()))]
+def _per_column(bins: Bins, width: int, default: int) -> list[np.ndarray]:
+    """For each column a number of bins, or their edges."""
+    given: list = list(bins) if np.iterable(bins) and not isinstance(bins, str) else [bins] * width
+    if width == 1 and len(given) > 1:  # The edges of the only column.
+        given = [given]
+    if len(given) != width:
+        raise ModelError(f"`bins` has {len(given)} entries for {width} columns.")
+    rules = [np.asarray(default if one is None else one) for one in given]
+    for rule in rules:
+        if not rule.ndim:
+            require_count("bins", rule.item(), 2)
+        elif not (rule.ndim == 1 and len(rule) and (np.diff(rule) > 0).all()):
+            raise ModelError(f"The edges in `bins` must increase, and {rule.tolist()} do not.")
+    return rules
 
 
-def _default_count(first: int, second: int, dimension: int) -> int:
-    """An even number of bins near n^(1/(d + 2)), the rate at which bias and noise balance."""
-    rows = 2 / (1 / first + 1 / second)
-    return 2 * max(round(rows ** (1 / (dimension + 2)) / 2), 1)
-
-
-def _per_column(bins: Any, width: int) -> list[Any]:
-    """For each column None, a number of bins, or their edges."""
-    if not isinstance(bins, Sequence | np.ndarray) or isinstance(bins, str) or np.isscalar(bins):
-        bins = [bins] * width
-    elif width == 1 and len(bins) > 1:
-        bins = [bins]
-    if len(bins) != width:
-        raise ModelError(f"`bins` has {len(bins)} entries for {width} columns.")
-    for one in bins:
-        if np.ndim(one) == 0 and one is not None:
-            require_count("bins", one, 2)
-        elif one is not None and not (np.ndim(one) == 1 and len(one) and (np.diff(one) > 0).all()):
-            raise ModelError(f"The edges in `bins` must increase, and {one!r} do not.")
-    return list(bins)
-
-
-def _bin(a: np.ndarray, b: np.ndarray, rule: Any) -> np.ndarray:
-    """The bin of each value of `a` and then of `b`, or -1 for NaN.
+def _bin(values: np.ndarray, first: int, rule: np.ndarray) -> np.ndarray:
+    """The bin of each value, or NaN for a hole. So many are of the `first` sample.
 
     Given a count, the bins hold equal shares of the two samples, which weigh the same. So heavy
     tails and units do not matter, and tied values always share a bin.
     """
-    values = np.concatenate([a, b])
-    present = ~np.isnan(values)
-    places = np.full(len(values), -1)
-    if np.ndim(rule):
-        places[present] = np.searchsorted(rule, values[present], side="right")
-    elif present.any():
-        side = (np.arange(len(values)) >= len(a))[present].astype(int)
-        distinct = np.unique(values[present], return_inverse=True)[1]
-        mass = np.bincount(distinct, 1 / np.bincount(side)[side])
-        middles = (np.cumsum(mass) - mass / 2) / mass.sum()
-        places[present] = np.floor(rule * middles + 1e-9).clip(max=rule - 1)[distinct]
+    places, present = values.copy(), np.flatnonzero(~np.isnan(values))
+    if rule.ndim:
+        places[present] = np.digitize(values[present], rule)
+    else:
+        sample = 1 * (present >= first)
+        distinct = np.unique_inverse(values[present]).inverse_indices
+        mass = np.bincount(distinct, 1 / np.bincount(sample)[sample])
+        middles = (mass.cumsum() - mass / 2) / mass.sum()
+        places[present] = np.floor(rule * middles + ROUNDING)[distinct]
     return places

@@ -1,16 +1,21 @@
 """A fitted density and its training rows, in ArviZ's own container."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sm_latent.data import Table
+from sm_latent.data import RowDependence, Table
 from sm_latent.errors import require_count, warn
+from sm_latent.inference._shared import covariate_names
+from sm_latent.inference.total_variation import COPIES
 from sm_latent.sampling import Density
 from sm_latent.sampling.latents import draw_latents, require_memory, to_arviz
 
-_ROWS, _NUMBERS = 2000, 1 << 24  # The defaults: at most so many rows, and numbers in the draws.
-_MODEL_DRAWS = 10_000
+_ROWS, _NUMBERS = 2000, 2**24  # The defaults: at most so many rows, and numbers in the draws.
+_CHAINS = 4  # Of each row, unless the fit used more.
+_PREDICTED_ROWS = 10_000  # About so many are drawn from the model, in whole copies of the table.
+_BYTES = 16  # For each number that is drawn, with its copy in the user's units.
 
 
 def inference_data(density: Density, rows: int | None, draws: int, seed: int) -> Any:
@@ -21,13 +26,11 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
     bound, layout = density._bound, density._bound.layout
     each = sum(latent.size for latent in bound.description.latents.values())
     if rows is None:
-        rows = int(np.clip(_NUMBERS // (4 * (draws * (each + 2) + layout.width)), 1, _ROWS))
+        rows = int(np.clip(_NUMBERS // (_CHAINS * (draws * (each + 2) + layout.width)), 1, _ROWS))
     require_count("rows", rows)
-    table = bound.sample
-    if len(table) > rows:
-        table = table.take(np.sort(np.random.default_rng(0).choice(len(table), rows, False)))
-    copies = int(np.clip(_MODEL_DRAWS // len(table), 4, 50))
-    require_memory(16 * copies * len(table) * layout.width, "The draws", "Ask for fewer `rows`.")
+    table = replace(bound.sample, dependence=RowDependence()).subset(rows)  # Not whole clusters.
+    copies = int(np.clip(_PREDICTED_ROWS // len(table), *COPIES))
+    require_memory(_BYTES * copies * table.rows().size, "The draws", "Ask for fewer `rows`.")
 
     groups = {}
     if each:
@@ -38,9 +41,7 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
                 f"such as {table.row_labels[found.doubtful][:3].tolist()}. See `diagnose()`."
             )
         latents = to_arviz(found, table.row_labels)
-        for name in ("posterior", "sample_stats"):
-            group = latents[name]
-            groups[name] = group.to_dataset() if isinstance(group, xarray.DataTree) else group
+        groups = {name: latents[name] for name in ("posterior", "sample_stats")}
 
     labels = table.row_labels
     plain = labels.is_unique and labels.nlevels == 1
@@ -59,12 +60,13 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
 
 def _covariates(table: Table) -> dict[str, Any]:
     """One variable for each, with levels as text."""
-    variables: dict[str, Any] = {}
-    for one, values in zip(table.layout.given.columns, table.covariates().T, strict=True):
-        name = str(one.key).replace("/", ".") if table.layout.labels else f"x[{one.key}]"
+    variables, c = {}, table.covariates()
+    for place, name in enumerate(covariate_names(table.layout)):
+        name = name.replace("/", ".")  # ArviZ takes a slash for a group.
         while name == "row" or name in variables:
             name += "_"
-        if one.levels:
-            values = np.array([str(level) for level in one.levels])[values.astype(int)]
+        values = c[:, place]
+        if levels := table.layout.given.columns[place].levels:
+            values = np.array(list(map(str, levels)))[values.astype(int)]
         variables[name] = "row", values
     return variables

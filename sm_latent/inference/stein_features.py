@@ -5,144 +5,176 @@ For a test function f, each column has an operator whose mean is zero under the 
     continuous   (h s + div) f + h ∂f,    with s and ∂ along the column's field
     discrete     Σ over its neighbours x′ of ⟨σ(ℓ(x′) - ℓ(x))⟩ sign(x′ - x) f((x + x′) / 2)
 
-The second is the net flow of Barker's chain (Shi et al. 2022) between neighbours. Its mean over the
-latents keeps the marginal in balance, so draws of them do not bias it. A feature is a random signed
-sum of the operators, applied to a random cosine (Rahimi and Recht 2007).
+In the first, s is the score and the weight h vanishes on the boundary. The second is the net flow
+of Barker's chain (Shi et al. 2022) between neighbours. Its mean over the latents keeps the marginal
+in balance, so draws of them do not bias it.
+
+With ∂f as a central difference, both are weighted sums of f at a few points around the row. A
+feature is a random signed sum of the operators, applied to a random cosine (Rahimi and Recht 2007).
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy import linalg, sparse
+from scipy.special import expit, ndtri
 
 from sm_latent.data import Table
-from sm_latent.data.units import mean_and_spread
 from sm_latent.geometry import Columns
 from sm_latent.geometry.integers import Categories
+from sm_latent.inference._shared import ROWS_PER_TERM, WIDEST, standardised
 from sm_latent.sampling.derivatives import neighbour_ratios
 from sm_latent.sampling.row_chains import Conditioned
 
-_FEATURES = 2048
-_FREQUENCIES = 0.5, 1, 2, 4  # In radians over the usual distance between two rows.
-_STEP = 1e-5  # Of the central differences along a field, in double precision.
+# In radians over the usual distance between two rows. Slow waves see a wrong mean or scale, and
+# quick ones a wrong shape.
+_FREQUENCIES = 0.75, 1.5, 3, 6
+_WAVES = 512  # Of each frequency.
+_STEP = 0.01  # Of a central difference, in units of the rows' spread. It errs by about its square.
 
 
-@dataclass(frozen=True)
-class RandomFeatures:
-    """`drift` is h s + div in a continuous column. In a discrete one, the sum of its `rates`."""
+class _Term(NamedTuple):
+    """The test function at each row's point plus its `shift`, times its `weight`."""
 
-    columns: Columns
-    rows: np.ndarray
-    h: np.ndarray
-    drift: np.ndarray
-    rates: np.ndarray  # (rows, neighbours)
-    context: np.ndarray  # (rows, covariates), standardised.
-    scaling: tuple[np.ndarray, np.ndarray]  # The columns' means and deviations.
-    seed: int
+    weight: np.ndarray
+    shift: sparse.csr_array
 
-    @classmethod
-    def of(
-        cls,
-        rng: np.random.Generator,
-        columns: Columns,
-        table: Table,
-        rows: np.ndarray,
-        scores: np.ndarray,
-        given: Conditioned,
-    ) -> "RandomFeatures":
-        holes, own = np.isnan(rows), given.bound.columns
-        x = np.where(
-            holes, columns.centre, np.where(columns.together, own.interior(rows, xp=np), rows)
-        )
-        h, divergence = (np.where(holes, 0, part) for part in columns.weight(x, xp=np))
-        drift, scores = divergence, np.nan_to_num(scores)
-        for column in np.flatnonzero(~columns.discrete):
-            ahead, behind = (_along(columns, x, column, t) for t in (_STEP, -_STEP))
-            drift[:, column] += h[:, column] * ((ahead - behind) * scores).sum(1) / (2 * _STEP)
-        places = columns.neighbours(x, np)[0]
-        rates = np.zeros((len(x), len(places)))
-        for batch, ratios in neighbour_ratios(given) if len(places) else ():
-            rates[batch] = expit(ratios).mean(1)
-        np.add.at(drift.T, places, rates.T)
 
-        c = table.covariates()
-        coded = [one.levels is not None for one in table.layout.given.columns]
-        parts = [
-            v[:, None] == np.unique(v) if code else v[:, None]
-            for v, code in zip(c.T, coded, strict=True)
-        ]
-        context = np.hstack([c[:, :0], *parts])
-        middle, width = mean_and_spread(context)
-        context = (context - middle) / width
-        centre, spread = mean_and_spread(rows)
-        scaling = centre, np.where(columns.support.linear | columns.discrete, spread, 1)
-        for block in np.unique(columns.support.block[columns.together]):
-            members = columns.support.block == block
-            scaling[1][members] = np.sqrt((spread[members] ** 2).mean())
-        moved = np.where(holes, np.nan, x)
-        return cls(columns, moved, h, drift, rates, context, scaling, int(rng.integers(1 << 32)))
+class SteinKernel:
+    """The kernel between the rows of a table, which are given in the model's units.
 
-    def take(self, chosen: np.ndarray) -> "RandomFeatures":
-        names = "rows", "h", "drift", "rates", "context"
-        return replace(self, **{name: getattr(self, name)[chosen] for name in names})
+    Each row is a point in a Euclidean space, where rows are typically at distance 1. Any map into
+    it leaves the test valid, so this one is chosen for power, and so that units do not matter.
+    """
 
-    def kernel(self) -> Callable[[slice, slice], np.ndarray]:
-        """The Stein kernel between two ranges of these rows."""
-        features = self._features().astype(np.float32)
-        return lambda first, second: features[first] @ features[second].T / _FEATURES
+    def __init__(
+        self, given: Conditioned, table: Table, rows: np.ndarray, scores: np.ndarray
+    ) -> None:
+        own, holes = given.bound.columns, np.isnan(rows)
+        self._columns = columns = Columns.measure(rows, own.support)
+        x = np.where(columns.together, own.interior(rows, xp=np), rows)
+        x = np.where(holes, columns.centre, x)
+        self._context = _context(table)
 
-    def _features(self) -> np.ndarray:
-        columns, rng, holes = self.columns, np.random.default_rng(self.seed), np.isnan(self.rows)
-        x, width = np.where(holes, columns.centre, self.rows), self.rows.shape[1]
-        points = [self._points(x[:, i], i) * ~holes[:, i, None] for i in range(width)]
-        # Half of the distance between rows lies in their covariates, if they have any.
-        sizes = rng.choice(_FREQUENCIES, _FEATURES) / np.sqrt(2 * width)
-        waves = [sizes * rng.normal(size=(one.shape[1], _FEATURES)) for one in points]
-        spare = self.context.shape[1]
-        phase = rng.uniform(0, 2 * np.pi, _FEATURES) + np.hstack(points) @ np.vstack(waves)
-        others = rng.normal(size=(spare, _FEATURES)) * sizes * np.sqrt(width / max(spare, 1))
-        phase += self.context @ others
-        signs = rng.choice([-1, 1], (width, _FEATURES))
+        # Each column has a coordinate. An angle has a second, for its sine, and each category has
+        # an indicator, as their order may mean something or nothing.
+        extra: list = [(column, np.nan) for column in np.flatnonzero(own.support.circular)]
+        for column in range(x.shape[1]):
+            if own.support.geometry(column) is Categories:
+                extra += [(column, level) for level in columns.values(column)]
+        owners, self._levels = np.array(extra).reshape(-1, 2).T
+        self._owners = owners.astype(int)
+        owners = np.append(np.arange(x.shape[1]), self._owners)
 
-        def turn(values: np.ndarray, i: int) -> np.ndarray:
-            """What these values in column i add to the phase."""
-            return (self._points(values, i) - self._points(x[:, i], i)) @ waves[i]
+        origin = self._embedded(x)
+        points = _without_trend(np.ma.array(origin, mask=holes[:, owners]), self._context)
+        # The median deviation, scaled to match a Gaussian's standard one, suits any tails. The
+        # coordinates of an angle, a sphere or a simplex share theirs, so that they keep its shape.
+        parts = np.where(columns.together[owners], own.support.block[owners], owners)
+        deviations = np.sqrt(points**2 @ (parts[:, None] == parts))
+        unit = np.where(columns.discrete[owners], 1, _typical(deviations) / ndtri(0.75))
+        pairs = (points - np.random.default_rng(0).permutation(points)) / unit
+        unit = unit * _typical(np.linalg.norm(pairs, axis=1))
+        self._points = points / unit
 
-        cosine, sine = np.cos(phase), np.sin(phase)
-        places, values, _ = columns.neighbours(x, np)
+        def shift(moved: np.ndarray) -> sparse.csr_array:
+            """What it does to the points if the rows are replaced by these."""
+            return sparse.csr_array((self._embedded(moved) - origin) / unit)
 
-        def continuous(i: int) -> np.ndarray:
-            ahead, behind = (_along(columns, x, i, t) for t in (_STEP, -_STEP))
-            moved = np.flatnonzero((ahead != behind).any(0)).tolist()
-            slope = sum(turn(ahead[:, j], j) - turn(behind[:, j], j) for j in moved) / (2 * _STEP)
-            return self.drift[:, i, None] * cosine - self.h[:, i, None] * sine * slope
+        # A continuous column has two terms, and a discrete one has a term for each neighbour.
+        h, divergence = boundary_weights(columns, np.where(holes, np.nan, x))
+        self._operators: list[list[_Term]] = [[] for _ in x.T]
+        for column in np.flatnonzero(~columns.discrete).tolist():
+            step = np.zeros(x.shape)
+            step[:, column] = size = _STEP * columns.spread[column]
+            ahead, behind = columns.step(x, step, xp=np), columns.step(x, -step, xp=np)
+            weight = h[:, column] / (2 * size)
+            drift = divergence[:, column] + weight * np.nansum((ahead - behind) * scores, 1)
+            tangent = (shift(ahead) - shift(behind)) * weight[:, None]
+            # The difference of f is taken along a straight line, and is short for every row.
+            short = _STEP / (abs(tangent).max() or 1)
+            for side in (-short, short):
+                term = _Term((drift + 1 / side) / 2, (side * tangent).tocsr())
+                self._operators[column].append(term)
+        for column, values, rate in _flows(given, columns, x):
+            moved = x.copy()
+            moved[:, column] = values
+            term = _Term(np.sign(values - x[:, column]) * rate, shift(moved) / 2)
+            self._operators[column].append(term)
 
-        def discrete(i: int) -> np.ndarray:
-            term, own = np.zeros(phase.shape), places == i
-            for value, rate in zip(values.T[own], self.rates.T[own], strict=True):
-                halfway = np.cos((phase + turn(value, i) / 2).astype(np.float32))
-                term += (np.sign(value - x[:, i]) * rate)[:, None] * halfway
-            return term
+    @property
+    def drift(self) -> np.ndarray:
+        """Rows × columns: each operator applied to f = 1."""
+        return np.transpose([sum(term.weight for term in terms) for terms in self._operators])
 
-        total = np.zeros(phase.shape)
-        for i in range(width):
-            term = discrete(i) if columns.discrete[i] else continuous(i)
+    def among(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The kernel's matrix for the rows at these positions, from new random features."""
+        features = np.hstack([self._features(rows, one, rng) for one in _FREQUENCIES])
+        return features @ features.T * (len(rows) / len(_FREQUENCIES))
+
+    def _features(self, rows: np.ndarray, frequency: float, rng: np.random.Generator) -> np.ndarray:
+        """Rows × waves, in single precision, whose cosines are several times quicker."""
+        points = np.hstack([self._points[rows], self._context[rows]])
+        waves = rng.normal(0, frequency, (points.shape[1], _WAVES))
+        phase = rng.uniform(0, 2 * np.pi, _WAVES) + points @ waves
+        total = np.zeros(phase.shape, np.float32)
+        for terms in self._operators:
+            applied = sum(
+                weight[rows, None]
+                * np.cos(phase + shift[rows] @ waves[: shift.shape[1]], dtype=np.float32)
+                for weight, shift in terms
+            )
             # Each column gets the same variance, so that none drowns the misfit of another.
-            total += signs[i] * term / (np.sqrt(np.mean(term**2)) or 1)
+            total += applied * (rng.choice([-1, 1], _WAVES) / (linalg.norm(applied) or 1))
         return total
 
-    def _points(self, values: np.ndarray, column: int) -> np.ndarray:
-        """A column's values as points of about unit variance."""
-        support = self.columns.support
-        if support.circular[column]:
-            return np.column_stack([np.cos(values), np.sin(values)])
-        line = ((values - self.scaling[0][column]) / self.scaling[1][column])[:, None]
-        if support.geometry(column) is Categories:  # Their order may mean something, or nothing.
-            return np.hstack([line, values[:, None] == self.columns.values(column)]) / np.sqrt(1.5)
-        return line
+    def _embedded(self, x: np.ndarray) -> np.ndarray:
+        """The coordinates of rows, in which those of discrete columns already have unit size."""
+        columns, repeated = self._columns, x[:, self._owners]
+        first = x / np.where(columns.discrete, columns.spread, 1)
+        np.cos(x, out=first, where=columns.support.circular)
+        extra = np.where(np.isnan(self._levels), np.sin(repeated), repeated == self._levels)
+        return np.hstack([first, extra])
 
 
-def _along(columns: Columns, x: np.ndarray, column: Any, t: float) -> np.ndarray:
-    return columns.step(x, np.broadcast_to(t * (np.arange(x.shape[1]) == column), x.shape), xp=np)
+def boundary_weights(columns: Columns, rows: np.ndarray) -> np.ndarray:
+    """h and its divergence in each cell, which are zero in the holes."""
+    return np.where(np.isnan(rows), 0, columns.weight(rows, xp=np))
+
+
+def _flows(given: Conditioned, columns: Columns, x: np.ndarray) -> Iterator[tuple]:
+    """For each neighbour: its column, its value in each row, and Barker's rate of moving there."""
+    places, values, _ = columns.neighbours(x, np)
+    rates = np.zeros(values.shape)
+    for batch, ratios in neighbour_ratios(given) if len(places) else ():
+        rates[batch] = expit(ratios).mean(1)
+    return zip(places, values.T, rates.T, strict=True)
+
+
+def _context(table: Table) -> np.ndarray:
+    """The covariates as coordinates, in which rows are about as far apart as they are in x.
+
+    All covariates count alike, and two levels are as far apart as those of a standardised coin.
+    """
+    c = table.covariates()
+    coded = np.array([bool(one.levels) for one in table.layout.given.columns], bool)
+    levels = [np.sqrt(2) * (one[:, None] == np.unique(one)) for one in c[:, coded].T % WIDEST]
+    return np.hstack([standardised(c[:, ~coded]), *levels]) / np.sqrt(2 * c.shape[1] or 1)
+
+
+def _without_trend(points: np.ma.MaskedArray, context: np.ndarray) -> np.ndarray:
+    """Points less their regression on the covariates, so that the waves suit x given c.
+
+    Few rows get only the first few terms. The median is taken off too, and holes are put there.
+    """
+    terms = min(len(points) // ROWS_PER_TERM, WIDEST)
+    design = np.column_stack([np.ones(len(points)), context])[:, :terms]
+    slopes = [np.linalg.lstsq(design[~one.mask], one.compressed())[0] for one in points.T]
+    points = points - design @ np.transpose(slopes)
+    return (points - np.ma.median(points, axis=0)).filled(0)
+
+
+def _typical(values: np.ndarray) -> np.ndarray:
+    """The median of each column's values other than zero, or 1 if there are none."""
+    return np.ma.filled(np.ma.median(np.ma.masked_equal(values, 0), axis=0), 1)

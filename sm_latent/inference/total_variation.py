@@ -1,27 +1,40 @@
 """The total variation between two samples, and between a density and held-out rows."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from sm_latent._numbers import random_key
 from sm_latent.data import Layout, Table, read_table
-from sm_latent.data.text import TextColumn, merged
+from sm_latent.data.text import merged
 from sm_latent.errors import DataError, Finding, ModelError, warn
-from sm_latent.inference.held_out import read_held_out, settled
-from sm_latent.inference.histograms import Bootstrap, bootstrap, distances
+from sm_latent.inference._shared import covariate_names
+from sm_latent.inference.held_out import Rows, read_held_out, settled
+from sm_latent.inference.histograms import (
+    KINDS,
+    Bins,
+    Projection,
+    distances,
+    largest_distances,
+    projections,
+)
 from sm_latent.sampling import Density
 
-_LEAST_DRAWS, _RESAMPLES = 4000, 30
+MODEL_DRAWS = 4000  # The fewest that stand for a model. A share of them has an error under 0.01.
+_RESAMPLES = 30  # Enough for a standard error that is good to 13%.
 _FLOOR_ROWS = 20_000  # The floor is a mean over repeats that draw about this many rows in all.
+COPIES = 4, 50  # The fewest and the most copies of a table that are drawn for one purpose.
 CONDITIONAL_ROWS = 2000  # Each row with covariates needs draws of its own, so fewer are used.
 _REFERENCE_DRAWS = 32  # Among which a value is ranked: a few for each bin.
-_LEAST_COPIES = 4  # Of such a table, in the model's own sample.
+# A distance is too large if it exceeds its floor both by so many standard deviations, and by a
+# share that an estimate's own error would not explain.
+_SIGMAS, _EXCESS = 4, 0.25
 
 
 def total_variation(
-    a: Any, b: Any, *, kind: Literal["l1", "sup"] = "l1", bins: Any = None
+    a: Rows, b: Rows, *, kind: Literal["l1", "sup"] = "l1", bins: Bins = None
 ) -> float:
     """The distance between the histograms p and q of two samples, arrays or DataFrames.
 
@@ -38,30 +51,28 @@ def total_variation(
     >>> total_variation([0, 0, 0, 1], [0, 1, 1, 1])
     0.5
     """
-    if kind not in ("l1", "sup"):
+    if kind not in KINDS:
         raise ModelError(f"`kind` must be 'l1' or 'sup', not {kind!r}.")
-    first, second = (read_table(one, missing=True, text=True) for one in (a, b))
-    if first.layout.text or second.layout.text:  # Both get the codes of all categories.
-        columns = merged(first.layout.text, second.layout.text)
-        first, second = (
-            read_table(one, _with_text(table.layout, columns), missing=True)
-            for one, table in ((a, first), (b, second))
-        )
-    if first.layout.labels and second.layout.labels and first.layout.shape and second.layout.shape:
-        read_table(a, second.layout, missing=True)  # Names any column that it lacks.
-        second = read_table(b, first.layout, missing=True)
-    if first.layout.width != second.layout.width:
-        raise DataError(
-            f"The samples differ in width: {first.layout.width} and {second.layout.width} columns."
-        )
-    for table in (first, second):
+    first, second = (read_table(one, missing=True, text=True).layout for one in (a, b))
+    categories = merged(first.text, second.text)  # Both get the codes of all of them.
+    first, second = (
+        replace(layout, text=tuple(one for one in categories if one.key in layout.keys))
+        for layout in (first, second)
+    )
+    if first.labels and second.labels and first.shape and second.shape:  # They go by name.
+        read_table(a, second, missing=True)  # Names any column that it lacks.
+        second = first
+    if first.width != second.width:
+        raise DataError(f"The samples differ in width: {first.width} and {second.width} columns.")
+
+    def complete(sample: Rows, layout: Layout) -> np.ndarray:
+        table = read_table(sample, layout, missing=True)
         rows = table.rows()
         table.refuse(0, rows, np.isnan(rows), "a missing value (NaN). Drop such rows.")
-    return distances(first.rows(), second.rows(), bins)[kind].value
+        return rows
 
-
-def _with_text(layout: Layout, columns: tuple[TextColumn, ...]) -> Layout:
-    return replace(layout, text=tuple(one for one in columns if one.key in layout.keys))
+    found = projections(complete(a, first), complete(b, second), bins=bins)
+    return float(largest_distances(found)[KINDS.index(kind)])
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,7 @@ class TotalVariation:
     @property
     def above_floor(self) -> bool:
         """Whether `l1` exceeds its floor by more than chance explains."""
-        return self.l1 > self.l1_floor + max(4 * self.floor_spread, 0.25 * self.l1_floor)
+        return self.l1 - self.l1_floor > max(_SIGMAS * self.floor_spread, _EXCESS * self.l1_floor)
 
     def __str__(self) -> str:
         return (
@@ -102,7 +113,8 @@ class Samples(NamedTuple):
     What is compared are its `rows`, the `model`'s copies one after another, and `stand_ins` for
     the rows from the model too. With covariates, each modelled column of these holds its value's
     rank among draws at that row's own. That changes no total variation, and bins then follow the
-    conditional law. Their last `given` columns are the covariates.
+    conditional law. Their last columns are the covariates. If the density cannot be sampled, all
+    but the `rows` are NaN.
     """
 
     table: Table
@@ -113,45 +125,44 @@ class Samples(NamedTuple):
     names: list[str]
     findings: list[Finding]
 
-    @property
-    def given(self) -> int:
-        return len(self.names) - self.table.layout.width
+    def resampled(self, seed: int) -> np.ndarray:
+        """A bootstrap over rows, clusters or runs, which takes the same ones for every model.
 
-    def resampled(self, seed: int) -> Bootstrap:
-        """A bootstrap over rows, clusters or runs, which takes the same ones for every model."""
-        if not len(self.model):
-            return Bootstrap(np.full(_RESAMPLES, np.nan), np.full((_RESAMPLES, 2), np.nan))
+        For each resample it gives the distances of both kinds, and then those that are left once
+        the observed gaps are taken off, which are due to chance.
+        """
         rng, count = np.random.default_rng(random_key(seed, 3)), len(self.rows)
         chosen = (self.table.dependence.resample(rng, count) for _ in range(_RESAMPLES))
         extra = np.array([np.bincount(one, minlength=count) - 1 for one in chosen])
         # Bessel's correction. Two blocks say nothing of chance.
         freedom = self.table.dependence.degrees_of_freedom(count)
-        factor = np.sqrt(1 + 1 / freedom) if freedom > 1 else np.nan
-        return bootstrap(self.model, self.rows, self.given, 1 + factor * extra)
+        weights = 1 + extra * (np.sqrt(1 + 1 / freedom) if freedom > 1 else np.nan)
+        largest = np.array(np.nan)
+        for one in self._against(self.rows):
+            observed = one.gaps()
+            each = [distances(gaps) + distances(gaps - observed) for gaps in map(one.gaps, weights)]
+            largest = np.fmax(largest, each)
+        return largest
 
     def report(self, seed: int) -> TotalVariation:
-        count, findings = len(self.rows), tuple(self.findings)
-        if not len(self.model):
-            return TotalVariation(np.nan, np.nan, np.nan, np.nan, np.nan, (), count, findings)
-        found = distances(self.model, self.rows, given=self.given)
+        found = [(*distances(one.gaps()), one.columns) for one in self._against(self.rows)]
+        l1, sup = np.fmax.reduce([one[:2] for one in found]).tolist()
+        worst = next((columns for value, _, columns in found if value == l1), [])
         if self.table.dependence.independent:
-            each = (distances(self.model, one, given=self.given) for one in self.stand_ins)
-            floors = np.array([[one["l1"].value, one["sup"].value] for one in each])
+            floors = np.array([largest_distances(self._against(one)) for one in self.stand_ins])
         else:  # The model cannot draw rows that depend on each other, so they stand in themselves.
-            floors = self.resampled(seed).chance
+            floors = self.resampled(seed)[:, 2:]
+        l1_floor, sup_floor = floors.mean(0).tolist()
+        spread, names = float(floors[:, 0].std(ddof=1)), tuple(self.names[i] for i in worst)
         return TotalVariation(
-            l1=found["l1"].value,
-            l1_floor=float(floors[:, 0].mean()),
-            sup=found["sup"].value,
-            sup_floor=float(floors[:, 1].mean()),
-            floor_spread=float(floors[:, 0].std(ddof=1)),
-            worst=tuple(self.names[column] for column in found["l1"].columns),
-            rows=count,
-            findings=findings,
+            l1, l1_floor, sup, sup_floor, spread, names, len(self.rows), tuple(self.findings)
         )
 
+    def _against(self, rows: np.ndarray) -> Iterator[Projection]:
+        return projections(self.model, rows, len(self.names) - self.table.layout.width)
 
-def total_variation_report(density: Density, held_out: Any, seed: int = 0) -> TotalVariation:
+
+def total_variation_report(density: Density, held_out: Rows, seed: int = 0) -> TotalVariation:
     """Both kinds of distance from `density` to `held_out`, each with its floor.
 
     Of a very large table a random part is used. Holes in it are left out of each projection.
@@ -162,35 +173,39 @@ def total_variation_report(density: Density, held_out: Any, seed: int = 0) -> To
     return report
 
 
-def draw_samples(density: Density, table: Table, seed: int, others: Any = ()) -> Samples:
+def draw_samples(
+    density: Density, table: Table, seed: int, others: Sequence[Table] = ()
+) -> Samples:
     """What is compared. `others` holds the same rows as each of several models reads them."""
     tables, rng = others or [table], np.random.default_rng(random_key(seed, 5))
     conditional, dependence = any(one.layout.given for one in tables), table.dependence
     kept = dependence.subset(len(table), CONDITIONAL_ROWS if conditional else table.sample_size)
-    context: dict[str, np.ndarray] = {}
-    for one in tables:
-        keys = [str(key) if one.layout.labels else f"x[{key}]" for key in one.layout.given.keys]
-        context |= dict(zip(keys, one.covariates(kept).T, strict=True))
+    context = {
+        name: values
+        for one in tables
+        for name, values in zip(covariate_names(one.layout), one.covariates(kept).T, strict=True)
+    }
     table = table.take(kept)
     rows, names = density._bound.units.turn(table.rows()), [*table.layout.names, *context]
     if (holes := np.isnan(rows)).all():
         raise DataError("The held-out data hold no values.")
     table = replace(table, dependence=settled(table.dependence, rows))
 
-    repeats = int(np.clip(_FLOOR_ROWS // len(rows), 4, 40))
-    copies = max(-(-_LEAST_DRAWS // len(rows)), _LEAST_COPIES if context else 1)
-    reference = _REFERENCE_DRAWS if context else 0
-    draws, _, findings = density._replicate(table, repeats + copies + reference, seed)
-    if np.isnan(draws).any():
-        return Samples(table, draws, rows, rows[:0], rows[:0], names, findings)
-    compared = np.concatenate([rows[None], draws[: repeats + copies]])
-    if context:
-        ties = sum(one == compared for one in draws[-reference:])  # They are broken at random.
-        ranks = sum(one < compared for one in draws[-reference:])
-        ranks = ranks + (1 + ties) * rng.random(compared.shape)
-        c = np.broadcast_to(np.transpose([*context.values()]), (*ranks.shape[:2], len(context)))
+    repeats = int(np.clip(_FLOOR_ROWS // len(rows), *COPIES))
+    copies = max(-(-MODEL_DRAWS // len(rows)), COPIES[0] * conditional)
+    draws, _, findings = density._replicate(
+        table, repeats + copies + _REFERENCE_DRAWS * conditional, seed
+    )
+    # The rows come first, then their stand-ins, then the model's own copies.
+    compared, reference = np.split(np.vstack([[rows], draws]), [1 + repeats + copies])
+    if conditional:
+        ties = sum(one == compared for one in reference)  # They are broken at random.
+        ranks = sum(one < compared for one in reference) + (1 + ties) * rng.random(compared.shape)
+        c = np.tile(np.transpose([*context.values()]), (len(ranks), 1, 1))
         compared = np.dstack([np.where(holes, np.nan, ranks), c])
     else:
         compared[: 1 + repeats, holes] = np.nan
-    model = compared[1 + repeats :].reshape(-1, len(names))
-    return Samples(table, draws, compared[0], model, compared[1 : 1 + repeats], names, findings)
+    if np.isnan(draws).any():
+        compared[1:] = np.nan
+    stand_ins, model = np.split(compared[1:], [repeats])
+    return Samples(table, draws, compared[0], np.concatenate(model), stand_ins, names, findings)

@@ -2,40 +2,39 @@
 
 import tracemalloc
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
 from sm_latent import DataError, goodness_of_fit
-from sm_latent.inference import stein
+from sm_latent._numbers import precision
+from sm_latent.inference.held_out import read_held_out
+from sm_latent.inference.stein_features import SteinKernel
 from tests import closed_forms
 from tests.sampling import examples
 
 
-def test_kernel_is_the_stein_operator_applied_twice():
-    x, h, drift = np.random.default_rng(0).normal(size=(3, 2, 2))
+@precision()
+def test_the_operators_are_steins():
+    """On a half-line, an interval and a circle, they are h ∂f + (h s + ∂h) f for a cosine f."""
+    x = examples.simulate_on_supports(50, 0)
+    density = examples.on_supports(examples.SHAPES, x)
+    table, rows = read_held_out(density, x), density._bound.units.encode(x)
+    scores = np.random.default_rng(0).normal(size=x.shape)
+    kernel = SteinKernel(density._given(table, 0), table, rows, scores)
+    h, divergence = kernel._columns.weight(rows, xp=np)
 
-    def embed(x):  # A line and a circle.
-        return jnp.array([[x[0], 0], [jnp.cos(x[1]), jnp.sin(x[1])]])
-
-    def kernel(x, y):
-        return (1 + ((embed(x) - embed(y)) ** 2).sum()) ** -0.5
-
-    @jax.jit
-    def by_autodiff(x, y):
-        def once(y):
-            return drift[0] * kernel(x, y) + h[0] * jax.grad(kernel)(x, y)
-
-        return drift[1] @ once(y) + h[1] @ jnp.diag(jax.jacfwd(once)(y))
-
-    point = np.array([[[a, 0], [np.cos(b), np.sin(b)]] for a, b in x])
-    tangent = h[..., None] * np.array([[[1, 0], [-np.sin(b), np.cos(b)]] for _, b in x])
-    features = stein._Features(point, tangent, drift, x[:, :0], x[:, :0])
-    assert stein.stein_kernel(features, features)[0, 1] == pytest.approx(
-        float(by_autodiff(*x)), 1e-4
-    )
+    # The points are an affine function of the columns, with the angle's cosine and sine for it.
+    plain = np.c_[rows[:, :2], np.cos(rows[:, 2]), np.sin(rows[:, 2])]
+    wave = np.array([0.3, -1.0, 0.7, 0.5])
+    phase, rates = kernel._points @ wave, wave * kernel._points.std(0) / plain.std(0)
+    turning = rates[3] * plain[:, 2] - rates[2] * plain[:, 3]
+    for column, rate in enumerate([*rates[:2], turning]):
+        terms = kernel._operators[column]
+        found = sum(weight * np.cos(phase + shift @ wave) for weight, shift in terms)
+        drift = (h * scores + divergence)[:, column]
+        expected = drift * np.cos(phase) - h[:, column] * rate * np.sin(phase)
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
 def test_level_and_power_on_bounded_and_circular_columns():
