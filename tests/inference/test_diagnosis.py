@@ -86,7 +86,7 @@ def test_r_hat_and_ess_agree_with_arviz():
     noise = np.random.default_rng(0).normal(size=(3, 4, 1000))
     draws = np.exp(signal.lfilter([1], [1, -0.6], noise))
     draws[1, 0] *= 3
-    r_hat, ess = r_hat_and_ess(draws)
+    r_hat, ess = r_hat_and_ess(np.moveaxis(draws, 0, 2))
     np.testing.assert_allclose(r_hat, [arviz.rhat(one) for one in draws], rtol=1e-3)
     np.testing.assert_allclose(ess, [arviz.ess(one) for one in draws], rtol=0.1)
 
