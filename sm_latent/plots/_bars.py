@@ -1,7 +1,7 @@
 """The total variation between samples, beside its floor."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -9,16 +9,20 @@ from matplotlib.axes import Axes
 
 from sm_latent._numbers import precision
 from sm_latent.errors import DataError, ModelError, require_count
+from sm_latent.inference.held_out import Rows
 from sm_latent.inference.total_variation import total_variation as distance
-from sm_latent.plots._rows import labelled
-from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+from sm_latent.plots._rows import draws_like
+from sm_latent.plots._style import BLUE, GREEN, MARGIN, axes, verbatim
 from sm_latent.sampling import Density
+
+_ROWS = 2000  # In each sample, by default.
+_BAR = 0.4  # The width of a bar, where pairs of them are 1 apart.
 
 
 @precision()
 def repeated_distances(
     learned: Density,
-    true: Any,
+    true: Density | Rows,
     *,
     rows: int | None = None,
     repeats: int = 10,
@@ -27,7 +31,7 @@ def repeated_distances(
 ) -> pd.DataFrame:
     """The total variation from a true sample to another (`true`) and to a `learned` one.
 
-    Data are split afresh for each repeat, so their repeats overlap.
+    Each repeat takes its two true samples afresh from one pool, so the repeats overlap.
 
     Args:
         learned: A `Fit` or a `Density`.
@@ -46,24 +50,19 @@ def repeated_distances(
             "`Fit.total_variation(held_out)` or `compare`, which draw at each row's own."
         )
     if isinstance(true, Density):
-        rows = rows or 2000
-        pool = bound.read(labelled(true, true.sample(2 * rows * repeats, seed=2 * seed))).rows()
-        choices = rng.permutation(len(pool)).reshape(repeats, 2, rows)
+        pool = draws_like(learned, true, 2 * (rows or _ROWS) * repeats, 2 * seed)
     else:
         pool = bound.read(true).rows()
-        rows = rows or min(2000, max(len(pool) // 2, 2))
-        if 2 * rows > len(pool):
-            raise DataError(f"Two samples of {rows} rows need more than the {len(pool)} given.")
-        choices = np.array([rng.choice(len(pool), (2, rows), False) for _ in range(repeats)])
-    pool = bound.units.turn(pool)
+    rows = rows or min(_ROWS, max(len(pool) // 2, 2))
+    if 2 * rows > len(pool):
+        raise DataError(f"Two samples of {rows} rows need more than the {len(pool)} given.")
+    pairs = [bound.units.turn(rng.choice(pool, (2, rows), False)) for _ in range(repeats)]
     draws = rng.permutation(learned.sample(rows * repeats, seed=2 * seed + 1))
     if np.isnan(draws).any():
         raise ModelError("The learned density could not be sampled, so it has no distance.")
     distances = [
         [distance(first, other, kind=kind) for other in (second, drawn)]
-        for (first, second), drawn in zip(
-            pool[choices], draws.reshape(repeats, rows, -1), strict=True
-        )
+        for (first, second), drawn in zip(pairs, draws.reshape(repeats, rows, -1), strict=True)
     ]
     return pd.DataFrame(distances, columns=["true", "learned"])
 
@@ -82,12 +81,14 @@ def total_variation(
         if not (isinstance(case, pd.DataFrame) and {"true", "learned"} <= set(case.columns)):
             raise DataError(f"Case {name!r} must be a DataFrame as from `repeated_distances`.")
     ax, places = axes(ax), np.arange(len(cases))
-    for shift, side, colour in ((-0.2, "true", BLUE), (0.2, "learned", GREEN)):
+    for width, side, colour in ((-_BAR, "true", BLUE), (_BAR, "learned", GREEN)):
         means, spreads = np.transpose([(c[side].mean(), c[side].std()) for c in cases.values()])
         label = f"true against {side}"
-        ax.bar(places + shift, means, 0.38, yerr=spreads, capsize=4, color=colour, label=label)
+        ax.bar(
+            places, means, width, align="edge", yerr=spreads, capsize=3, color=colour, label=label
+        )
     ax.set_xticks(places, list(map(str, cases)), **verbatim(cases))
     ax.set_ylabel("total variation")
-    ax.margins(y=0.25)
+    ax.margins(y=2 * MARGIN)
     ax.legend(frameon=False)
     return ax

@@ -1,24 +1,17 @@
 """The course of a fit."""
 
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from sm_latent.errors import ModelError
+from sm_latent.fitting import Fit
 from sm_latent.plots._style import BLUE, ORANGE, axes
-
-_LABELS = {
-    "objective": "objective",
-    "acceptance": "acceptance",
-    "divergences": "divergences",
-    "r_hat": "R-hat",
-}
 
 
 def history(
-    fit: Any,
+    fit: Fit | pd.DataFrame,
     quantity: Literal["objective", "acceptance", "divergences", "r_hat"] = "objective",
     *,
     ax: Axes | None = None,
@@ -35,24 +28,21 @@ def history(
     table = getattr(fit, "history", fit)
     if not isinstance(table, pd.DataFrame):
         raise ModelError(f"`fit` must be a Fit or its history, not {type(fit).__name__}.")
-    if quantity not in _LABELS:
-        raise ModelError(f"`quantity` must be one of {list(_LABELS)}, not {quantity!r}.")
-    if quantity not in table or table[quantity].isna().all():
-        raise ModelError(f"This fit did not measure {quantity!r}. Exact fits run no sampler.")
-
+    table = table.dropna(axis=1, how="all")
+    if quantity not in table:
+        raise ModelError(
+            f"This fit did not measure {quantity!r}, only {list(table)}. Exact fits run no sampler."
+        )
     ax = axes(ax)
-    label = _LABELS[quantity]
-    if quantity == "objective" and "stage" in table and table["likelihood_gain"].notna().any():
-        table = pd.DataFrame({quantity: table["likelihood_gain"]})
-        label = "log-likelihood gained, a row"
-    lines: list[tuple[str, str, str]] = [(quantity, "training", BLUE)]
-    if quantity == "objective" and "held_out" in table and table["held_out"].notna().any():
-        lines.append(("held_out", "held out", ORANGE))
-    for column, name, colour in lines:
-        values = table[column].dropna()
-        marker = "." if len(values) <= 40 else None
-        ax.plot(values.index, values.to_numpy(np.float64), marker=marker, color=colour, label=name)
-    ax.set(xlabel="step", ylabel=label)
-    if len(lines) > 1:
+
+    def draw(column: str, name: str = "training", colour: str = BLUE) -> None:
+        ax.plot(table[column].dropna(), ".-", markersize=3, color=colour, label=name)
+
+    gained = quantity == "objective" and "likelihood_gain" in table
+    draw("likelihood_gain" if gained else quantity)
+    if quantity == "objective" and not gained and "held_out" in table:
+        draw("held_out", "held out", ORANGE)
         ax.legend(frameon=False)
+    label = "log-likelihood gained, a row" if gained else quantity.replace("r_hat", "R-hat")
+    ax.set(xlabel="step", ylabel=label)
     return ax

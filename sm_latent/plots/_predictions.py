@@ -1,7 +1,6 @@
 """Predictions and their bands, against one covariate."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,29 +11,35 @@ from sm_latent.data.covariates import find_column
 from sm_latent.data.frames import as_pandas
 from sm_latent.errors import DataError, ModelError
 from sm_latent.geometry import wrap
-from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+from sm_latent.inference._shared import covariate_names
+from sm_latent.inference.held_out import Rows
+from sm_latent.inference.total_variation import MODEL_DRAWS
+from sm_latent.plots._style import GREEN, axes, draw_data, name_axes, verbatim
 from sm_latent.sampling import Density
 from sm_latent.sampling.imputation import mean_row
 
 _CURVE, _BINS = 100, 20  # The most places along a curve, and the most bins of pooled rows.
 _BIN_ROWS = 10, 200  # The fewest rows that make a bin, and the most that stand for it.
-_DRAWS = 4000  # Behind each band.
-_POINTS = 5000
+_BANDS = {
+    0.95: 0.2,
+    0.5: 0.4,
+}  # The probability within each, whose tails are equal, and its opacity.
+_BAR = 0.7  # The width of a level's band, where levels are 1 apart.
 _LETTERS = 40  # About as many as fit side by side along a small axis.
+_SLANT = 30  # The degrees by which the names of levels are turned, if they have more.
 
 
 @precision()
 def predictions(
     fit: Density,
-    table: Any,
+    table: Rows,
     covariate: Hashable,
     *,
     column: Hashable | None = None,
-    masses: Sequence[float] = (0.5, 0.95),
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """The mean of a modelled column, and bands for new values of it, against a covariate.
+    """The mean of a modelled column, and 50% and 95% bands for new values, against a covariate.
 
     If other covariates vary in `table`, the predictions for its rows are pooled in bins along
     this one, so that they compare with the data. For a curve with the others held still, pass a
@@ -45,14 +50,11 @@ def predictions(
         table: The rows to predict. If it has the modelled columns, they are shown as points.
         covariate: The label, or for an array the position, of the covariate.
         column: That of the modelled column. By default, the first.
-        masses: The probability within each band, whose two tails are equal.
         seed: Fixes the random draws.
         ax: The axes to draw on. By default, those of a new figure.
     """
     if not (isinstance(fit, Density) and fit._bound.layout.given):
         raise ModelError("`fit` must be a Fit or a Density with covariates. See `given=` in `fit`.")
-    if not (len(masses) and all(0 < mass < 1 for mass in masses)):
-        raise ModelError(f"`masses` must lie between 0 and 1, not {masses!r}.")
     bound, layout = fit._bound, fit._bound.layout
     across = _place(fit, covariate, layout.given.keys, "covariate")
     up = 0 if column is None else _place(fit, column, list(layout.keys), "column")
@@ -62,7 +64,7 @@ def predictions(
     # Each bin is filled to one size by repeating all its rows in turn.
     size = max(map(len, bins))
     chosen = np.concatenate([np.resize(one, size) for one in bins])
-    found = fit._replicate(rows.take(chosen), -(-_DRAWS // size), seed, means=True).told()
+    found = fit._replicate(rows.take(chosen), -(-MODEL_DRAWS // size), seed, means=True).told()
     mean = mean_row(bound, found.means.reshape(len(bins), size, -1).swapaxes(0, 1))[:, up]
     offsets = found.draws[..., up].reshape(-1, len(bins), size) - mean[:, None]
     places = c[chosen, across].reshape(len(bins), size).mean(1)
@@ -70,35 +72,30 @@ def predictions(
     ax, turns = axes(ax), [0.0]
     if np.isfinite(seam := bound.units.seam[up]):  # A band that leaves the turn comes back in.
         offsets, mean = wrap(offsets), np.unwrap(mean)
-        lowest, highest = (np.array([np.nanmin(mean), np.nanmax(mean)]) - seam) // (2 * np.pi)
-        turns = list(-2 * np.pi * np.arange(lowest - 1, highest + 2))
+        laps = np.add.outer((mean - seam) // (2 * np.pi), [-1, 0, 1])
+        turns = list(-2 * np.pi * np.unique(laps))
         ax.set_ylim(seam, seam + 2 * np.pi)
-    shown = rng.permutation(len(rows))[:_POINTS]
-    if not np.isnan(seen := bound.units.turn(rows.rows(shown))[:, up]).all():
-        along = c[shown, across] + bool(levels) * rng.uniform(-0.25, 0.25, len(shown))
-        ax.scatter(along, seen, 7, BLUE, alpha=0.5, linewidths=0, label="data", zorder=2)
+    if not np.isnan(seen := bound.units.turn(rows.rows())[:, up]).all():
+        jitter = bool(levels) * rng.uniform(-_BAR, _BAR, len(c)) / 3
+        draw_data(ax, np.column_stack([c[:, across] + jitter, seen]))
+    apart = levels or len(bins) == 1  # Then each place gets a bar, and no line joins them.
     for turn in turns:
         hide = "" if turn == turns[0] else "_"  # Matplotlib leaves such labels out of a legend.
-        for rank, mass in enumerate(sorted(masses, reverse=True)):
+        for mass, alpha in _BANDS.items():
             low, high = mean + turn + np.quantile(offsets, [0.5 - mass / 2, 0.5 + mass / 2], (0, 2))
-            style: Any = {"color": GREEN, "alpha": 0.4 * (rank + 1) / len(masses), "linewidth": 0}
-            style["label"] = f"{hide}{100 * mass:g}% band"
-            if levels or len(bins) == 1:
-                ax.bar(places, high - low, 0.7, low, **style)
+            style: dict = {"facecolor": GREEN, "alpha": alpha, "label": f"{hide}{mass:.0%} band"}
+            if apart:
+                ax.bar(places, high - low, _BAR, low, **style)
             else:
                 ax.fill_between(places, low, high, **style)
-        line = "D" if levels or len(bins) == 1 else "-"
-        ax.plot(places, mean + turn, line, color="black", label=f"{hide}mean", zorder=3)
+        ax.plot(places, mean + turn, "kD" if apart else "k-", label=f"{hide}mean", zorder=3)
     ax.use_sticky_edges = False
     if levels:
         names = [str(levels[round(code)]) for code in places]
         crowded = len(names) * max(map(len, names)) > _LETTERS
-        slant: Any = {"rotation": 30, "horizontalalignment": "right"} if crowded else {}
+        slant: dict = {"rotation": _SLANT, "ha": "right"} if crowded else {}
         ax.set_xticks(places, names, **slant, **verbatim(names))
-    key = layout.given.keys[across]
-    x_label, y_label = str(key) if layout.labels else f"x[{key}]", layout.names[up]
-    ax.set_xlabel(x_label, **verbatim([x_label]))
-    ax.set_ylabel(y_label, **verbatim([y_label]))
+    name_axes(ax, covariate_names(layout)[across], layout.names[up])
     ax.legend(frameon=False)
     return ax
 
@@ -110,7 +107,7 @@ def _place(fit: Density, key: Hashable, keys: list[Hashable], argument: str) -> 
     return keys.index(found)
 
 
-def _read(fit: Density, table: Any) -> Table:
+def _read(fit: Density, table: Rows) -> Table:
     """The table, with its modelled columns if it has them."""
     layout, source = fit._bound.layout, as_pandas(table)
     if layout.labels and hasattr(source, "columns"):
@@ -123,13 +120,9 @@ def _read(fit: Density, table: Any) -> Table:
 def _bins(c: np.ndarray, across: int, categorical: bool) -> list[np.ndarray]:
     """The rows that stand for each place along the axis."""
     values, first, which, counts = np.unique(c[:, across], True, True, True)
-    if len(np.unique(c, axis=0)) == len(values) and (
-        categorical or (np.ptp(np.delete(c, across, 1), axis=0) == 0).all()
-    ):
-        grid = values if categorical else np.linspace(values[0], values[-1], _CURVE)
-        if len(values) > _CURVE:
-            first = first[np.unique(np.searchsorted(values, grid))]
-        return list(first[:, None])
+    if not (categorical or np.ptp(np.delete(c, across, 1), axis=0).any()):  # A row at each place.
+        grid = np.linspace(values[0], values[-1], _CURVE)
+        return list(first[np.unique(np.searchsorted(values, grid)), None])
     count = int(np.clip(len(c) // _BIN_ROWS[0], 2, _BINS))
     if not categorical and len(values) > count:
         which = (count * (counts.cumsum() - counts / 2) // len(c))[which]

@@ -1,38 +1,39 @@
 """Compositions in a triangle, and directions on a globe."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from itertools import cycle
 
 import numpy as np
+import scipy
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from scipy.ndimage import gaussian_filter
+from matplotlib.path import Path
+from scipy.spatial.transform import Rotation
 
 from sm_latent._numbers import precision
 from sm_latent.errors import DataError, ModelError
-from sm_latent.plots._contours import levels_holding
-from sm_latent.plots._rows import complete_rows, named_sources
-from sm_latent.plots._style import BLUE, GREEN, axes, verbatim
+from sm_latent.inference.held_out import Rows
+from sm_latent.plots._regions import OUTLYING, cell_centres, draw_regions, smoothed
+from sm_latent.plots._rows import column_places, complete_rows, named_sources
+from sm_latent.plots._style import MARGIN, axes, draw_data, name_point
 from sm_latent.sampling import Density
 
-_CELLS = 160  # Along the height of a picture.
-_POINTS = 3000  # The most rows that are shown.
-_CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
-_RIM, _APART = 2**0.5, 3.1  # A hemisphere's radius on an equal-area map, and the next one's place.
-_GRID: dict[str, Any] = {"color": "0.88", "linewidth": 0.7, "zorder": 0}
+_CORNERS = np.array([[0, 0], [1, 0], [0.5, np.sqrt(3) / 2]])
+_TICKS = np.arange(1, 5) / 5  # The shares at which a triangle has grid lines.
+_TURN = np.linspace(0, 2 * np.pi, 721)  # A circle, in steps of half a degree.
+_GRATICULE = 30  # The steps between a globe's grid lines.
+_RIM, _APART = np.sqrt(2), 3  # A hemisphere's radius on the map, and the next one's place.
 
 
 @precision()
 def ternary(
     learned: Density,
-    true: Any = None,
+    true: Density | Rows | None = None,
     *,
     columns: Sequence[Hashable] | None = None,
-    masses: Sequence[float] = (0.5, 0.75, 0.95),
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """Three shares of a simplex in a triangle, with the smallest regions that hold `masses`.
+    """Three shares of a simplex in a triangle, with the regions that `contours` would draw.
 
     A point is nearer to a corner the more it has of that share. If the simplex has further shares,
     the three are scaled to sum to 1. Contours are those of smoothed draws.
@@ -41,46 +42,31 @@ def ternary(
         learned: A `Fit` or a `Density` with columns on a simplex.
         true: Rows of data, which are shown as points, another `Density`, or None.
         columns: Three columns of one simplex, by label or by position. By default, its first.
-        masses: The probability inside each contour.
         seed: Fixes the random draws.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    sources = named_sources(learned, true, masses)
-    chosen, points = _three(learned, "simplex", columns), {}
-    for name, source in sources.items():
-        rows = complete_rows(learned, source, true, chosen, seed)
-        rows = rows[rows.sum(1) > 0]
-        points[name] = rows / rows.sum(1, keepdims=True) @ _CORNERS
-
-    ax = axes(ax)
-    for corner, name in enumerate(learned._bound.layout.names[i] for i in chosen):
+    names, shares = _three(learned, true, "simplex", columns, seed)
+    ax, grid = axes(ax), []
+    for corner, name in enumerate(names):
         here, first, second = np.roll(_CORNERS, -corner, 0)
-        for share in (0.2, 0.4, 0.6, 0.8):
-            ends = share * here + (1 - share) * np.array([first, second])
-            ax.plot(*ends.T, **_GRID)
-            x, y = ends[0] + 0.04 * (first - second)
-            ax.text(x, y, f"{share:g}", ha="center", va="center", size="x-small", color="0.4")
-        x, y = here + np.array([0, 0.04 if corner == 2 else -0.07])
-        ax.text(x, y, name, ha="center", **verbatim([name]))
-    ax.plot(*_CORNERS[[0, 1, 2, 0]].T, color="black", linewidth=1)
-    edges = np.linspace(0, 1, _CELLS + 1)
-    x, y = np.meshgrid(*[(edges[1:] + edges[:-1]) / 2] * 2, indexing="ij")
-    _draw(ax, points, [edges, edges], y < 3**0.5 * np.minimum(x, 1 - x), masses)
-    ax.set(xlim=(-0.1, 1.1), ylim=(-0.1, 0.97))
-    return ax
+        for share in _TICKS:
+            grid.append(share * here + (1 - share) * np.array([first, second]))
+            name_point(ax, f"{share:g}", grid[-1][0], first - second, "x-small")
+        name_point(ax, name, here, (0, 2 if here[1] else -2))
+    points = {name: one @ _CORNERS for name, one in shares.items()}
+    return _draw(ax, points, [_CORNERS[[0, 1, 2, 0]]], grid)
 
 
 @precision()
 def sphere(
     learned: Density,
-    true: Any = None,
+    true: Density | Rows | None = None,
     *,
     columns: Sequence[Hashable] | None = None,
-    masses: Sequence[float] = (0.5, 0.75, 0.95),
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """Directions on an equal-area map, with the smallest regions that hold `masses`.
+    """Directions on an equal-area map, with the regions that `contours` would draw.
 
     The map is centred on the directions' main axis. It shows both hemispheres from outside or, if
     one holds nearly all, only the part that is used. Grid lines are 15° apart, about the third
@@ -91,124 +77,104 @@ def sphere(
         true: Rows of data, which are shown as points, another `Density`, or None.
         columns: Three columns of one sphere, by label or by position. By default, its first. If
             it has more, the three are scaled to unit length.
-        masses: The probability inside each contour.
         seed: Fixes the random draws.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    sources = named_sources(learned, true, masses)
-    chosen, rows = _three(learned, "sphere", columns), {}
-    for name, source in sources.items():
-        own = complete_rows(learned, source, true, chosen, seed)
-        own = own[own.any(1)]
-        rows[name] = own / np.linalg.norm(own, axis=1, keepdims=True)
-    frame = _view(next(iter(rows.values())))
-    depth = min(np.quantile(one @ frame[2], 0.002) for one in rows.values())
-    rim = _RIM if depth < 0 else min(1.15 * np.sqrt(2 - 2 * depth), _RIM)
-    centres = [0, _APART] if depth < 0 else [0]
+    names, directions = _three(learned, true, "sphere", columns, seed)
+    view = _view(next(iter(directions.values())))
+    # The height towards the viewer above which nearly all directions lie.
+    depth = min(np.quantile(one @ view[2], OUTLYING) for one in directions.values())
+    rim = min((1 + MARGIN) * np.sqrt(2 - 2 * depth), _RIM)
+    caption = "centre: " + ", ".join(map("{} {:.2f}".format, names, view[2]))
+    # For each hemisphere that is shown: 1 for the near one or -1, its place and its caption.
+    sides = [(1, 0, caption), (-1, _APART, "the far side")][: 2 if depth < 0 else 1]
 
     def mapped(x: np.ndarray) -> np.ndarray:
-        """Lambert's projection. What is not shown is NaN."""
-        across, up, front = frame @ x.T
-        plane = np.sqrt(2 / (1 + abs(front))) * np.array([np.where(front < 0, -across, across), up])
-        shown = (np.hypot(*plane) <= rim + 1e-9) & ((front >= 0) | (depth < 0))
-        return np.where(shown, plane + np.outer([_APART, 0], front < 0), np.nan).T
+        """Lambert's projection of the directions on each side in turn. What is hidden is NaN."""
+        across, up, front = view @ x.T
+        across, up = np.sqrt(2 / (1 + abs(front))) * [across, up]
+        front[np.hypot(across, up) > rim] = np.nan
+        parts = [
+            np.where(sign * front >= 0, [centre + sign * across, up], np.nan)
+            for sign, centre, _ in sides
+        ]
+        return np.hstack(parts).T
 
-    ax, turn = axes(ax), np.linspace(0, 2 * np.pi, 721)
-    for angle in np.radians(np.arange(-90, 90, 15)):
-        for latitude, longitude in ((angle + 0 * turn, turn), (turn, angle + 0 * turn)):
-            around = np.cos(latitude) * np.array([np.cos(longitude), np.sin(longitude)])
-            line = mapped(np.vstack([around, np.sin(latitude)]).T)
-            line[1:][np.diff(line[:, 0] > _APART / 2)] = np.nan
-            ax.plot(*line.T, **_GRID)
-    for centre in centres:
-        ax.plot(centre + rim * np.cos(turn), rim * np.sin(turn), color="black", linewidth=1)
-    names = [learned._bound.layout.names[i] for i in chosen]
-    for label, place in zip(
-        [sign + name for sign in "+−" for name in names],
-        mapped(np.vstack([np.eye(3), -np.eye(3)])),
-        strict=True,
-    ):
-        if not np.isnan(place).any():
-            ax.plot(*place, "k+", zorder=4)
-            style = {"textcoords": "offset points", "zorder": 4, **verbatim([label])}
-            ax.annotate(label, tuple(place), (4, 4), **style)
-    middle = ", ".join(f"{name} {value:.2f}" for name, value in zip(names, frame[2], strict=True))
-    captions = f"centre: {middle}", "the far side"
-    for centre, caption in zip(centres, captions, strict=False):
-        style = {"ha": "center", "va": "top", "size": "small", **verbatim([caption])}
-        ax.text(centre, -1.05 * rim, caption, **style)
-
-    step = 2 * rim / _CELLS
-    edges = [np.arange(-rim, end + rim + step / 2, step) for end in (centres[-1], 0)]
-    x, y = np.meshgrid(*(one[1:] - step / 2 for one in edges), indexing="ij")
-    inside = np.any([np.hypot(x - centre, y) < rim for centre in centres], 0)
-    _draw(ax, {name: mapped(one) for name, one in rows.items()}, edges, inside, masses)
-    ax.set(xlim=(-1.05 * rim, centres[-1] + 1.05 * rim), ylim=(-1.2 * rim, 1.3 * rim))
-    return ax
+    ax = axes(ax)
+    ends = mapped(np.vstack([np.eye(3), -np.eye(3)]))  # Matplotlib leaves out those at NaN.
+    ax.plot(*ends.T, "k+")
+    for point, name in zip(ends, cycle(sign + name for sign in "+−" for name in names)):
+        name_point(ax, name, point, (1, 1))
+    cosine, sine, outlines = np.cos(_TURN), np.sin(_TURN), []
+    for _, centre, caption in sides:
+        name_point(ax, caption, np.array([centre, -rim]), (0, -1), "small")
+        outlines.append(np.column_stack([centre + rim * cosine, rim * sine]))
+    # With the axes (longitude, latitude, coordinate), and so a meridian on each line.
+    globe = np.dstack(
+        [np.outer(cosine, cosine), np.outer(sine, cosine), np.tile(sine, (len(sine), 1))]
+    )
+    grid = [*globe[::_GRATICULE], *globe.swapaxes(0, 1)[::_GRATICULE]]
+    points = {name: mapped(one) for name, one in directions.items()}
+    return _draw(ax, points, outlines, list(map(mapped, grid)))
 
 
-def _three(density: Density, noun: str, columns: Sequence[Hashable] | None) -> list[int]:
-    """The places of three columns of one sphere or simplex."""
-    geometry, layout = density._bound.columns, density._bound.layout
-    blocks = np.where(geometry.noun == noun, geometry.support.block, -1)
-    wide = [one for one in np.unique(blocks[blocks >= 0]) if (blocks == one).sum() >= 3]
-    if not wide:
+def _three(
+    learned: Density,
+    true: Density | Rows | None,
+    noun: str,
+    columns: Sequence[Hashable] | None,
+    seed: int,
+) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The names of three columns of one sphere or simplex, and each source's rows of them.
+
+    The rows are scaled to lie on such a surface by themselves.
+    """
+    sources = named_sources(learned, true)
+    geometry, layout = learned._bound.columns, learned._bound.layout
+    blocks = geometry.support.block
+    members = (np.flatnonzero(blocks == one) for one in np.unique(blocks[geometry.noun == noun]))
+    if not (wide := [one.tolist() for one in members if len(one) >= 3]):
         raise ModelError(f"This plot needs three columns or more on a {noun}. See `support=`.")
-    if columns is None:
-        return np.flatnonzero(blocks == wide[0])[:3].tolist()
-    places: dict[Hashable, int] = {i: i for i in range(layout.width)}
-    places |= {label: i for i, label in enumerate(layout.labels or ())}
-    chosen = [places.get(column, -1) for column in columns]
-    if (
-        len(chosen) != 3
-        or len({*chosen} - {-1}) != 3
-        or {*blocks[chosen]} not in [{b} for b in wide]
-    ):
-        names = [name for name, block in zip(layout.names, blocks, strict=True) if block in wide]
+    chosen = wide[0][:3] if columns is None else column_places(layout, columns, 3)
+    if not (chosen and any(set(chosen) <= set(one) for one in wide)):
+        names = [layout.names[column] for one in wide for column in one]
         raise DataError(f"`columns` must be three of one {noun}, among {names}, not {columns!r}.")
-    return chosen
+    scaled = {}
+    for name, rows in complete_rows(learned, sources, chosen, seed).items():
+        rows = rows[rows.any(1)]
+        scaled[name] = rows / np.linalg.norm(rows, 2 if noun == "sphere" else 1, 1, keepdims=True)
+    return [layout.names[column] for column in chosen], scaled
 
 
 def _view(x: np.ndarray) -> np.ndarray:
     """Axes to the right, up and towards the viewer, who faces the main axis with north up."""
     front = np.linalg.eigh(x.T @ x)[1][:, -1]
-    front = front * (1 if x.mean(0) @ front >= 0 else -1)
-    right = np.cross(np.eye(3)[2 if abs(front[2]) < 0.99 else 1], front)
-    right /= np.linalg.norm(right)
-    return np.array([right, np.cross(front, right), front])
+    front = front * np.copysign(1, x.mean(0) @ front)
+    _, y, z = np.eye(3)
+    return Rotation.align_vectors([z, y], [front, z], [np.inf, 1])[0].as_matrix()
 
 
 def _draw(
-    ax: Axes,
-    points: dict[str, np.ndarray],
-    edges: list[np.ndarray],
-    inside: np.ndarray,
-    masses: Sequence[float],
-) -> None:
-    """Data as points, and draws as contours of a kernel estimate that stays `inside`."""
-    handles, step = [], edges[1][1] - edges[1][0]
+    ax: Axes, points: dict[str, np.ndarray], outlines: list[np.ndarray], grid: list[np.ndarray]
+) -> Axes:
+    """Data as points, and draws as contours of a kernel estimate that stays within the outlines."""
+    for colour, lines in ("gainsboro", grid), ("black", outlines):
+        for line in lines:
+            ax.plot(*line.T, color=colour, linewidth=1, zorder=0)
+    limits = np.quantile(np.vstack(outlines), [0, 1], axis=0).T
+    cells = cell_centres(limits)
+    inside = np.any([Path(one).contains_points(np.concatenate(cells)) for one in outlines], 0)
     for name, own in points.items():
         own = own[~np.isnan(own).any(1)]
         if name == "data":
-            shown = np.random.default_rng(0).permutation(own)[:_POINTS]
-            ax.scatter(shown[:, 0], shown[:, 1], 6, BLUE, alpha=0.45, linewidths=0)
-            handles.append(Line2D([], [], color=BLUE, marker=".", linestyle="", label=name))
-            continue
-        # Scott's bandwidth, from the narrower side.
-        spread = np.subtract(*np.quantile(own, [0.84, 0.16], axis=0)).min() / 2
-        width = max(spread * len(own) ** (-1 / 6) / step, 1)
-        smooth, reach = (
-            gaussian_filter(one, width, mode="constant")
-            for one in (np.histogramdd(own, edges)[0], 1.0 * inside)
-        )
-        density = np.where(inside, smooth / np.maximum(reach, 1e-9), 0)
-        colour = GREEN if name == "learned" else BLUE
-        style: Literal["dashed", "solid"] = "dashed" if name == "learned" else "solid"
-        centres, levels = [one[1:] - step / 2 for one in edges], levels_holding(density, masses)
-        ax.contour(
-            *centres, np.ma.array(density, mask=~inside).T, levels, colors=colour, linestyles=style
-        )
-        handles.append(Line2D([], [], color=colour, linestyle=style, label=name))
-    ax.legend(handles=handles, frameon=False, loc="upper right")
+            draw_data(ax, own)
+        else:  # The narrower spread is used, as the gap between two hemispheres is none.
+            spread = scipy.stats.iqr(own, 0, scale="normal").min()
+            density = smoothed(own, limits, spread, len(own), inside=inside.reshape(len(cells), -1))
+            draw_regions(ax, name, limits, density)
+    ax.use_sticky_edges = False
+    ax.margins(y=MARGIN / 2)
+    ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
     ax.set_aspect("equal")
     ax.set_axis_off()
+    return ax

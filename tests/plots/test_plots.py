@@ -14,6 +14,7 @@ from numpyro.distributions import constraints
 import sm_latent as sml
 from sm_latent import plots
 from tests.sampling import examples
+from tests.supports import laws
 
 # As mathematics, the first would not parse.
 LABELS = [r"$\nothing_$ <b>", "Ωμέγα / цена"]
@@ -42,9 +43,9 @@ def outlines(ax):
 
 def test_contours_hold_the_stated_masses_and_match_columns_by_name(ax):
     true = normal([3.0, 1.0], LABELS[::-1])
-    assert plots.contours(normal([0.0, 2.0]), true, masses=(0.5, 0.9), ax=ax) is ax
+    assert plots.contours(normal([0.0, 2.0]), true, ax=ax) is ax
     for levels, centre in zip(outlines(ax), ([1, 3], [0, 2]), strict=True):
-        for points, mass in zip(levels, (0.9, 0.5), strict=True):
+        for points, mass in zip(levels, (0.95, 0.75, 0.5, 0.25), strict=True):
             radii = np.linalg.norm(points - centre, axis=1)
             np.testing.assert_allclose(radii, np.sqrt(-2 * np.log1p(-mass)), rtol=0.03)
     assert [ax.get_xlabel(), ax.get_ylabel()] == LABELS
@@ -74,6 +75,33 @@ def test_contours_of_data_stay_in_the_support_and_wrap(ax):
 def test_contours_name_a_wrong_column():
     with pytest.raises(sml.DataError, match="'other'"):
         plots.contours(normal([0.0, 0.0]), columns=(LABELS[0], "other"))
+
+
+def share_within_the_second_contour(ax):
+    points, contours = ax.collections
+    return contours.get_paths()[1].contains_points(points.get_offsets()).mean()
+
+
+def test_the_ternary_plot_holds_the_stated_mass(ax):
+    alpha, rng = np.array([6.0, 10, 4, 5]), np.random.default_rng(0)
+    x = rng.dirichlet(alpha, 2000)
+    density = sml.Density(laws.dirichlet(4), {"alpha": alpha}, like=x)
+    assert plots.ternary(density, x, ax=ax) is ax
+    assert share_within_the_second_contour(ax) == pytest.approx(0.75, abs=0.05)
+    points = ax.collections[0].get_offsets()
+    np.testing.assert_allclose(points.mean(0), [0.6, 0.2 * 0.75**0.5], atol=0.01)
+    with pytest.raises(sml.ModelError, match="on a sphere"):
+        plots.sphere(density)
+
+
+def test_the_map_of_a_sphere_holds_the_stated_mass(ax):
+    eta = np.array([8.0, -10, 6])
+    x = laws.fisher_law(eta).rvs(2000, random_state=0)
+    density = sml.Density(laws.fisher(3), {"eta": eta}, like=x)
+    assert plots.sphere(density, x, ax=ax) is ax
+    assert share_within_the_second_contour(ax) == pytest.approx(0.75, abs=0.05)
+    with pytest.raises(sml.DataError, match="three of one sphere"):
+        plots.sphere(density, columns=[0, 1, 1])
 
 
 def test_bars_tell_a_wrong_density_from_the_floor(ax):
@@ -107,7 +135,7 @@ def test_history_joins_the_steps_that_were_measured(ax):
         plots.history(table, "r_hat")
 
 
-def test_graph_draws_the_edges_above_the_threshold(ax):
+def test_graph_draws_the_edges_that_are_not_zero(ax):
     labels = [*LABELS, "c"]
     edges = np.array([[0, 0.1, 0], [0.1, 0, -0.6], [0, -0.6, 0]])
     params = {"edges": edges, "diagonal": np.ones(3), "linear": np.zeros(3)}
@@ -117,8 +145,8 @@ def test_graph_draws_the_edges_above_the_threshold(ax):
     np.testing.assert_allclose(lines.get_segments(), nodes.get_offsets()[[[0, 1], [1, 2]]])
     assert lines.get_linewidths()[0] < lines.get_linewidths()[1]
     assert [text.get_text() for text in ax.texts] == labels
-    for threshold, count in ((0.2, 1), (1.0, 0)):
-        drawn = plots.graph(edges, threshold=threshold, ax=Figure().subplots())
+    for weights, count in ((edges.clip(max=0), 1), (0 * edges, 0)):
+        drawn = plots.graph(weights, ax=Figure().subplots())
         assert len(drawn.collections[0].get_segments()) == count
     with pytest.raises(sml.DataError, match="symmetric"):
         plots.graph(np.triu(edges))
@@ -127,12 +155,13 @@ def test_graph_draws_the_edges_above_the_threshold(ax):
 def test_predictions_draw_the_mean_and_the_quantiles(ax):
     table = pd.DataFrame({"t": np.linspace(-1, 1, 9), "group": "c"})
     law = examples.regression_law(table)
-    assert plots.predictions(examples.regression(), table, "t", masses=[0.8], ax=ax) is ax
+    assert plots.predictions(examples.regression(), table, "t", ax=ax) is ax
     np.testing.assert_allclose(ax.lines[0].get_xydata(), np.c_[table.t, law.mean()], atol=1e-3)
-    (band,) = ax.collections
-    t, y = band.get_paths()[0].vertices.T
-    levels = examples.regression_law(pd.DataFrame({"t": t, "group": "c"})).cdf(y)
-    np.testing.assert_allclose(np.abs(levels - 0.5), 0.4, atol=5 * np.sqrt(0.09 / 4000))
+    for band, tail in zip(ax.collections, (0.025, 0.25), strict=True):
+        t, y = band.get_paths()[0].vertices.T
+        levels = examples.regression_law(pd.DataFrame({"t": t, "group": "c"})).cdf(y)
+        error = np.sqrt(tail * (1 - tail) / 4000)
+        np.testing.assert_allclose(np.abs(levels - 0.5), 0.5 - tail, atol=5 * error)
     assert [ax.get_xlabel(), ax.get_ylabel()] == ["t", "y"]
 
 
