@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from sm_latent import families
+from sm_latent.density import Density
 from sm_latent.errors import DataError, FitWarning, ModelError
 from sm_latent.fitting import L1, Fit, Stepper, choose_sigma, fit, l1_path, load, value_and_grad
 from sm_latent.frontends import Model
@@ -21,7 +22,6 @@ from sm_latent.objectives import (
     Sliced,
 )
 from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Quadrature, Transition
-from sm_latent.density import Density
 
 __all__ = [
     "HMC",

@@ -40,7 +40,6 @@ class Layout:
     ignored: tuple[Hashable, ...] = ()
     header: tuple[Hashable, ...] = ()
     text: tuple[TextColumn, ...] = ()
-    whole: bool = False
 
     @property
     def keys(self) -> Sequence[Hashable]:

@@ -54,7 +54,10 @@ class Conditioned:
             numbers = joint.cost * (2 * self.chains + joint.size if joint.size else 1)
             size = batch_size(numbers, _FEW_ROWS if len(same) <= 2 * _FEW_ROWS else _MANY_ROWS)
             for places in counted(np.split(same, range(size, len(same), size)), "batch"):
-                rows, key = take(self.rows, np.resize(places, size)), random_key(self.seed, places[0])
+                rows, key = (
+                    take(self.rows, np.resize(places, size)),
+                    random_key(self.seed, places[0]),
+                )
                 yield Stream(places, rows, bound, shape, joint, as_float(self.params), engine, key)
 
 

@@ -8,20 +8,21 @@ import numpy as np
 
 from sm_latent._numbers import as_float, precision, random_key
 from sm_latent._progress import long_work
+from sm_latent._types import Data, Given, Transform
 from sm_latent.data import Row, Table, read_table
 from sm_latent.data.units import transform_names
+from sm_latent.density.conditioned import Conditioned
+from sm_latent.density.derivatives import estimate_scores
+from sm_latent.density.imputation import Imputation, refill, with_labels
+from sm_latent.density.latents import draw_latents, require_memory, to_arviz
 from sm_latent.errors import Finding, ModelError, require_count, warn
-from sm_latent.frontends import BoundModel, bind
+from sm_latent.frontends import BoundModel, ModelLike, bind
 from sm_latent.integrals import Status, completed, masses
 from sm_latent.integrals.integrand import take
 from sm_latent.integrals.integrator import ERROR
 from sm_latent.integrals.views import Masses
 from sm_latent.model import Params
 from sm_latent.posterior import Engine
-from sm_latent.density.conditioned import Conditioned
-from sm_latent.density.derivatives import estimate_scores
-from sm_latent.density.imputation import Imputation, refill, with_labels
-from sm_latent.density.latents import draw_latents, require_memory, to_arviz
 
 IMPROPER, UNRELIABLE = "no finite normaliser", "unreliable draws"
 _NORMALISER_ERROR = 0.004  # What the mean log normaliser of a table's rows aims at, in nats.
@@ -103,7 +104,13 @@ class Density:
 
     @precision()
     def __init__(
-        self, model: Any, params: Params, *, like: Any, transform: Any = None, given: Any = None
+        self,
+        model: ModelLike,
+        params: Params,
+        *,
+        like: Data,
+        transform: Transform = None,
+        given: Given = None,
     ) -> None:
         sample = read_table(like, missing=True, given=given, text=True).sample()
         logged = np.array(
@@ -137,7 +144,7 @@ class Density:
         return f"Density(params={list(self.params)}, row_shape={layout.shape}{given})"
 
     @long_work
-    def score(self, x: Any, seed: int = 0) -> np.ndarray:
+    def score(self, x: Data, seed: int = 0) -> np.ndarray:
         """∇ₓ log p(x) for each row, which is the posterior mean of ∇ₓ log p̃(x, z).
 
         It is exact without continuous latents, and otherwise within about 1% of the scores' size.
@@ -159,7 +166,7 @@ class Density:
         return self._per_row(x, scores.reshape(-1, *self._bound.layout.shape))
 
     @long_work
-    def posterior(self, x: Any, seed: int = 0, draws: int = 500) -> Any:
+    def posterior(self, x: Data, seed: int = 0, draws: int = 500) -> Any:
         """Draws of the latents given each row, in ArviZ's own container.
 
         Variables have the axes (chain, draw, row, …), and a `/` in a name becomes a dot.
@@ -181,7 +188,7 @@ class Density:
         return to_arviz(found, table.row_labels)
 
     @long_work
-    def impute(self, data: Any, draws: int = 20, seed: int = 0) -> Imputation:
+    def impute(self, data: Data, draws: int = 20, seed: int = 0) -> Imputation:
         """`data` with each NaN filled in: by its conditional `mean`, and in `draws` random ways.
 
         The tables keep the type, index, columns and present cells of `data`. This assumes that
@@ -209,7 +216,7 @@ class Density:
         return Imputation(mean, np.stack(tables) if isinstance(mean, np.ndarray) else tables)
 
     @long_work
-    def predict(self, table: Any, draws: int = 200, seed: int = 0) -> Prediction:
+    def predict(self, table: Data, draws: int = 200, seed: int = 0) -> Prediction:
         """x given each row's covariates: its `mean`, and `draws` of it.
 
         `mean` is an array of rows × modelled columns, and `draws` has one more axis in front. The
@@ -248,7 +255,7 @@ class Density:
     @long_work
     def log_prob(
         self,
-        x: Any,
+        x: Data,
         seed: int = 0,
         *,
         method: Literal["auto", "annealing"] = "auto",
@@ -353,7 +360,9 @@ class Density:
         closed_form, count = bound.description.log_normaliser, len(empty.x)
         value = closed_form(self._params) if closed_form and exact else np.nan
         if np.isfinite(value) or (exact and bound.known.normalised):
-            found = Masses(np.full(count, np.nan_to_num(value)), np.zeros(count), np.zeros(count, int))
+            found = Masses(
+                np.full(count, np.nan_to_num(value)), np.zeros(count), np.zeros(count, int)
+            )
         elif not (found := self._normalisers.get((seed, exact))):  # type: ignore[assignment]
             tolerance = min(_NORMALISER_ERROR * count**0.5, ERROR)
             found = masses(bound, self._params, empty, seed, tolerance, exact)
@@ -361,7 +370,7 @@ class Density:
                 self._normalisers[seed, exact] = found
         return take(found, groups), groups
 
-    def _per_row(self, x: Any, values: np.ndarray) -> np.ndarray:
+    def _per_row(self, x: Data, values: np.ndarray) -> np.ndarray:
         """Results without their first axis, if `x` was one row without it."""
         layout = self._bound.layout
         shape = (len(layout.header),) if layout.header else layout.shape
@@ -382,7 +391,9 @@ def _complaints(table: Table, status: np.ndarray, empty: np.ndarray) -> list[Fin
     for kind, (name, complaint) in _OF_MODEL.items():
         if (marked := (status == kind) & empty).any():
             where = f"At the covariates of {_some_rows(table, marked)}, the"
-            found.append(Finding(name, f"{where if table.layout.given else 'The'} density {complaint}"))
+            found.append(
+                Finding(name, f"{where if table.layout.given else 'The'} density {complaint}")
+            )
         if (marked := (status == kind) & ~empty).any():
             found.append(Finding(name, f"{_some_rows(table, marked)} {_OF_ROWS[kind]}"))
     return found

@@ -12,13 +12,13 @@ from jax import Array
 from sm_latent._jax import compiled
 from sm_latent._numbers import as_float
 from sm_latent.data import Row
+from sm_latent.density.conditioned import Conditioned, Source, Stream
 from sm_latent.integrals import Nodes
 from sm_latent.model import Joint, Marginal, Params
 from sm_latent.posterior.agreement import Agreement, disagree
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.marginals import ExactMarginal, SampledMarginal, marginal_of
 from sm_latent.posterior.motion import Motion
-from sm_latent.density.conditioned import Conditioned, Source, Stream
 
 _PATIENCE = 16  # Blocks after which chains that are still apart count as stuck.
 _MOST_BLOCKS = 32, 256

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from sm_latent._types import Data
 from sm_latent.data import Layout
 from sm_latent.data.frames import as_pandas, is_numeric, like_native
 
@@ -30,7 +31,9 @@ def with_labels(layout: Layout, rows: np.ndarray) -> Any:
     return frame
 
 
-def refill(data: Any, layout: Layout, holes: np.ndarray, values: np.ndarray, whole: np.ndarray) -> Any:
+def refill(
+    data: Data, layout: Layout, holes: np.ndarray, values: np.ndarray, whole: np.ndarray
+) -> Any:
     """A copy of `data` with `values` in its `holes`, which are flat rows in the layout's order.
 
     The columns that are marked as `whole` keep their type.

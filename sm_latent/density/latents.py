@@ -13,12 +13,12 @@ from sm_latent._jax import Program, stage
 from sm_latent._numbers import random_key
 from sm_latent._progress import counted
 from sm_latent.data import Row
-from sm_latent.errors import DataError
-from sm_latent.posterior.agreement import Agreement, disagree
 from sm_latent.density.conditioned import BLOCK, Conditioned, Stream
+from sm_latent.errors import DataError
 from sm_latent.integrals import Shape, Status, completed
 from sm_latent.integrals.integrand import take
 from sm_latent.model import Params
+from sm_latent.posterior.agreement import Agreement, disagree
 
 MEMORY_LIMIT = 2 << 30  # Bytes, for the draws that one call returns.
 _LEAST_BLOCKS = 8  # Enough to tell whether chains agree.
@@ -72,7 +72,9 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
         for index in counted(range(blocks), "block"):
             if annealed:
                 split = count, blocks, *shape[1:]
-                found = jax.tree.map(lambda a, s=split, i=index: a.reshape(s + a.shape[1:])[:, i], annealed)
+                found = jax.tree.map(
+                    lambda a, s=split, i=index: a.reshape(s + a.shape[1:])[:, i], annealed
+                )
             else:
                 source = stream.advance()
                 u, key = stream.positions(source), random_key(rows.seed, stream.places[0], index, 1)
@@ -102,7 +104,9 @@ def draw_latents(rows: Conditioned, draws: int) -> LatentDraws:
     latents, shape = rows.bound.description.latents, (rows.chains, draws, len(rows.rows.x))
     each = (sum(latent.size for latent in latents.values()) + 1) * 8 + 1
     what = f"{shape[0]} chains of {draws:,} posterior draws for {len(rows.rows.x):,} rows"
-    require_memory(rows.chains * draws * len(rows.rows.x) * each, what, "Ask for fewer rows or `draws`.")
+    require_memory(
+        rows.chains * draws * len(rows.rows.x) * each, what, "Ask for fewer rows or `draws`."
+    )
     result = LatentDraws(
         {
             name: np.empty(shape + one.shape, np.int32 if one.support.is_discrete else float)

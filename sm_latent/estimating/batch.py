@@ -63,7 +63,9 @@ def evaluate(
     return differentiate(problem, theta, drawn, batch.signs), chains, health
 
 
-def quieter_still(problem: Problem, theta: Numbers, batch: Batch, chains: Chains, keys: list) -> bool:
+def quieter_still(
+    problem: Problem, theta: Numbers, batch: Batch, chains: Chains, keys: list
+) -> bool:
     """Whether moving frames add noise to the gradient, as in a funnel, by a visit for each key."""
     trial, gradients = chains, []
     for index, key in enumerate(keys):

@@ -103,7 +103,9 @@ class Summed(Normaliser):
         distinct, groups = self._distinct
         found = Linear(*(np.empty((len(distinct), *one)) for one in [(2,), (2, len(theta)), (1,)]))
         for places, size, inputs, nodes in self._nodes(theta):
-            for whole, part in zip(found, in_batches(partial(_linear, *inputs), size, nodes), strict=True):
+            for whole, part in zip(
+                found, in_batches(partial(_linear, *inputs), size, nodes), strict=True
+            ):
                 whole[places] = part
         return Measured(Linear(*(part[groups] for part in found)))
 
@@ -119,12 +121,19 @@ class Summed(Normaliser):
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
         """Each distinct value of the covariates, and each row's place among them."""
-        return np.unique(self.c, axis=0, return_inverse=True) if self.c.size else (self.c[:1], np.zeros(1, int))
+        return (
+            np.unique(self.c, axis=0, return_inverse=True)
+            if self.c.size
+            else (self.c[:1], np.zeros(1, int))
+        )
 
     def _nodes(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, int, tuple, Nodes]]:
         """Places among those values, a size for their batches, what they share, and their nodes."""
         bound, c, count = self.bound, self._distinct[0], 0
-        rows, tolerance = Row(np.full((len(c), bound.layout.width), np.nan), c), _ERROR / self.total**0.5
+        rows, tolerance = (
+            Row(np.full((len(c), bound.layout.width), np.nan), c),
+            _ERROR / self.total**0.5,
+        )
         params = bound.space.params(theta)
         for found in integrate(bound.remainder, params, rows, 0, tolerance, annealed=False):
             if (found.status == Status.INFINITE).any():
@@ -149,7 +158,9 @@ def _linear(integrand: Integrand, constrain: Program, theta: Array, nodes: Nodes
         both = jnp.stack([jax.nn.logsumexp(terms), mean])
         return both, (both, jnp.sqrt(shares @ (first - mean) ** 2)[None])
 
-    slopes, (values, deviations) = jax.vmap(jax.jacrev(moments, has_aux=True), (None, 0))(theta, nodes)
+    slopes, (values, deviations) = jax.vmap(jax.jacrev(moments, has_aux=True), (None, 0))(
+        theta, nodes
+    )
     return Linear(values, slopes, deviations)
 
 

@@ -3,9 +3,9 @@
 A row then costs what its own holes call for. Complete rows make one part.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -75,6 +75,7 @@ class Part:
 
     problem: Problem
     bound: BoundModel
+    shape: Shape
     method: Method
     devices: Devices
     responses: int
@@ -98,7 +99,9 @@ class Part:
         ruled = has_rule(engine, method) and 0 < shape.continuous <= MOST_AXES
         if shape.discrete or ruled:
             problem = problem.on(bound, bound.joint(), Integrand.of(bound, shape), method.rule)
-            points = method.rule.modes * method.rule.count(max(shape.continuous, 1)) ** shape.continuous
+            points = (
+                method.rule.modes * method.rule.count(max(shape.continuous, 1)) ** shape.continuous
+            )
             points = PARTICLES if shape.discrete else points * shape.states
         else:
             problem = problem.on(bound, bound.joint(shape.continuous > size, shape.states))
@@ -114,7 +117,9 @@ class Part:
             points += bound.layout.width * (not joint.size or not joint.uniform_curvature)
         numbers = len(bound.space.owners) * (1 + responses) // 4 + points * joint.cost
         size = batch_size(numbers, problem.exact, count, devices)
-        return cls(problem, bound, method, devices, responses, size, NotImplemented, np.zeros(0))
+        return cls(
+            problem, bound, shape, method, devices, responses, size, NotImplemented, np.zeros(0)
+        )
 
     def places(self, request: Request, total: int, batch: int) -> list[np.ndarray]:
         """Those of each batch, for a request on a table of `total` rows and mini-batches of `batch`."""
@@ -190,10 +195,12 @@ class Part:
     @cached_property
     def _particles(self) -> Nodes | None:
         """They stay the same for a whole stage, so that its loss is a plain function of θ."""
-        if not (self.problem.integrand and self.problem.integrand.shape.discrete):
+        if not (self.shape.discrete and len(self.order)):
             return None
         rng = np.random.default_rng(0)
-        found = [particles(rng, self._integrands(self.method.anchor, one)) for one in self._pieces()]
+        found = [
+            particles(rng, self._integrands(self.method.anchor, one)) for one in self._pieces()
+        ]
         return as_float(jax.tree.map(lambda *parts: np.concatenate(parts), *found))
 
     def visit(

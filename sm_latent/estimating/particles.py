@@ -62,7 +62,7 @@ class Particles(Normaliser):
             mean = -rows.row_gradients(theta, 2, key, basis).mean((0, 1))
             drawn, weights = self._over(sweep, x[:few]), _calibrated(g[:, :few].mean(0), mean)
         covariance = first.T @ second / (len(first) - x.shape[1])
-        return covariance - drawn.rows_hessian(theta, basis, key, weights)
+        return covariance - drawn.rows_hessian(theta, basis, key, sweep.secant, weights)
 
     @property
     def _at(self) -> np.ndarray:
@@ -77,7 +77,10 @@ class Particles(Normaliser):
 
     def _draw(self, theta: np.ndarray, copies: int, key: np.ndarray) -> np.ndarray:
         bound, c = self.bound, self._at
-        empty, counts = Row(np.full((len(c), bound.layout.width), np.nan), c), np.full(len(c), copies)
+        empty, counts = (
+            Row(np.full((len(c), bound.layout.width), np.nan), c),
+            np.full(len(c), copies),
+        )
         x, _, _, status = completed(bound, bound.space.params(theta), empty, counts, int(key[0]))
         if (status == Status.INFINITE).any():
             raise Blocked(IMPROPER)

@@ -242,12 +242,17 @@ class Problem:
         def at(probe: Probe, draws: Draws | Nodes | None) -> Array:
             joint = self.integrand.summed(draws) if self.integrand else self.joint  # type: ignore[arg-type]
             own = draws if isinstance(draws, Draws) else None
-            marginal = marginal_of(joint.given(row.c), params, probe.point, own, bend, self.motion, order)
+            marginal = marginal_of(
+                joint.given(row.c), params, probe.point, own, bend, self.motion, order
+            )
             loss, moments = self.loss(marginal, probe), jnp.zeros((3, 0))
             if self.likelihood and known:
                 log_z, means = jnp.split(known.values + known.slopes @ change(theta), [1])
                 offsets = probe.point[: len(means)] - means
-                loss, moments = loss + log_z[0], (means, known.deviations, offsets / known.deviations)
+                loss, moments = (
+                    loss + log_z[0],
+                    (means, known.deviations, offsets / known.deviations),
+                )
             if not scores:
                 return loss[None]
             if not self.likelihood:
@@ -272,7 +277,9 @@ class Problem:
 
         def log_width(theta: Array, axis: Array) -> Array:
             log_density = partial(joint, self.constrain(theta), x)
-            curvature = log_curvature(np.array(joint.bent), log_density, mean, batch.bend, axis, FAR)
+            curvature = log_curvature(
+                np.array(joint.bent), log_density, mean, batch.bend, axis, FAR
+            )
             return -jnp.log(jnp.maximum(curvature, STRAIGHT)) / 2
 
         rates = jax.vmap(jax.grad(log_width), (None, 0))(theta, jnp.eye(self.joint.size))

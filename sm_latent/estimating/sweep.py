@@ -29,6 +29,7 @@ from sm_latent.integrals import Shape
 from sm_latent.integrals.integrand import take
 from sm_latent.integrals.placing import Rule
 from sm_latent.model import Description
+from sm_latent.model.discrete import MAX_STATES
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import WARM_UP, Chains
@@ -112,9 +113,38 @@ class Sweep:
         cheap = entries**2 * min(general.directions, _MOST_RESPONSES) <= DENSE_PARAMETERS**2
         return replace(sweep, general=general, dense=dense or cheap or method.drawn)
 
+    @classmethod
+    def at(cls, theta: np.ndarray, *given: Any, dense: bool = False) -> "Sweep":
+        """The same, by the most exact method that serves at θ."""
+        sweep = cls.of(*given, method=Method(theta), dense=dense)  # type: ignore[misc]
+        try:
+            sweep._normaliser(Request(theta, sweep.count), Pool.empty(), random_key(0))
+        except Blocked:
+            sweep = cls.of(*given, method=Method(theta, drawn=True))  # type: ignore[misc]
+        return sweep.by(sweep.finer(theta))
+
+    def by(self, method: Method) -> "Sweep":
+        """With another rule or anchor."""
+        same = method.rule == self.method.rule and np.array_equal(method.anchor, self.method.anchor)
+        return self if same else replace(self, method=method, _blanks={})
+
+    def traceable(self) -> Problem:
+        """One problem for all the rows, whose draws need nothing of the host.
+
+        No error is measured there, so its rule has at least four times the usual nodes.
+        """
+        shape = Shape(*np.max([part.shape for part in self.parts], axis=0).tolist())
+        if self.normaliser or shape.discrete:
+            raise ModelError(
+                "Stepper cannot use Likelihood() unless the model is made of proper distributions, "
+                f"nor rows whose missing cells can be filled in over {MAX_STATES:,} ways. Use `fit`."
+            )
+        level, modes = self.method.rule
+        method = self.method._replace(rule=Rule(max(level, 2)) if modes == 1 else CHAINS)
+        return Part.of(self.general, self._model, shape, method, self.devices, 1, 1).problem
+
     def on(self, table: Table) -> "Sweep":
         """The same compiled code, on other rows in this process alone."""
-        _ = self.parts
         return replace(self, table=table, count=len(table), devices=Devices())
 
     def over(self, rows: Row) -> "Sweep":
@@ -127,22 +157,26 @@ class Sweep:
     @cached_property
     def parts(self) -> list[Part]:
         """The first has the commonest holes of the sample, which all processes share."""
-        if (rows := self.drawn_rows) is not None:
-            return [self._part(self._sorted(rows.x[:1])[0][0], np.arange(self.count))]
+        complete = Shape(len(self.bound.flattened.blank[0]), 0, 1)
+        if self.drawn_rows:
+            return [self._part(complete, np.arange(self.count))]
         order = np.random.default_rng(random_key(self.seed)).permutation(len(self.table))
         if not self.table.incomplete:
-            return [self._part(self._sorted(np.zeros((1, self.bound.layout.width)))[0][0], order)]
+            return [self._part(complete, order)]
         sample = self.bound.sample.rows()
-        packed = [np.packbits(np.isnan(x), axis=1) for x in (sample, *(x for _, x in self.table.chunks()))]
+        packed = [
+            np.packbits(np.isnan(x), axis=1) for x in (sample, *(x for _, x in self.table.chunks()))
+        ]
         patterns, which = np.unique(np.vstack(packed), axis=0, return_inverse=True)
         holes = np.unpackbits(patterns, axis=1, count=sample.shape[1])
-        found, kinds = self._sorted(np.where(holes, np.nan, 0))
+        found, kinds = sort_rows(self._model, np.where(holes, np.nan, 0), self._ruled)
         shared, own = np.split(kinds[which], [len(sample)])
         ranked = np.argsort(-np.bincount(shared, minlength=len(found)), kind="stable")
         return [self._part(found[kind], order[own[order] == kind]) for kind in ranked]
 
-    def _sorted(self, x: np.ndarray) -> tuple[list[Shape], np.ndarray]:
-        return sort_rows(self._model, x, has_rule(self.general.engine, self.method))
+    @property
+    def _ruled(self) -> bool:
+        return has_rule(self.general.engine, self.method)
 
     @property
     def _model(self) -> BoundModel:
@@ -154,13 +188,17 @@ class Sweep:
             entries, width = len(self.bound.space.owners), self.general.directions
             cheap = entries**2 * min(width, _MOST_RESPONSES) <= DENSE_PARAMETERS**2
             responses = min(-(-_COVER[cheap] * entries // self.count), width) if self.dense else 1
-            noiseless = has_rule(self.general.engine, self.method) or not shape.continuous
+            noiseless = self._ruled or not shape.continuous
             if cheap and noiseless and not self.general.random and width <= _EXACT_WIDTH:
                 responses = width
             count = self.count if not self._blanks else len(order) * self.devices.processes
             settings = self.method, self.devices, responses, max(count, 1)
             self._blanks[shape] = Part.of(self.general, self._model, shape, *settings)
-        rows_at = partial(take, self.drawn_rows) if self.drawn_rows else partial(self.bound.rows, self.table)
+        rows_at = (
+            partial(take, self.drawn_rows)
+            if self.drawn_rows
+            else partial(self.bound.rows, self.table)
+        )
         return replace(self._blanks[shape], devices=self.devices, rows_at=rows_at, order=order)
 
     @cached_property
@@ -215,13 +253,15 @@ class Sweep:
         numbers = _ROUGH_ARRAYS * (self.bound.layout.width + joint.size)
         size = batch_size(numbers, True, self.count, self.devices)
         part = replace(self.parts[0], problem=replace(problem, rough=losses), size=size)
-        return replace(self, _blanks={Shape(joint.size, 0, 1): part})
+        return replace(self, _blanks={part.shape: part})
 
     def finer(self, theta: np.ndarray, batches: int | None = None) -> Method:
         """The method that the rows need at θ. It is this sweep's own if that is fine enough."""
         found = [part.finer(theta, self.count, batches) for part in self.parts]
         wishes = [(*one.rule, one.rule == CHAINS, one.anchor is theta) for one in found]
-        level, modes, chains, worn = np.vstack(self.devices.gather(np.array(wishes))).max(0).tolist()
+        level, modes, chains, worn = (
+            np.vstack(self.devices.gather(np.array(wishes))).max(0).tolist()
+        )
         rule = CHAINS if chains else Rule(level, modes)
         return self.method._replace(anchor=theta if worn else self.method.anchor, rule=rule)
 
@@ -236,8 +276,13 @@ class Sweep:
     def new_state(self) -> Carried:
         return Carried([store.new_store(part.problem, len(part.order)) for part in self.parts])
 
+    def tuned_state(self, theta: np.ndarray, key: np.ndarray, kept: bool = False) -> Carried:
+        """With chains that are tuned at θ. Unless they are `kept`, each batch gets new ones."""
+        own = self._key(key)
+        return Carried([one.tuned_chains(theta, own, kept * len(one.order)) for one in self.parts])
+
     def measure(
-        self, request: Request, state: Carried, key: np.ndarray
+        self, request: Request, state: Carried, key: np.ndarray, warm_up: int = 0
     ) -> tuple[Stats, Callable[[], Carried], Info]:
         """The requested means, a way to get the state after them, and what to report.
 
@@ -254,7 +299,7 @@ class Sweep:
         moments, health, drawn = Moments(request.by_row, self.dense), [], []
         updates: dict[int, list] = {id(part.problem): [] for part in self.parts}
         with np.errstate(all="ignore"):
-            for found in self.halves(request, state.chains, key, linear):
+            for found in self.halves(request, state.chains, key, linear, warm_up):
                 moments.add(found)
                 updates[id(found.problem)] += found.update
                 health += [found.health] * (found.health is not None)
@@ -319,7 +364,9 @@ class Sweep:
     def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
         """Each batch's terms of the objective, on chains that are not kept."""
         normaliser = self._normaliser(request, Pool.empty(), key)[0]
-        return self.halves(request, self._tuned(request.theta, key), key, normaliser, WARM_UP)
+        return self.halves(
+            request, self.tuned_state(request.theta, key).chains, key, normaliser, WARM_UP
+        )
 
     def row_gradients(
         self, theta: np.ndarray, visits: int, key: np.ndarray, basis: np.ndarray
@@ -340,9 +387,11 @@ class Sweep:
         for own in (random_key(*key, number) for number in range(2 - self.exact)):
             if isinstance(self.normaliser, Particles):
                 part = self.normaliser.hessian(self, theta, basis, own)
-                found.append(part + self.unnormalised().rows_hessian(theta, basis, own))
+                found.append(
+                    part + self.unnormalised().rows_hessian(theta, basis, own, self.secant)
+                )
             else:
-                found.append(self.rows_hessian(theta, basis, own))
+                found.append(self.rows_hessian(theta, basis, own, self.secant))
         return found
 
     def hessian_cost(self, columns: int) -> float:
@@ -351,7 +400,12 @@ class Sweep:
         return rows * columns * (2 if self.general.likelihood else 0.5)
 
     def rows_hessian(
-        self, theta: np.ndarray, basis: np.ndarray, key: np.ndarray, weights: Any = None
+        self,
+        theta: np.ndarray,
+        basis: np.ndarray,
+        key: np.ndarray,
+        secant: float,
+        weights: np.ndarray | None = None,
     ) -> np.ndarray:
         """One of those, with no particles. Secants may have `weights` for the rows.
 
@@ -359,13 +413,13 @@ class Sweep:
         nearly cancel, so both are taken in the same way.
         """
         request = Request(theta, self.count, 1, by_row=True)
-        if not self.secant:
+        if not secant:
             hessian = self.hessian(request, key)
             blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
             parts = [basis.T @ (hessian @ one) for one in counted(blocks, "block") if one.size]
             return np.hstack(parts or [np.zeros((0, 0))])
-        state = Carried([one.tuned_chains(theta, key, len(one.order)) for one in self.parts])
-        chains = self.unnormalised().measure(request, state, random_key(*key))[1]().chains
+        state = self.tuned_state(theta, key, kept=True)
+        chains = self.measure(request, state, random_key(*key), WARM_UP)[1]().chains
         weights = np.ones(self.count) if weights is None else weights
 
         def gradient(theta: np.ndarray) -> np.ndarray:
@@ -373,9 +427,9 @@ class Sweep:
             batches = self.halves(moved, chains, key, self._normaliser(moved, state.pool, key)[0])
             return sum(weights[one.rows] @ np.nan_to_num(one.gradients[0]) for one in batches)
 
-        steps = counted(self.secant * basis.T, "direction")
+        steps = counted(secant * basis.T, "direction")
         changes = [gradient(theta + step) - gradient(theta - step) for step in steps]
-        return np.reshape(changes, basis.T.shape) @ basis / (2 * self.secant * self.count)
+        return np.reshape(changes, basis.T.shape) @ basis / (2 * secant * self.count)
 
     def hessian(self, request: Request, key: np.ndarray) -> LinearOperator:
         """The mean Hessian in θ from one visit to each row, which every product repeats."""
@@ -385,10 +439,13 @@ class Sweep:
                 "sampled or its density has a kink."
             )
         theta, size = as_float(request.theta), len(request.theta)
-        chains = self._tuned(theta, key)
+        chains = self.tuned_state(theta, key).chains
 
         def of_batch(vectors: np.ndarray, index: int, key: np.ndarray, places: np.ndarray) -> Any:
-            problem, (batch, own) = self.parts[index].problem, self.parts[index].batch(places, chains[index])
+            problem, (batch, own) = (
+                self.parts[index].problem,
+                self.parts[index].batch(places, chains[index]),
+            )
             drawn = draw(problem, theta, batch, own, key, True, WARM_UP)[0]
             width = 1 if len(vectors) == 1 < size else _PRODUCTS
             blocks = as_float(np.resize(vectors, (-(-len(vectors) // width), width, size)))
@@ -408,7 +465,7 @@ class Sweep:
         Each product repeats the same draws, which are kept while there is room.
         """
         sweep, theta, key = self.rough or self, as_float(request.theta), random_key(0)
-        chains, kept = sweep._tuned(theta, key), dict[tuple[int, int], list[Drawn]]()
+        chains, kept = sweep.tuned_state(theta, key).chains, dict[tuple[int, int], list[Drawn]]()
         normaliser = self._normaliser(request, Pool.empty(), key)[0]
 
         def visits(index: int, key: np.ndarray, places: np.ndarray) -> list[Drawn]:
@@ -439,9 +496,6 @@ class Sweep:
 
         name = f"outer products {of_v > 0}"
         return lambda vector: sweep._mean(name, partial(of_batch, as_float(vector)), request, key)
-
-    def _tuned(self, theta: np.ndarray, key: np.ndarray) -> list[Chains | None]:
-        return [part.tuned_chains(theta, self._key(key)) for part in self.parts]
 
     def _mean(
         self, program: str, work: Callable[..., tuple[Any, int]], request: Request, key: np.ndarray

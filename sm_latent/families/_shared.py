@@ -14,10 +14,10 @@ import scipy.special
 from jax import Array
 
 from sm_latent.data.units import mean_and_spread
+from sm_latent.density import Density
 from sm_latent.errors import ModelError
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
-from sm_latent.density import Density
 
 _START_ROWS = 5000
 

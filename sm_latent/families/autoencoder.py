@@ -11,6 +11,7 @@ from scipy.special import expit
 from sm_latent._numbers import precision
 from sm_latent._types import Data, PerColumn
 from sm_latent.data import Layout
+from sm_latent.density import Density
 from sm_latent.errors import ModelError, require_count
 from sm_latent.families._shared import Form, require_family, require_positive
 from sm_latent.fitting import Fit
@@ -19,7 +20,6 @@ from sm_latent.geometry import softplus
 from sm_latent.model import Description, Params
 from sm_latent.objectives import Context, Denoising
 from sm_latent.objectives.base import Probes, positive
-from sm_latent.density import Density
 
 _RELATIVE_NOISE = 0.3
 

@@ -19,6 +19,7 @@ from sm_latent._numbers import Numbers, precision
 from sm_latent._progress import showing
 from sm_latent._types import Supports
 from sm_latent.data import Layout
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.families._shared import Form, array_module, require_family
 from sm_latent.fitting import Fit
@@ -26,7 +27,6 @@ from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
 from sm_latent.model.parameters import unflatten
 from sm_latent.objectives import Implicit
-from sm_latent.density import Density
 
 
 class _Graph(Model, ABC):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from sm_latent.density import Density
 from sm_latent.errors import Finding
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import SMOOTHED, Page, convergence, describe_distance
@@ -13,7 +14,6 @@ from sm_latent.inference.mixing import DRAWS, mixing_findings, row_mixing
 from sm_latent.inference.tails import EXPLAIN_TAILS, tail_findings
 from sm_latent.inference.total_variation import MODEL_DRAWS, TotalVariation, draw_samples
 from sm_latent.objectives import Likelihood
-from sm_latent.density import Density
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,27 +8,26 @@ import jax
 
 from sm_latent._jax import evaluate
 from sm_latent._numbers import precision, random_key
-from sm_latent.data import read_table
+from sm_latent._types import Data, Given
 from sm_latent.errors import ModelError, warn
-from sm_latent.estimating import Request, Sweep, choose_engine, choose_objective
+from sm_latent.estimating import Request, Sweep
+from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
-from sm_latent.frontends import bind
+from sm_latent.frontends import ModelLike
 from sm_latent.inference.findings import kinks
 from sm_latent.model import Params, Space
 from sm_latent.model.parameters import flatten, in_double, unflatten
 from sm_latent.objectives import Objective
-from sm_latent.objectives.likelihood import row_by_row
 from sm_latent.posterior import Engine
-
-_WARM_UP = 60
+from sm_latent.posterior.chains import WARM_UP
 
 
 def value_and_grad(
-    model: Any,
+    model: ModelLike,
     params: Mapping[str, Any],
-    data: Any,
+    data: Data,
     *,
-    given: Any = None,
+    given: Given = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
     seed: int = 0,
@@ -47,20 +46,22 @@ def value_and_grad(
     >>> value_and_grad(gaussian, {"theta": [2.0]}, [1.0, -1.0])
     (0.0, {'theta': array([1.])})
     """
-    table = read_table(data, missing=missing == "marginalize", given=given, text=True)
-    bound = bind(model, table.sample())
-    bound.check(table)
+    chosen = objective, posterior, missing
+    bound, table, objective, engine, *_ = set_up(model, data, *chosen, learning=False, given=given)
     own = bound.restore(params)
     theta = bound.space.free(own)
-    objective = row_by_row(choose_objective(bound, objective), "value_and_grad")
-    engine = choose_engine(bound, posterior, objective, table.incomplete)
     for finding in kinks(bound) if objective._needs_curvature else []:
         warn(finding.message)
 
     direct = replace(bound, space=Space.of(own, {}))  # θ is then the constrained values.
-    sweep, key = Sweep.of(direct, table, objective, engine, seed), random_key(seed, 0)
+    sweep, key = Sweep.at(flatten(own), direct, table, objective, engine, seed), random_key(seed, 0)
+    if sweep.general.likelihood and not sweep.exact:
+        raise ModelError(
+            "value_and_grad cannot use Likelihood() here, as its value would need draws. Maximise "
+            "it with `fit`, and evaluate it with `Density.log_prob`."
+        )
     request = Request(flatten(own), len(table))
-    stats = sweep.summarise(request, sweep.halves(request, sweep.new_chains(), key, _WARM_UP))[0]
+    stats = sweep.measure(request, sweep.tuned_state(request.theta, key), key, WARM_UP)[0]
     if not stats.finite:
         refuse_non_finite_start(bound, table, theta)
         raise ModelError("The objective or its gradient is not finite at these parameters.")

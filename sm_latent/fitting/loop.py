@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from sm_latent._numbers import random_key, resolution
-from sm_latent.estimating import Info, Request, Stats, Sweep, commit
-from sm_latent.estimating.sweep import Update
+from sm_latent.estimating import Carried, Info, Method, Request, Stats, Sweep
+from sm_latent.estimating.normaliser import Pool
 from sm_latent.fitting.state import FitState, step
 from sm_latent.posterior.agreement import R_HAT
-from sm_latent.posterior.chains import Chains
 from sm_latent.solvers import MANY, Solver, Status, TrustRegion
 from sm_latent.solvers.base import claim
 from sm_latent.solvers.check import Measure, Outcome, Verdict, check, even
@@ -33,34 +31,44 @@ _ENDINGS = {
 }
 
 
+class Stage(NamedTuple):
+    """The `number` of an objective in a plan, the `attempt` at starting it, and its integrals."""
+
+    number: int
+    attempt: int
+    method: Method
+
+
 class Progress(NamedTuple):
     """A fit's state, with what the loop has noted on the way. A checkpoint is this tree."""
 
+    stage: Stage  # It comes first, as it decides the structure of the rest.
     state: FitState
     verdict: Verdict  # Of the last check.
-    history: np.ndarray
-    held_out_chains: Chains | None
+    history: np.ndarray  # Of this stage,
+    earlier: np.ndarray  # and of those before it, with one more column for their numbers.
+    origins: np.ndarray  # The θ at which any leading stage ended, and the starts to try after it.
+    held_out: Carried | None
     best: np.ndarray  # The θ with the lowest held-out objective.
     revived: bool = False  # Whether θ has been moved off a plateau or a ridge, which is done once.
-    ascent: Any = None  # Under `Likelihood`, the progress of the second stage,
-    normaliser: int = 0  # in which this says how the normaliser is found.
 
     @property
     def steps(self) -> int:
-        return len(self.history) + (self.ascent.steps if self.ascent else 0)
+        return len(self.earlier) + len(self.history)
+
+    @property
+    def whole_history(self) -> np.ndarray:
+        own = np.pad(self.history, [(0, 0), (0, 1)], constant_values=self.stage.number)
+        return np.vstack([self.earlier, own])
 
     @property
     def status(self) -> Status:
         return Status(self.state.search.status)
 
-    def with_search(self, **changes: Any) -> "Progress":
+    def with_search(self, **changes: object) -> "Progress":
         return self._replace(
             state=self.state._replace(search=self.state.search._replace(**changes))
         )
-
-    def table(self) -> pd.DataFrame:
-        steps = pd.RangeIndex(1, len(self.history) + 1, name="step")
-        return pd.DataFrame(self.history, steps, HISTORY_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -74,12 +82,15 @@ class Run:
     checked: bool = True  # Trial runs end at the solver's own claim.
     title: str = ""
 
-    def start(self, theta: np.ndarray, key: np.ndarray) -> Progress:
+    def start(self, theta: np.ndarray, key: np.ndarray, stage: Stage) -> Progress:
         state = FitState(self.solver.init(theta), self.sweep.new_state(), key)
         verdict = Verdict(Outcome.UNCHECKED, np.nan, *np.zeros((2, len(theta)), bool))
-        history = np.zeros((0, len(HISTORY_COLUMNS)))
+        lines, beside = (
+            np.zeros((0, len(HISTORY_COLUMNS) + 1)),
+            self.held_out and self.held_out.new_state(),
+        )
         return Progress(
-            state, verdict, history, self.held_out.new_chains() if self.held_out else None, theta
+            stage, state, verdict, lines[:, 1:], lines, np.stack([theta] * 2), beside, theta
         )
 
     def ended(self, progress: Progress) -> bool:
@@ -93,8 +104,8 @@ class Run:
     ) -> tuple[Progress, bool]:
         """Go on until the search ends, or until Ctrl-C, and say whether it was that."""
         bar = tqdm(
-            desc="Likelihood" if self.title else self.solver.name,
-            initial=len(progress.history),
+            desc="Likelihood" if self.sweep.general.likelihood else self.solver.name,
+            initial=progress.steps,
             unit=" steps",
             disable=not show,
         )
@@ -131,7 +142,7 @@ class Run:
         return self.solver.task.sharpness(progress.history[-1, 0]) if len(progress.history) else 0.0
 
     def _advance(self, progress: Progress) -> Progress:
-        state, info = step(self.solver.step, self._measure, progress.state, self.sweep.commit)
+        state, info = step(self.solver.step, self._measure, progress.state)
         visits, progress = progress.state.search.request.visits, progress._replace(state=state)
         if visits >= _MIXED_BY and info.r_hat > R_HAT:  # More visits would not mend stuck chains.
             progress = progress.with_search(status=Status.NOISY)
@@ -149,20 +160,22 @@ class Run:
         return self._watch(progress, rough=not visits)
 
     def _measure(
-        self, request: Request, chains: Chains | None, key: np.ndarray
-    ) -> tuple[Stats, Update, Info]:
-        stats, update, info = self.sweep.measure(request, chains, key)
-        return self.solver.task.penalty.add_to(stats, request.theta, self.sweep.dense), update, info
+        self, request: Request, carried: Carried, key: np.ndarray
+    ) -> tuple[Stats, Callable[[], Carried], Info]:
+        stats, commit, info = self.sweep.measure(request, carried, key)
+        if stats.finite:
+            stats = self.solver.task.penalty.add_to(stats, request.theta, self.sweep.dense)
+        return stats, commit, info
 
-    def _afresh(self, chains: Any, key: np.ndarray) -> Measure:
+    def _afresh(self, carried: Carried, key: np.ndarray) -> Measure:
         """Measurements on new draws. Those of one check share them, so that they can be paired."""
-        chains = self.sweep.afresh(chains)
-        return lambda request: self._measure(request, chains, random_key(*key, request.visits))[0]
+        carried = carried._replace(pool=Pool.empty())
+        return lambda request: self._measure(request, carried, random_key(*key, request.visits))[0]
 
     def _check(self, progress: Progress) -> Progress:
         """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
-        search, chains, key = progress.state
-        measure, elsewhere = self._afresh(chains, key), None
+        search, carried, key = progress.state
+        measure, elsewhere = self._afresh(carried, key), None
         verdict, local = check(self.solver.task, measure, search)
         search, status = search._replace(request=local.request), Status.CONVERGED
         if verdict.outcome == Outcome.MINIMUM:
@@ -186,7 +199,7 @@ class Run:
         ):
             search = self.solver.init(elsewhere)._replace(steps=search.steps)
             progress = progress._replace(revived=True)
-        state = FitState(search, self.sweep.afresh(chains), random_key(*key))
+        state = FitState(search, carried._replace(pool=Pool.empty()), random_key(*key))
         return progress._replace(state=state, verdict=verdict)
 
     def _watch(self, progress: Progress, rough: bool) -> Progress:
@@ -198,10 +211,10 @@ class Run:
         # By the solver's own kind of measurement, which is compiled already.
         visits = int(not rough or self.ended(progress))
         request = Request(search.theta, _HELD_OUT_ROWS, visits, search.request.by_row and not rough)
-        chains = progress.held_out_chains
-        stats, update, _ = self.held_out.measure(request, chains, random_key(*key, 1))
+        assert progress.held_out
+        stats, commit, _ = self.held_out.measure(request, progress.held_out, random_key(*key, 1))
         history[-1, 1] = stats.loss
-        progress = progress._replace(held_out_chains=commit(chains, update))
+        progress = progress._replace(held_out=commit())
         # A rough loss compares only with other rough ones, whose steps have no acceptance rate.
         drawn = np.isfinite(history[:, HISTORY_COLUMNS.index("acceptance")])
         measured = history[np.isfinite(history[:, 1]) & (drawn == drawn[-1]), 1]

@@ -2,44 +2,47 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from sm_latent._numbers import float_type, precision, random_key
+from sm_latent._numbers import float_type, precision
+from sm_latent._types import Clusters, Data, Given, Lags, Transform
 from sm_latent.data import dependence_like
-from sm_latent.errors import ModelError, require_count, warn
-from sm_latent.estimating import choose_engine, choose_objective
+from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.estimating.devices import Devices
+from sm_latent.estimating.part import CHAINS
 from sm_latent.fitting.loop import Progress
 from sm_latent.fitting.plan import Plan, Settings
 from sm_latent.fitting.restarts import best_of
 from sm_latent.fitting.result import Fit, Record
-from sm_latent.fitting.sharing import common_sample, own_rows, together
+from sm_latent.fitting.setup import set_up
+from sm_latent.fitting.sharing import common_sample, own_rows
 from sm_latent.fitting.storage import Checkpoint
 from sm_latent.fitting.verdict import FATAL, UNWARNED, refuse_non_finite_start
-from sm_latent.frontends import bind
+from sm_latent.frontends import ModelLike, bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
-from sm_latent.posterior import Engine
+from sm_latent.posterior import HMC, Engine
 from sm_latent.solvers import Status
 
 
 def fit(
-    model: Any,
-    data: Any,
+    model: ModelLike,
+    data: Data,
     *,
-    given: Any = None,
-    clusters: Any = None,
-    lags: int | Literal["auto"] | None = None,
+    given: Given = None,
+    clusters: Clusters = None,
+    lags: Lags = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
     init: Mapping[str, Any] | None = None,
-    held_out: Any = None,
+    held_out: Data | None = None,
     missing: str = "error",
     max_steps: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -48,7 +51,7 @@ def fit(
     restarts: int | None = None,
     penalty: Callable[[Params], Array] | None = None,
     devices: int | Sequence[Any] | None = None,
-    transform: Any = None,
+    transform: Transform = None,
     callback: Callable[[int, Params], None] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Fit:
@@ -65,7 +68,8 @@ def fit(
             errors, or "auto". Neither this nor `clusters` changes the estimate.
         objective: By default `Implicit()`, or a family's own choice. `Likelihood()` goes on from
             there to the maximum of the likelihood.
-        posterior: The engine for z | x. By default `HMC()`, or `Enumerate()` if z is discrete.
+        posterior: The engine for z | x. By default `Quadrature()` for one continuous latent,
+            `HMC()` for more, and `Enumerate()` for discrete ones.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
         init: Starting values for some or all parameters.
         held_out: Rows that are not fitted, for the history and for the report.
@@ -89,8 +93,6 @@ def fit(
     >>> round(float(fit(model, [1.0, 2.0, 6.0], progress=False).params["mean"]), 3)
     3.0
     """
-    if missing not in ("error", "marginalize"):
-        raise ModelError(f'`missing` must be "error" or "marginalize", not {missing!r}.')
     require_count("seed", seed, 0)
     for name, count in (("max_steps", max_steps), ("restarts", restarts)):
         if count is not None:
@@ -100,98 +102,61 @@ def fit(
         raise ModelError(f'`dtype` must be "float64" or "float32", not {dtype!r}.')
     callers, single = float_type(), np.dtype(dtype) == np.float32
 
-    hardware = Devices(devices)
-    holes = missing == "marginalize"
-    whole = own_rows(data, None, holes, hardware, given=given, clusters=clusters, lags=lags)
-    table = whole.for_fitting(hardware.gather)
     with precision():
-        bound = bind(model, common_sample(table, hardware), transform)
-        bound.sample.dependence.require_two_blocks()
-        with together(hardware):
-            bound.check(table)
-        unseen = None
+        reading = {"given": given, "clusters": clusters, "lags": lags}
+        chosen = objective, posterior, missing
+        setup = set_up(
+            model, data, *chosen, devices=Devices(devices), transform=transform, **reading
+        )  # type: ignore[arg-type]
+        bound, table, unseen = setup.bound, setup.table, None
         if held_out is not None:
             alike = dependence_like(held_out, bound.sample)
-            unseen = own_rows(held_out, bound.layout, holes, hardware, **alike)
-            bound.check(unseen := common_sample(unseen, hardware))
-        objective = choose_objective(bound, objective)
-        engine = choose_engine(bound, posterior, objective, table.incomplete)
+            unseen = own_rows(
+                held_out, bound.layout, missing == "marginalize", setup.devices, **alike
+            )
+            bound.check(unseen := common_sample(unseen, setup.devices))
         start = bound.space.free(bound.restore(init, "init"))
-        settings = Settings(
-            objective,
-            engine,
-            optimizer,
-            penalty,
-            max_steps,
-            seed,
-            restarts,
-            hardware,
-            start,
-            init is None,
-        )
-        plan = Plan.of(bound, table, unseen, settings)
-        doubts = [*before_fitting(bound, objective), *bound.sample.dependence.findings()]
-    for finding in doubts:
-        warn(finding.message)
-    empty_rows = int(hardware.total(len(whole) - len(table)))
-    long = hardware.processes == 1 and len(table) > len(bound.sample)
+        settings = Settings(optimizer, penalty, max_steps, seed, restarts, start, init is None)
+        judged = plan = Plan(setup, unseen, settings)
+        doubts = [*before_fitting(bound, setup.objective), *bound.sample.dependence.findings()]
 
     @precision()
     def judge(now: Progress, interrupted: bool) -> Record:
         now = now.with_search(status=Status.INTERRUPTED) if interrupted else now
-        last, end, findings = plan.outcome(now, start, confirm=single)
-        findings, theta, task = [*doubts, *findings], end.state.theta, last.solver.task
-        kinks, ascent = task.penalty.kinks, plan.ascent
-        return Record(
-            theta=theta,
-            converged=not any(finding.name in FATAL for finding in findings),
-            findings=findings,
-            history=ascent.table(now) if ascent else now.table(),
-            objective=plan.matching if ascent and last is ascent.matching else objective,
-            engine=engine,
-            method=last.title or last.solver.name,
-            seed=seed,
-            rows=last.sweep.count,
-            empty_rows=empty_rows,
-            averaged=0 if last.sweep.exact else end.state.search.averaged,
-            at_edge=end.verdict.at_edge | (theta <= task.floor) | ((theta == kinks) & (kinks != 0)),
-            penalty=task.penalty,
-            restarts=np.zeros((0, 2)) if trials is None else trials,
-            held_out=unseen,
-            whole=(table, table.digest()) if long and not interrupted else None,
+        return _record(
+            judged, judged.run(now.stage).confirm(now) if single else now, start, doubts, trials
         )
 
     def after_step(now: Progress) -> None:
         keeper.now_and_then(now, lambda: judge(now, True))
         if callback:
-            latest = now.ascent if now.steps > len(now.history) else now
-            params = own.export(own.space.params(latest.state.theta))
+            params = plan.setup.bound.export(plan.setup.bound.space.params(now.state.theta))
             with precision(callers):
                 callback(now.steps, params)
 
     with precision(np.float32 if single else np.float64):
-        own = bind(model, bound.sample, transform) if single else bound
-        search = Plan.of(own, table, unseen, settings) if single else plan
-        run, ascent, count = search.run, search.ascent, search.restarts
-        start, theta = search.starts(settings)
-        first = run.start(theta, random_key(seed, 0))
-        first = ascent.begin(first) if ascent else first
-        limit = max_steps or (np.inf if ascent else run.max_steps)
-        keeper = Checkpoint(checkpoint, run, bound, first, objective, seed, count, limit)
-        now, trials = keeper.resume() or (first, None)
-        interrupted = False
-        if trials is None and count > 1:
-            best, trials = best_of(run, theta, count, seed, progress)
+        if single:
+            plan = Plan(
+                setup._replace(bound=bind(model, bound.sample, transform)), unseen, settings
+            )
+        start, first = plan.first()
+        for finding in doubts:
+            warn(finding.message)
+        keeper = Checkpoint(checkpoint, plan, bound, first)
+        (now, trials), interrupted = keeper.resume() or (first, None), False
+        if trials is None and plan.restarts > 1:
+            now, trials = best_of(plan.run(first.stage), first, plan.restarts, seed, progress)
             interrupted = trials is None
-            now = best if interrupted else run.start(best.state.theta, first.state.key)
-            now = now._replace(ascent=first.ascent)
-        resumable = not interrupted
-        if resumable:
-            now, interrupted = run.finish(now, progress, after_step)
-        if now.status == Status.NOT_FINITE:
-            refuse_non_finite_start(own, table, start)
-        if ascent and not interrupted:
-            now, interrupted = ascent.finish(now, first.state.theta, progress, after_step)
+        resumable, following = not interrupted, now
+        while following and not interrupted:
+            run = plan.run(following.stage, len(following.earlier))
+            now, interrupted = run.finish(following, progress, after_step)
+            if now.status == Status.NOT_FINITE and not len(now.earlier):
+                refuse_non_finite_start(plan.setup.bound, table, start)
+            try:
+                following = None if interrupted else plan.after(now, first.state.theta, progress)
+            except KeyboardInterrupt:
+                interrupted = True
 
     record = judge(now, interrupted)
     keeper.write(now if resumable else None, record)
@@ -199,3 +164,31 @@ def fit(
         if finding.name not in UNWARNED:
             warn(finding.message)
     return Fit(bound, record, progress)
+
+
+def _record(
+    plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding], trials: np.ndarray | None
+) -> Record:
+    end, findings = plan.outcome(now, start)
+    (bound, table, _, engine, devices, empty_rows), run = plan.setup, plan.run(end.stage)
+    findings, theta, task = [*doubts, *findings], end.state.theta, run.solver.task
+    kinks, interrupted = task.penalty.kinks, now.status == Status.INTERRUPTED
+    long = devices.processes == 1 and len(table) > len(bound.sample) and not interrupted
+    return Record(
+        theta=theta,
+        converged=not any(finding.name in FATAL for finding in findings),
+        findings=findings,
+        history=plan.table(now),
+        objective=plan.objectives[end.stage.number],
+        engine=HMC(**vars(engine)) if run.sweep.method.rule == CHAINS else engine,
+        method=run.title,
+        seed=plan.given.seed,
+        rows=run.sweep.count,
+        empty_rows=empty_rows,
+        averaged=0 if run.sweep.exact else end.state.search.averaged,
+        at_edge=end.verdict.at_edge | (theta <= task.floor) | ((theta == kinks) & (kinks != 0)),
+        penalty=task.penalty,
+        restarts=np.zeros((0, 2)) if trials is None else trials,
+        held_out=plan.held_out,
+        whole=(table, table.digest()) if long else None,
+    )

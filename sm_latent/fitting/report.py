@@ -141,8 +141,8 @@ def _sampler_health(bound: BoundModel, record: Record) -> str:
     if not (bound.flattened.continuous or bound.sample.incomplete):
         return "summed exactly" if bound.flattened.discrete else "none, as there are no latents"
     recent = record.history.iloc[len(record.history) // 2 :].mean(numeric_only=True)
-    if bound.columns.discrete.any() and np.isnan(recent.acceptance):
-        return "summed on a grid" if bound.flattened.continuous else "summed exactly"
+    if np.isnan(recent.acceptance):
+        return "quadrature" if bound.flattened.continuous else "summed exactly"
     return (
         f"{type(record.engine).__name__}, {record.engine.chains} chains a row: acceptance "
         f"{recent.acceptance:.2f}, {recent.divergences:.2%} divergences, R-hat {recent.r_hat:.2f}"

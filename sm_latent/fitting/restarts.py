@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from sm_latent._numbers import random_key
+from sm_latent.density import Density
 from sm_latent.errors import DataError, FitWarning, ModelError
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
 from sm_latent.model.parameters import flatten, unflatten
-from sm_latent.density import Density
 from sm_latent.solvers import Status
 
 _TRIAL_ROWS, _RANKING_ROWS = 4096, 1000
@@ -38,22 +38,24 @@ def break_symmetry(bound: BoundModel, theta: np.ndarray, seed: int) -> np.ndarra
 
 
 def best_of(
-    run: Run, first: np.ndarray, count: int, seed: int, show: bool
+    run: Run, first: Progress, count: int, seed: int, show: bool
 ) -> tuple[Progress, np.ndarray | None]:
-    """The best of `count` runs on some of the rows, and each run's (J, log-likelihood).
+    """A start at the best of `count` runs on some of the rows, and each one's (J, log-likelihood).
 
     The likelihood ranks them, because J hardly sees the weights of well separated modes. After
     Ctrl-C, it gives the lowest run so far, and None.
     """
     bound, trial, ends = run.sweep.bound, on_trial(run), []
-    for number, theta in enumerate(starts(bound, first, count, seed)):
-        end, interrupted = trial.finish(trial.start(theta, random_key(seed, 3, number)), show)
-        ends.append(end._replace(state=end.state._replace(chains=None)))
+    for number, theta in enumerate(starts(bound, first.state.theta, count, seed)):
+        begun = trial.start(theta, random_key(seed, 3, number), first.stage)
+        end, interrupted = trial.finish(begun, show)
+        ends.append(end._replace(state=end.state._replace(carried=None)))
         if interrupted:
             return min(ends, key=lambda end: np.nan_to_num(_loss(end), nan=np.inf)), None
     scores = np.array([[_loss(end), _log_likelihood(bound, end, seed)] for end in ends])
     ranks = np.nan_to_num(scores, nan=np.inf) * [1, -1]
-    return ends[np.lexsort(ranks.T)[0]], scores
+    best = ends[np.lexsort(ranks.T)[0]].state.theta
+    return run.start(best, first.state.key, first.stage), scores
 
 
 def on_trial(run: Run) -> Run:

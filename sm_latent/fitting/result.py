@@ -13,13 +13,15 @@ import pandas as pd
 
 from sm_latent._numbers import precision
 from sm_latent._progress import long_work
+from sm_latent._types import Data
+from sm_latent.density import Density
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
 from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
 from sm_latent.fitting.storage.container import writable
-from sm_latent.frontends import BoundModel
+from sm_latent.frontends import BoundModel, ModelLike
 from sm_latent.inference.estimates import Estimates, WaldTest
 from sm_latent.inference.inference_data import inference_data
 from sm_latent.inference.quantities import Quantities
@@ -28,7 +30,6 @@ from sm_latent.inference.standard_errors import estimate, stored_estimates
 from sm_latent.inference.total_variation import TotalVariation, total_variation_report
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names, flatten, unflatten
-from sm_latent.density import Density
 
 __all__ = ["Fit", "Record", "load"]
 
@@ -137,7 +138,7 @@ class Fit(Density):
         return found
 
     @long_work
-    def total_variation(self, held_out: Any = None, seed: int = 0) -> TotalVariation:
+    def total_variation(self, held_out: Data | None = None, seed: int = 0) -> TotalVariation:
         """The distance from the model's draws to `held_out`, with the floor that chance gives.
 
         Args:
@@ -233,7 +234,7 @@ class Fit(Density):
         return fit_page(self._bound, self._record, self.params, distance, findings)
 
     def _table(
-        self, fn: Callable[[Params], Any] | None, level: float, noun: str, labels: Any
+        self, fn: Callable[[Params], Any] | None, level: float, noun: str, labels: Mapping | None
     ) -> pd.DataFrame:
         if not (isinstance(level, float | np.floating) and 0 < level < 1):
             raise ModelError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
@@ -295,7 +296,7 @@ def _required(fn: Any) -> Callable[[Params], Any]:
     return fn
 
 
-def _entries(like: Params, noun: str, labels: Any) -> tuple[np.ndarray, pd.Index]:
+def _entries(like: Params, noun: str, labels: Mapping | None) -> tuple[np.ndarray, pd.Index]:
     """The places in `flatten(like)` of the entries in the user's order, and their names."""
     names = np.array(entry_names(like, labels), object)
     places = unflatten(np.arange(len(names)), like)
@@ -304,7 +305,7 @@ def _entries(like: Params, noun: str, labels: Any) -> tuple[np.ndarray, pd.Index
 
 
 @precision()
-def load(path: str | os.PathLike[str], model: Any) -> Fit:
+def load(path: str | os.PathLike[str], model: ModelLike) -> Fit:
     """The `Fit` in a file that `Fit.save` or `checkpoint=` wrote.
 
     A damaged, foreign or newer file raises `DataError`, and a model that differs from the fitted

@@ -8,14 +8,16 @@ import numpy as np
 import pandas as pd
 
 from sm_latent._numbers import precision, random_key
+from sm_latent._types import Data
 from sm_latent.data import read_table
 from sm_latent.data.units import Units, mean_and_spread, transform_names
 from sm_latent.errors import ModelError, warn
 from sm_latent.estimating import Request, Sweep
 from sm_latent.fitting.main import fit
 from sm_latent.fitting.result import Fit
+from sm_latent.frontends import ModelLike
 from sm_latent.model.parameters import flatten
-from sm_latent.objectives import Denoising
+from sm_latent.objectives import Denoising, Likelihood
 from sm_latent.solvers import L1
 
 _PATH_RATIO, _LONGEST_PATH = 1.6, 40
@@ -40,10 +42,10 @@ class Selection:
 
 
 def l1_path(
-    model: Any,
-    data: Any,
+    model: ModelLike,
+    data: Data,
     *names: str,
-    held_out: Any,
+    held_out: Data,
     strengths: Sequence[float] | None = None,
     **options: Any,
 ) -> Selection:
@@ -84,7 +86,12 @@ def l1_path(
 
 
 def choose_sigma(
-    model: Any, data: Any, *, held_out: Any, sigmas: Sequence[float] | None = None, **options: Any
+    model: ModelLike,
+    data: Data,
+    *,
+    held_out: Data,
+    sigmas: Sequence[float] | None = None,
+    **options: Any,
 ) -> Selection:
     """Fits under `Denoising(sigma)`, judged by minus the log-likelihood of the clean `held_out`.
 
@@ -123,10 +130,13 @@ def choose_sigma(
 def _held_out_losses(one: Fit) -> np.ndarray:
     record = one._record
     assert record.held_out is not None
-    sweep = Sweep.of(one._bound, record.held_out, record.objective, record.engine, record.seed)
-    request = Request(record.theta, sweep.count, 1 if sweep.problem.exact else _PASSES)
-    batches = sweep.halves(request, sweep.new_chains(), random_key(record.seed))
-    return np.concatenate([batch.losses.mean(0) for batch in batches])[np.argsort(sweep.order)]
+    if isinstance(record.objective, Likelihood):
+        return -one._likelihood(record.held_out, record.seed).values
+    settings = one._bound, record.held_out, record.objective, record.engine, record.seed
+    sweep, losses = Sweep.at(record.theta, *settings), np.empty(len(record.held_out))
+    for batch in sweep.once(Request(record.theta, sweep.count, _PASSES), random_key(record.seed)):
+        losses[batch.rows] = batch.losses.mean(0)
+    return losses
 
 
 def _rank(

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_latent._types import Data
 from sm_latent.data import Layout, Table, parse_table
 from sm_latent.errors import DataError
 from sm_latent.estimating.devices import Devices
 
 
 def own_rows(
-    data: Any, like: Layout | None, missing: bool, devices: Devices, **reading: Any
+    data: Data, like: Layout | None, missing: bool, devices: Devices, **reading: Any
 ) -> Table:
     """This process's checked rows: all that it was given, or a block if all were given the same."""
     with together(devices):

@@ -4,19 +4,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sm_latent._numbers import next_key
-from sm_latent.estimating import Info, Request, Stats, commit
-from sm_latent.estimating.sweep import Update
-from sm_latent.posterior.chains import Chains
+from sm_latent.estimating import Info, Request, Stats
 from sm_latent.solvers import Search
 
-Measure = Callable[[Request, Chains | None, Any], tuple[Stats, Update, Info]]
+# From a request, what is carried and a key: the means, a way to get what is carried on, the report.
+Measure = Callable[[Request, Any, Any], tuple[Stats, Callable[[], Any], Info]]
 
 
 class FitState(NamedTuple):
-    """The solver's state, the chains (None if nothing is sampled) and a random key."""
+    """The solver's state, what the measurements carry, such as chains, and a random key."""
 
     search: Search
-    chains: Any
+    carried: Any
     key: Any
 
     @property
@@ -26,17 +25,15 @@ class FitState(NamedTuple):
 
 
 def step(
-    advance: Callable[[Search, Stats], Search],
-    measure: Measure,
-    state: FitState,
-    commit: Callable[[Any, Any], Any] = commit,
+    advance: Callable[[Search, Stats], Search], measure: Measure, state: FitState
 ) -> tuple[FitState, Info]:
     """Measure what the solver asks for, and let it `advance`.
 
     The chains of a step that is not taken are dropped with it. `fit` measures a table on the host,
     and `Stepper` a batch on the device.
     """
-    stats, update, info = measure(state.search.request, state.chains, state.key)
+    stats, commit, info = measure(state.search.request, state.carried, state.key)
     search = advance(state.search, stats)
-    chains = commit(state.chains, update) if search.accepted else state.chains
-    return FitState(search, chains, next_key(state.key)), info
+    return FitState(
+        search, commit() if search.accepted else state.carried, next_key(state.key)
+    ), info

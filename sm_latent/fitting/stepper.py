@@ -1,33 +1,32 @@
 """Fitting as a pure `init` / `step` pair, to `jit` and `scan` as one likes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sm_latent._jax import compiled, one_matrix_at_a_time, own_settings
 from sm_latent._numbers import as_float, numbered_keys, random_key
-from sm_latent.data import Row, read_table
+from sm_latent._types import Data, Given
+from sm_latent.data import Row
 from sm_latent.errors import require_count
 from sm_latent.estimating import (
     Info,
-    Problem,
     Request,
     Stats,
-    choose_engine,
-    choose_objective,
+    Sweep,
     store,
 )
 from sm_latent.estimating.batch import Batch, draw, mean_loss
-from sm_latent.estimating.sweep import Update
+from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.state import FitState, step
-from sm_latent.frontends import bind
+from sm_latent.frontends import ModelLike
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
-from sm_latent.objectives.likelihood import row_by_row
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains
 from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent
@@ -52,24 +51,21 @@ class Stepper:
 
     def __init__(
         self,
-        model: Any,
-        data: Any,
+        model: ModelLike,
+        data: Data,
         *,
-        given: Any = None,
+        given: Given = None,
         objective: Objective | None = None,
         posterior: Engine | None = None,
-        optimizer: Any = None,
+        optimizer: optax.GradientTransformation | None = None,
         batch_size: int = 256,
         missing: str = "error",
     ) -> None:
         require_count("batch_size", batch_size)
-        holes = missing == "marginalize"
-        table = read_table(data, missing=holes, given=given, text=True).for_fitting()
-        self._bound = bound = bind(model, table.sample())
-        bound.check(table)
-        objective = row_by_row(choose_objective(bound, objective), "Stepper")
-        engine = choose_engine(bound, posterior, objective, table.incomplete)
-        self._problem = Problem.of(bound, table, objective, engine)
+        chosen = objective, posterior, missing
+        bound, table, objective, engine, *_ = set_up(model, data, *chosen, given=given)
+        start, self._bound = bound.space.free(bound.description.params), bound
+        self._problem = Sweep.at(start, bound, table, objective, engine, 0).traceable()
         self._descent = Descent(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)
         self._rows, self._size = bound.rows(table), min(batch_size, len(table))
         self._step = compiled(one_matrix_at_a_time(self._advance))
@@ -96,14 +92,14 @@ class Stepper:
         return step(self._descent.step, self._measure, state)
 
     def _measure(
-        self, request: Request, chains: Chains | None, key: Any
-    ) -> tuple[Stats, Update, Info]:
+        self, request: Request, chains: Chains | None, key: jax.Array
+    ) -> tuple[Stats, Callable[[], Chains | None], Info]:
         problem, size = self._problem, self._size
         choice, key = jax.random.split(numbered_keys(key, (), 0))
         places = jax.random.choice(choice, len(self._rows.x), (size,), replace=False)
         batch = Batch(Row(*(jnp.asarray(part)[places] for part in self._rows)), jnp.ones(size))
         slots = store.slots(problem, places)
-        drawn, chains, health = draw(
+        drawn, moved, health = draw(
             problem,
             request.theta,
             batch,
@@ -113,4 +109,4 @@ class Stepper:
         objective = partial(mean_loss, problem, drawn)
         stats = Stats(*jax.value_and_grad(objective)(request.theta), objective=objective)
         info = Info(stats.loss, *(part.mean() for part in health or ()))
-        return stats, [(slots, chains)] if chains else [], info
+        return stats, lambda: chains and moved and store.put(chains, slots, moved), info

@@ -38,7 +38,7 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
 
     def loss(theta: np.ndarray) -> float:
         request = Request(theta, sweep.size, 1, by_row=True)
-        return sweep.measure(request, sweep.new_chains(), random_key(0))[0].loss / unit_loss
+        return sweep.measure(request, sweep.new_state(), random_key(0))[0].loss / unit_loss
 
     if loss(theta) < -_SUITS[0]:
         return theta
@@ -58,10 +58,11 @@ def _follow(
     sweep: Sweep, theta: np.ndarray, free: np.ndarray, shift: np.ndarray, log_scale: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """What the stretch adds to θ or to its logarithm, and what the shift adds to θ."""
-    rng, places = np.random.default_rng(0), sweep.places(sweep.count)[: sweep.size]
-    batch, chains = sweep.batch(places, sweep.new_chains(), by_row=True)
+    rng, part = np.random.default_rng(0), sweep.parts[0]
+    places = np.arange(len(part.order))[: part.size]
+    batch, chains = part.batch(places, sweep.new_state().chains[0], by_row=True)
     signs, x = np.asarray(batch.signs), np.asarray(batch.rows.x)
-    x = np.where(free, rng.normal(size=x.shape), x)
+    x = np.where(free & ~np.isnan(x), rng.normal(size=x.shape), x)
     sizes = [np.abs(one).max() / _STEP or 1.0 for one in (log_scale, shift)]
 
     def terms(theta: np.ndarray, stretch: float = 0, offset: float = 0) -> tuple[np.ndarray, ...]:

@@ -16,7 +16,6 @@ from sm_latent.estimating.batch import draw
 from sm_latent.fitting.loop import Progress, Run
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings.separation import separation
-from sm_latent.likelihood import LikelihoodSweep
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
 from sm_latent.posterior.agreement import LEAST_DRAWS, R_HAT, TOLERATED, Agreement, disagree
@@ -82,7 +81,7 @@ def after_fitting(
             f"The fit did not converge: a scale is collapsing{named}, and the objective "
             "is running to -∞. Tied or rounded values, or a column that others determine, cause "
             "this. "
-            + (_FLOOR_IT if isinstance(run.sweep, LikelihoodSweep) else _SMOOTH_IT)
+            + (_FLOOR_IT if run.sweep.general.likelihood else _SMOOTH_IT)
             + " These are the last good parameters.",
         )
         return
@@ -134,29 +133,29 @@ def _list(names: np.ndarray) -> str:
 
 
 def chain_findings(sweep: Sweep, theta: np.ndarray, key: np.ndarray) -> Iterator[Finding]:
-    """Whether new chains, from dispersed starts, agree at θ on one batch of rows."""
-    problem, places = sweep.problem, sweep.places(sweep.count)[: sweep.size]
-    if not problem.joint.size:
+    """Whether new chains, from dispersed starts, agree at θ on one batch of each part."""
+    if not sweep.sampled:
         return
-    batch, chains = sweep.batch(places, sweep.on(sweep.table.take(places[:1])).new_chains())
-    points, agreement, diverging = len(places) * problem.probes_per_row, Agreement(), []
-    for index in range(-2, -(-LEAST_DRAWS // problem.engine.draws)):  # Two visits to warm up.
-        own = random_key(*key, index)
-        drawn, chains, health = draw(
-            problem, as_float(theta), batch, chains, own, index < 0, 8 * (index < 0)
-        )
-        if index >= 0 and drawn.draws and health:
+    totals, rows = np.zeros(3), []  # Of rows, of those that are stuck, and of divergences.
+    for part in (one for one in sweep.parts if one.problem.sampled and len(one.order)):
+        (batch, chains), problem = part.warmed(theta, key), part.problem
+        own, agreement, diverging = part.order[: part.size], Agreement(), []
+        points = len(own) * problem.probes_per_row
+        for index in range(-(-LEAST_DRAWS // problem.engine.draws)):
+            settings = random_key(*key, index, 1), False
+            drawn, chains, health = draw(problem, as_float(theta), batch, chains, *settings)  # type: ignore[assignment]
             agreement = agreement.add(np.asarray(drawn.draws.epsilon)[:points])
-            diverging.append(np.asarray(health.diverging)[:points].mean())
-    stuck = disagree(agreement.r_hat).reshape(len(places), -1).any(1)
-    shares = sweep.devices.total(np.array([stuck.mean(), np.mean(diverging)]))
-    stuck_share, diverging_share = shares / sweep.devices.processes
+            diverging.append(np.asarray(health.diverging)[:points].mean())  # type: ignore[union-attr]
+        stuck = disagree(agreement.r_hat).reshape(len(own), -1).any(1)
+        totals += len(part.order) * np.array([1, stuck.mean(), np.mean(diverging)])
+        rows += list(sweep.table.row_labels[own[stuck]])
+    count, *found = sweep.devices.total(totals)
+    stuck_share, diverging_share = np.array(found) / count
     if stuck_share > TOLERATED:
-        rows = sweep.table.row_labels[sweep.order[places[stuck][:3]]]
         yield Finding(
             "stuck chains",
             f"The chains are stuck or disagree (R-hat above {R_HAT}) in {stuck_share:.0%} of "
-            f"rows, such as {list(rows)}, so the gradient is biased. The posterior may have "
+            f"rows, such as {rows[:3]}, so the gradient is biased. The posterior may have "
             "separate modes or be improper. Break its symmetries, write modes as a discrete "
             "latent, or try NUTS().",
         )

@@ -12,12 +12,13 @@ from jax import Array
 
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._types import Clusters, Data, Lags, Transform
 from sm_latent.data import Layout, Row, Table, Units, dependence_like, read_covariates, read_table
 from sm_latent.data.frames import abridged
 from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.frontends.indices import IndexCheck
-from sm_latent.frontends.model import Model, as_model
+from sm_latent.frontends.model import Model, ModelLike, as_model
 from sm_latent.frontends.tracing import flatten_model
 from sm_latent.geometry import Columns, Support
 from sm_latent.model import Description, Joint, Params, Space, build_joint
@@ -164,13 +165,13 @@ class BoundModel:
         x = self.columns.snap(self.units.encode(self.sample.rows(positions)))
         return np.where(np.isnan(x), self.columns.centre, x)
 
-    def read(self, data: Any, *, missing: bool = False) -> Table:
+    def read(self, data: Data, *, missing: bool = False) -> Table:
         """New data for this model, checked."""
         table = read_table(data, self.layout, missing=missing)
         self.check(table)
         return table
 
-    def read_dependent(self, data: Any, clusters: Any = None, lags: Any = None) -> Table:
+    def read_dependent(self, data: Data, clusters: Clusters = None, lags: Lags = None) -> Table:
         """The same with holes allowed, and with its `dependence`: by default, like the sample's."""
         options = {"clusters": clusters, "lags": lags}
         if default := clusters is None and lags is None:
@@ -184,7 +185,7 @@ class BoundModel:
             )
         return table
 
-    def read_covariates(self, data: Any) -> Table:
+    def read_covariates(self, data: Data) -> Table:
         """The checked covariates of new data, which need have no other columns. x is all NaN."""
         table = read_covariates(data, self.layout)
         self._indices.check(table)
@@ -320,7 +321,7 @@ def _check_text(layout: Layout, support: Support) -> None:
             )
 
 
-def bind(model: Any, sample: Table, transform: Any = None) -> BoundModel:
+def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundModel:
     """Bind a `Model` or a NumPyro function to the rows that `Table.sample` gives."""
     model, layout = as_model(model), sample.layout
     names = transform_names(transform, layout)

@@ -43,6 +43,7 @@ class Geometry(ABC):
     coordinates: ClassVar[str]
     noun: ClassVar[str] = "continuous"  # Models can be compared only if they agree in this.
     discrete: ClassVar[bool] = False
+    categories: ClassVar[bool] = False  # Whether it is discrete with few values, unlike a count.
     together: ClassVar[bool] = False  # Whether its columns constrain each other.
 
     def __init_subclass__(cls) -> None:

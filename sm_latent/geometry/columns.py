@@ -85,6 +85,7 @@ class Columns:
     noun = _by_column("noun")
     discrete = _by_column("discrete")
     together = _by_column("together")
+    categories = _by_column("categories")
 
     def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
         """Those of all blocks, with columns counted in the whole row."""

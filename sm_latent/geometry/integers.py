@@ -82,6 +82,8 @@ class Integers(Geometry):
 class Categories(Integers):
     """A few values, whose order does not matter."""
 
+    categories = True
+
     def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
         sizes = (self.upper - self.lower + 1).astype(int)
         column = np.repeat(np.arange(len(sizes)), sizes - 1)

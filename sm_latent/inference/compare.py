@@ -12,6 +12,8 @@ from sm_latent._numbers import precision
 from sm_latent._progress import counted, showing
 from sm_latent.data import Layout, Table
 from sm_latent.data.frames import as_pandas
+from sm_latent.density import Density
+from sm_latent.density.derivatives import neighbour_ratios, objective_terms
 from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.frontends import BoundModel
 from sm_latent.geometry import Columns, Support
@@ -19,8 +21,6 @@ from sm_latent.inference.findings import has_scores
 from sm_latent.inference.held_out import Clusters, Lags, Rows, read_held_out
 from sm_latent.inference.stein_features import boundary_weights
 from sm_latent.inference.total_variation import TotalVariation, draw_samples
-from sm_latent.density import Density
-from sm_latent.density.derivatives import neighbour_ratios, objective_terms
 
 
 class _Measures(NamedTuple):
@@ -165,7 +165,9 @@ def _objective(
     units, rows, (h, divergence) = bound.units, table.rows(), weights
     near = np.zeros(len(table))
     if bound.columns.discrete.any():
-        if given.joint.size:  # Draws give no unbiased ratio of marginals.
+        if (
+            bound.joint().size or np.isnan(given.rows.x[:, bound.filled]).any()
+        ):  # Draws give no unbiased ratio of marginals.
             return near + np.nan
         for places, ratios in neighbour_ratios(given):
             near[places] = np.logaddexp(ratios[:, 0], 0).sum(1)

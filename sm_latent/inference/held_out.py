@@ -8,8 +8,8 @@ import scipy
 from numpy.typing import ArrayLike
 
 from sm_latent.data import RowDependence, Table
-from sm_latent.errors import warn
 from sm_latent.density import Density
+from sm_latent.errors import warn
 
 Rows = ArrayLike | Table  # The tables of pandas, Polars and Arrow are all array-like.
 Clusters = Hashable | ArrayLike  # A column's name, a label for each row, or None.

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from sm_latent.data import RowDependence, Table
+from sm_latent.density import Density
+from sm_latent.density.latents import draw_latents, require_memory, to_arviz
 from sm_latent.errors import require_count, warn
 from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.total_variation import COPIES
-from sm_latent.density import Density
-from sm_latent.density.latents import draw_latents, require_memory, to_arviz
 
 _ROWS, _NUMBERS = 2000, 2**24  # The defaults: at most so many rows, and numbers in the draws.
 _CHAINS = 4  # Of each row, unless the fit used more.

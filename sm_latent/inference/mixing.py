@@ -8,11 +8,11 @@ import scipy
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
+from sm_latent.density import Density
+from sm_latent.density.latents import draw_blocks
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.posterior.agreement import R_HAT, TOLERATED, disagree
-from sm_latent.density import Density
-from sm_latent.density.latents import draw_blocks
 
 DRAWS = 192  # Of each chain. Chains that mix then have an R-hat far below the limit.
 _ROWS = 4, 256  # The fewest and the most that are checked,
@@ -26,21 +26,23 @@ def row_mixing(density: Density, seed: int = 0) -> pd.DataFrame | None:
     A row's R-hat and ESS are the worst over its continuous latents and missing cells.
     """
     bound = density._bound
-    if not (size := bound.joint_for(bound.sample).size):
+    filled = np.isnan(bound.sample.rows()).any(0) & ~bound.columns.discrete
+    if not (size := bound.joint().size + filled.sum()):
         return None
     table = bound.sample.take(_chosen(bound, np.clip(_ENTRIES // size, *_ROWS)))
-    given, holes = density._given(table, seed), np.isnan(table.rows()) & ~bound.columns.discrete
-    if not given.joint.size:
+    given, holes = density._given(table, seed), np.isnan(table.rows()) & filled
+    if not (bound.joint().size or holes.any()):
         return None
     # For each batch of rows, its blocks. Their axes are (row, chain, draw, quantity), and the
     # first quantity says whether the transition diverged.
-    batches: dict[int, list[np.ndarray]] = {}
+    batches: dict[tuple[int, ...], list[np.ndarray]] = {}
     for block in draw_blocks(given, DRAWS):
         latents = [block.latents[name] for name in bound.flattened.continuous]
         parts = block.diverging, *latents, block.x[..., holes.any(0)]
         flat = np.concatenate([part.reshape(*block.diverging.shape, -1) for part in parts], 3)
-        batches.setdefault(block.places.start, []).append(flat)
+        batches.setdefault(tuple(block.places), []).append(flat)
     draws = np.concatenate([np.concatenate(blocks, 2) for blocks in batches.values()])
+    draws = draws[np.argsort(np.concatenate(list(batches)))]
     r_hat, ess = r_hat_and_ess(np.moveaxis(draws[..., 1:], 0, 2))
     # An entry that no chain ever changes is known, unless that is true of a row's every latent.
     frozen = np.isnan(r_hat).all(1) & (holes.any(1) | bool(latents))

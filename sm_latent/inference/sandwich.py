@@ -20,7 +20,7 @@ from sm_latent._linear import root_of, triangle
 from sm_latent._numbers import random_key, resolution
 from sm_latent._progress import counted
 from sm_latent.errors import Finding
-from sm_latent.estimating import Request, Stats, Sweep
+from sm_latent.estimating import Stats, Sweep
 from sm_latent.inference._shared import TINY
 from sm_latent.inference.serial import serial_findings
 
@@ -104,7 +104,7 @@ def sandwich(
         """With the axes (row, replicate, column), and about their mean."""
         own = sweep.on(sweep.table.take(pieces[piece]))
         keys = [random_key(*key, piece, visits, number) for number in range(2 - sweep.exact)]
-        found = [row_gradients(own, theta, span.basis, visits, one) for one in keys]
+        found = [own.row_gradients(theta, visits, one, span.basis).mean(0) for one in keys]
         return finite(np.stack(found, 1)) - stats.gradient @ span.basis
 
     passes = min(ROW_VISITS / (2 * rows), _MOST_REPEATS)
@@ -156,19 +156,6 @@ def sandwich(
         visits=rows * stats.visits,
         findings=(*settled.findings(), *serial),
     )
-
-
-def row_gradients(
-    sweep: Sweep, theta: np.ndarray, basis: np.ndarray, visits: int, key: np.ndarray
-) -> np.ndarray:
-    """Each row's gradient along the columns of `basis`, in the table's order."""
-    found = np.empty((sweep.count, basis.shape[1]))
-    starts = counted(range(0, sweep.count, sweep.size), "batch")
-    with np.errstate(all="ignore"):
-        batches = sweep.once(Request(theta, sweep.count, visits, by_row=True), key)
-        for start, batch in zip(starts, batches, strict=True):
-            found[sweep.order[start : start + sweep.size]] = batch.gradients.mean(0) @ basis
-    return found
 
 
 def lengths(slopes: sparse.csr_array, columns: np.ndarray) -> np.ndarray:

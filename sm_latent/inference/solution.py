@@ -20,12 +20,10 @@ from sm_latent.inference.sandwich import (
     Sandwich,
     Span,
     finite,
-    row_gradients,
     sandwich,
 )
 from sm_latent.inference.serial import WATCHED, serial_findings
-from sm_latent.likelihood import likelihood_sweeps
-from sm_latent.objectives import Denoising, Likelihood, Objective, ParzenExplicit
+from sm_latent.objectives import Denoising, Objective, ParzenExplicit
 from sm_latent.posterior import Engine
 from sm_latent.solvers.directions import find_directions, sizes_of
 
@@ -138,7 +136,7 @@ class Solution:
         watched = np.flatnonzero(self.free)[:: -(-size // WATCHED)]
         basis = np.equal.outer(np.arange(size), watched)
         return serial_findings(
-            row_gradients(sweep, self.theta, basis, 1 if sweep.exact else 4, self._key)
+            sweep.row_gradients(self.theta, 1 if sweep.exact else 4, self._key, basis).mean(0)
         )
 
     def _whole(self, theta: np.ndarray, free: np.ndarray, penalty: Products | None) -> Sandwich:
@@ -181,32 +179,29 @@ class Solution:
         )
 
     def _measured(self, theta: np.ndarray) -> tuple[Sweep, Stats]:
-        """All rows at θ, by the first sweep that can measure them."""
-        for sweep in self._sweeps:
-            visits = (
-                1 if sweep.exact else int(np.clip(4 * ROW_VISITS // sweep.count, *_FLAT_VISITS))
-            )
-            request = Request(theta, sweep.count, visits, by_row=True)
-            if (stats := sweep.measure(request, sweep.new_state(), self._key)[0]).finite:
-                return sweep, stats
-        raise NotFinite
+        """All rows at θ."""
+        sweep = self._sweep
+        visits = 1 if sweep.exact else int(np.clip(4 * ROW_VISITS // sweep.count, *_FLAT_VISITS))
+        request = Request(theta, sweep.count, visits, by_row=True)
+        if not (stats := sweep.measure(request, sweep.new_state(), self._key)[0]).finite:
+            raise NotFinite
+        return sweep, stats
 
     @property
     def _key(self) -> np.ndarray:
         return random_key(self.seed, 4)
 
     @cached_property
-    def _sweeps(self) -> list[Sweep]:
-        """The likelihood has one for each normaliser, the most exact first."""
+    def _sweep(self) -> Sweep:
         bound, objective = self.bound, self.objective
         if isinstance(objective, ParzenExplicit):
             # Each of its terms involves every row. Denoising has its optimum, and one row a term.
             objective = Denoising(objective.sigma)
         least = 8 if getattr(objective, "regularization", 0) else 4  # For an unbiased Hessian.
         engine = replace(self.engine, chains=max(self.engine.chains, least))
-        if isinstance(objective, Likelihood):
-            return [*likelihood_sweeps(bound, self.table, engine, 0, has_scores(bound))]
-        return [Sweep.of(bound, self.table, objective, engine, self.seed, dense=self.dense)]
+        settings = bound, self.table, objective, engine, self.seed
+        sweep = Sweep.at(self.theta, *settings, dense=self.dense)
+        return replace(sweep, controlled=has_scores(bound)) if sweep.method.drawn else sweep
 
 
 def _each(times: Products, columns: np.ndarray) -> np.ndarray:

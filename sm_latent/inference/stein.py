@@ -13,10 +13,10 @@ import numpy as np
 from sm_latent._numbers import precision, random_key
 from sm_latent._progress import counted, showing
 from sm_latent.data import RowDependence, Table
+from sm_latent.density import Density
 from sm_latent.errors import DataError, warn
 from sm_latent.inference.held_out import Clusters, Lags, Rows, read_held_out, settled
 from sm_latent.inference.stein_features import SteinKernel
-from sm_latent.density import Density
 
 _GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
 _SIGNS = 1000  # The observed ones, and 999 resamples.

@@ -21,11 +21,11 @@ from scipy import linalg, sparse
 from scipy.special import expit, ndtri
 
 from sm_latent.data import Table
+from sm_latent.density.conditioned import Conditioned
+from sm_latent.density.derivatives import neighbour_ratios
 from sm_latent.geometry import Columns
 from sm_latent.geometry.integers import Categories
 from sm_latent.inference._shared import ROWS_PER_TERM, WIDEST, standardised
-from sm_latent.density.derivatives import neighbour_ratios
-from sm_latent.density.row_chains import Conditioned
 
 # In radians over the usual distance between two rows. Slow waves see a wrong mean or scale, and
 # quick ones a wrong shape.

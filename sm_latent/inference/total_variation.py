@@ -9,6 +9,7 @@ import numpy as np
 from sm_latent._numbers import random_key
 from sm_latent.data import Layout, Table, read_table
 from sm_latent.data.text import merged
+from sm_latent.density import Density
 from sm_latent.errors import DataError, Finding, ModelError, warn
 from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.held_out import Rows, read_held_out, settled
@@ -20,7 +21,6 @@ from sm_latent.inference.histograms import (
     largest_distances,
     projections,
 )
-from sm_latent.density import Density
 
 MODEL_DRAWS = 4000  # The fewest that stand for a model. A share of them has an error under 0.01.
 _RESAMPLES = 30  # Enough for a standard error that is good to 13%.

@@ -17,7 +17,9 @@ from sm_latent.integrals.transitions import transition
 
 _PILOT, _FEW_ROWS = (512, 2048), 8  # Particles of a row, if there are many rows and if few.
 _PILOTS = 6  # The most. The first two are plain importance sampling, which costs the least.
-_GOOD = 0.3  # A mixture is left alone once its weights have this variance, or fail to improve by it.
+_GOOD = (
+    0.3  # A mixture is left alone once its weights have this variance, or fail to improve by it.
+)
 _SLICES = 4  # A lone component that stays poor is cut into so many, as a funnel needs.
 # The share of the effective sample size that a change of temperature keeps, and the last one.
 _KEPT, _LAST = 0.6, 0.25
@@ -76,7 +78,9 @@ def anneal(
                 points = _chosen(cloud.points, resample(rng, cloud.log_weights, size))
                 ones, mass = np.ones(len(own)), logsumexp(cloud.log_weights, 1, keepdims=True)
                 points = _move(rng, some, mixture, points, ones, cloud.step_size, _PARTED[1])[0]
-                cloud = cloud._replace(points=points, log_weights=mass - np.full(size, np.log(size)))
+                cloud = cloud._replace(
+                    points=points, log_weights=mass - np.full(size, np.log(size))
+                )
             yield own, cloud
 
 
@@ -107,7 +111,9 @@ def _refit(rows: Integrands, base: Mixture, cloud: Cloud, may_split: bool) -> Mi
     if may_split and lone and not rows.integrand.shape.discrete and base.size**3 < count:
         # Slices of equal weight by the integrand's height part a neck from a mouth, or a core from tails.
         order = np.argsort(rows.values(points), 1)
-        levels = np.take_along_axis(np.take_along_axis(weights[:, 0], order, 1).cumsum(1), order.argsort(1), 1)
+        levels = np.take_along_axis(
+            np.take_along_axis(weights[:, 0], order, 1).cumsum(1), order.argsort(1), 1
+        )
         slices = (levels * _SLICES).astype(int).clip(max=_SLICES - 1)[:, None]
         base = base.padded(_SLICES)._replace(log_weights=np.zeros((len(points), _SLICES)))
         base = base.refit(points, weights * (slices == np.arange(_SLICES)[:, None]))

@@ -57,4 +57,6 @@ def _suggest(
     draw: Program, integrand: Integrand, params: Params, chart: Chart, keys: Array
 ) -> Array:
     x = jnp.where(jnp.isnan(chart.x), integrand.columns.centre, chart.x)
-    return jax.vmap(jax.vmap(draw, (0, None, None, None)), (0, None, 0, 0))(keys, params, x, chart.c)
+    return jax.vmap(jax.vmap(draw, (0, None, None, None)), (0, None, 0, 0))(
+        keys, params, x, chart.c
+    )

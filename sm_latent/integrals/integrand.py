@@ -162,7 +162,9 @@ class Integrand:
             window = jax.lax.erfc((jnp.abs(v - chart.origin) - np.pi) / (_EDGE * 2**0.5)) / 2
             log_weights += jnp.log(jnp.where(kinds == ANGLE, window, 1)).sum()
         if self.size > size:
-            x, log_volume = self._filled(Chart(x, None, chart.places[size:], chart.bend[size:], None), v[size:])
+            x, log_volume = self._filled(
+                Chart(x, None, chart.places[size:], chart.bend[size:], None), v[size:]
+            )
             log_weights += log_volume
         each = jax.vmap(lambda x: joint(params, x, v[:size], chart.bend[:size]))
         return each(x) + log_weights, x, v[:size]
@@ -182,7 +184,11 @@ class Integrand:
 
     def _filled(self, chart: Chart, v: Array) -> tuple[Array, Array]:
         """x with the cells that these coordinates stand for, and the log of their volume."""
-        kinds, cuts, support = self.kinds[chart.places], self.cuts[chart.places], self.columns.support
+        kinds, cuts, support = (
+            self.kinds[chart.places],
+            self.cuts[chart.places],
+            self.columns.support,
+        )
         normal = (kinds == CATEGORY) | (kinds == SPARE)
         log_volumes = jnp.where(normal, -(v**2 + np.log(2 * np.pi)) / 2, 0)
         if CATEGORY in self.present:
@@ -260,7 +266,9 @@ class Integrands:
         width = width if self.integrand.size else 1
         each = -(-count // width)
         padded = np.arange(each * width) % count if count % width else slice(None)
-        tiles = jax.tree.map(lambda a: a[:, padded].reshape(rows * each, width, *a.shape[2:]), points)
+        tiles = jax.tree.map(
+            lambda a: a[:, padded].reshape(rows * each, width, *a.shape[2:]), points
+        )
         chart, *others = take((self.chart, *others), np.arange(rows).repeat(each))
         size = batch_size(self.integrand.cost * width, _MOST_TILES * TILE // width)
         found = in_batches(

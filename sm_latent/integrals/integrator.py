@@ -20,7 +20,6 @@ from sm_latent.frontends import BoundModel
 from sm_latent.integrals.annealing import anneal
 from sm_latent.integrals.climbing import sheared
 from sm_latent.integrals.integrand import (
-    NUMBERS,
     TILE,
     Integrand,
     Integrands,
@@ -78,12 +77,16 @@ class Integral(NamedTuple):
         best = self.points[np.arange(len(weights)), weights.argmax(1), None]
         points = np.where(weights[..., None] > np.finfo(float).eps, self.points, best)
         volumes = self.log_weights - self.rows.values(points)
-        return Nodes(self.rows.chart, points, np.where(weights > np.finfo(float).eps, volumes, -np.inf))
+        return Nodes(
+            self.rows.chart, points, np.where(weights > np.finfo(float).eps, volumes, -np.inf)
+        )
 
     def cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """With a point for each state of the sum: the shares, the completed rows, the latents."""
         terms, x, u = self.rows.cells(self.points)
-        shares = softmax(self.log_weights, 1)[..., None] * softmax(np.nan_to_num(terms, nan=-np.inf), 2)
+        shares = softmax(self.log_weights, 1)[..., None] * softmax(
+            np.nan_to_num(terms, nan=-np.inf), 2
+        )
         flat = len(x), terms[0].size
         return np.nan_to_num(shares).reshape(flat), x.reshape(*flat, -1), u.repeat(x.shape[2], 1)
 
@@ -116,10 +119,15 @@ def integrate(
         left.append(places[~ruled])
         short = [places[:0]]
         for own, some in job.batches(places[ruled], True, stretch):
-            unresolved, too_short = yield from job.by_rule(own, some, min(tolerance, RULE_ERROR), room)
+            unresolved, too_short = yield from job.by_rule(
+                own, some, min(tolerance, RULE_ERROR), room
+            )
             left, short = [*left, unresolved], [*short, too_short]
         places, stretch = np.concatenate(short), _STRETCH * stretch
-    places, wanted = np.concatenate([places, *left]), np.zeros(len(axes)) if draws is None else draws
+    places, wanted = (
+        np.concatenate([places, *left]),
+        np.zeros(len(axes)) if draws is None else draws,
+    )
     for own, some in job.batches(places[: annealed * len(places)], False, 1):
         yield from job.by_annealing(own, some, len(places), tolerance, wanted[own])
 
@@ -155,7 +163,10 @@ class _Job:
         shape, short = rows.integrand.shape, [places[:0]]
         waiting, count = np.flatnonzero(~modes.crowded), TILE
         while len(waiting) and (nodes := count**shape.continuous * shape.states) <= room:
-            unresolved, size = [], batch_size(nodes * modes.mixture.means[0].size**2 + nodes, len(waiting))
+            unresolved, size = (
+                [],
+                batch_size(nodes * modes.mixture.means[0].size ** 2 + nodes, len(waiting)),
+            )
             for own in np.split(waiting, range(size, len(waiting), size)):
                 with np.errstate(all="ignore"):
                     found = self._ruled(places[own], modes, own, count, infinite[own])
@@ -176,12 +187,18 @@ class _Job:
             base, own = modes.base(), np.flatnonzero(~infinite)
             nothing = np.full((len(places), 1), np.nan)
             status = np.full(len(places), Status.INFINITE)
-            found = [Integral(places, modes.rows, base.means[:, :1], nothing, nothing[:, 0], status)[infinite]]
+            found = [
+                Integral(places, modes.rows, base.means[:, :1], nothing, nothing[:, 0], status)[
+                    infinite
+                ]
+            ]
             settings = modes.rows[own], take(base, own), total, tolerance, draws[own]
             for some, cloud in anneal(self.rng, *settings) if len(own) else ():
                 errors, some = np.sqrt(cloud.variance / cloud.points.shape[1]), own[some]
                 status = np.where(errors < _DEGENERATE, Status.SOUND, Status.IN_DOUBT)
-                whole = Integral(places[some], modes.rows[some], *cloud[:2], errors, status, draws.any())
+                whole = Integral(
+                    places[some], modes.rows[some], *cloud[:2], errors, status, draws.any()
+                )
                 found.append(self._judged(whole)[0])
         return (one for one in found if len(one.places))
 
@@ -218,7 +235,10 @@ class _Job:
         holes, mass = np.isnan(found.rows.chart.x), found.log_mass
         open_lists = (integrand.shape.states > 1) & self._counts
         open_lists &= integrand.gaps.lower + integrand.gaps.lengths <= columns.support.upper
-        bounded, (hidden, unseen) = self.bound.filled & columns.support.bounded, np.zeros((2, len(mass)))
+        bounded, (hidden, unseen) = (
+            self.bound.filled & columns.support.bounded,
+            np.zeros((2, len(mass))),
+        )
         if (holes & (open_lists | bounded)).any():
             shares, x, _ = found.cells()
             far = x >= integrand.gaps.lower + _FAR_END * integrand.gaps.lengths
@@ -227,7 +247,9 @@ class _Job:
                 for marked in (columns.unresolved(columns.natural(x)) & bounded, far & open_lists)
             )
         lost = (hidden > 0.5) | (~np.isfinite(mass) & (holes.any(1) | bool(integrand.size)))
-        status = np.select([lost, hidden > _HIDDEN], [Status.INFINITE, Status.IN_DOUBT], found.status)
+        status = np.select(
+            [lost, hidden > _HIDDEN], [Status.INFINITE, Status.IN_DOUBT], found.status
+        )
         # A list that has no mass at all may end before the mass begins.
         short = (unseen > _UNSEEN) | np.isneginf(mass) & (holes & open_lists).any(1)
         return found._replace(status=status), ~short

@@ -64,12 +64,16 @@ def find_modes(rng: np.random.Generator, rows: Integrands, total: int) -> Modes:
     size, crowded = rows.integrand.shape.continuous, np.zeros(len(rows), bool)
     if not size:
         none = np.zeros((len(rows), 1, 0))
-        return Modes(rows, Mixture.of(none.sum(2), none, none[..., None] * none[:, None]), crowded, none)
+        return Modes(
+            rows, Mixture.of(none.sum(2), none, none[..., None] * none[:, None]), crowded, none
+        )
     centres, units = rows.chart.origin[:, None], rows.chart.bend[:, None]
     rows, modes = first_mode(rows)
     if size > DENSE:  # Without correlations, no climb gets near enough to tell modes apart.
         return Modes(rows, modes, crowded, modes.means)
-    count = int(np.clip(min(NUMBERS / size / rows.integrand.cost, _STARTS[1] * 4) / total, *_STARTS))
+    count = int(
+        np.clip(min(NUMBERS / size / rows.integrand.cost, _STARTS[1] * 4) / total, *_STARTS)
+    )
     mean, widths = centres.copy(), units.copy()
     mean[..., :size], widths[..., :size] = modes.means, np.linalg.norm(modes.roots, axis=3)
     hinted = hints(rng, rows, _HINTS * count)
@@ -84,7 +88,9 @@ def find_modes(rng: np.random.Generator, rows: Integrands, total: int) -> Modes:
         excess = heights[waiting] - _envelope(known, candidates[waiting, :, :size])
         best = waiting[:, None], np.argsort(-excess, axis=1)[:, :count]
         levels = rng.permuted(np.indices(shape)[2] + rng.random(shape), axis=2) / count
-        offsets = np.sinh(ndtri(levels) * np.arcsinh(_WIDEST) / 2) * np.maximum(widths, units)[waiting]
+        offsets = (
+            np.sinh(ndtri(levels) * np.arcsinh(_WIDEST) / 2) * np.maximum(widths, units)[waiting]
+        )
         scattered = np.stack([mean, centres])[:, waiting] + offsets
         starts = np.hstack([candidates[best], *np.maximum(scattered, lowest[waiting])])
         heights[best], own = -np.inf, rows[waiting.repeat(3 * count)]

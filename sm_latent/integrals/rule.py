@@ -70,7 +70,9 @@ def _log_shares(modes: Mixture, points: np.ndarray) -> np.ndarray:
     border between them.
     """
     flat, own = points.reshape(len(points), -1, modes.size), np.arange(points.shape[1])
-    distances = np.log1p((modes.whitened(flat) ** 2).sum(3)) + 2 * modes.log_volumes[..., None] / modes.size
+    distances = (
+        np.log1p((modes.whitened(flat) ** 2).sum(3)) + 2 * modes.log_volumes[..., None] / modes.size
+    )
     used = np.isfinite(modes.log_weights) | (own == 0)
     claims = np.where(used[..., None], -2 * distances, -np.inf)
     claims -= np.logaddexp.reduce(claims, 1, keepdims=True)

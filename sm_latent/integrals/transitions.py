@@ -42,7 +42,9 @@ def transition(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The new points, log(integrand / base) there, and each path's chance of acceptance."""
     shape, count = points.shape[:2], 4 + 3 * rows.integrand.shape.discrete
-    noise = _Noise(base.draw(rng, shape[1]), rng.normal(size=points.shape), rng.random((*shape, count)))  # type: ignore[arg-type]
+    noise = _Noise(
+        base.draw(rng, shape[1]), rng.normal(size=points.shape), rng.random((*shape, count))
+    )  # type: ignore[arg-type]
     steps = np.ceil(np.pi / 2 / step_size).clip(max=_MOST_STEPS).astype(int)
     settings = base, beta, np.minimum(step_size, np.pi / 2 / steps), steps
     return rows.tiled(_transitions, _TILE, (points, noise), settings)
@@ -115,7 +117,9 @@ def _transition(
     own = (jnp.exp(shares).cumsum()[:-1] < coins[1]).sum() if len(shares) > 1 else 0
     root = base.roots[own] * (np.arange(len(point)) < size)
     pace = _PACES[0] + (_PACES[1] - _PACES[0]) * jnp.sqrt(coins[2])
-    end, error = trajectory(evaluate, evaluate(state[0]), noise.momentum, pace * step_size, steps, root)
+    end, error = trajectory(
+        evaluate, evaluate(state[0]), noise.momentum, pace * step_size, steps, root
+    )
     gain = usable(end.extra[1][own] - shares[own] - error)
     found = either(gain > jnp.log(coins[3]), (end.position, end.extra[0]), (state[0], state[2][0]))
     return *found, jnp.exp(jnp.minimum(gain, 0))

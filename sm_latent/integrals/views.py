@@ -53,7 +53,9 @@ def masses(
     for places, model in _peeled(bound, rows.x) if exact else [(np.arange(len(rows.x)), bound)]:
         for one in integrate(model, params, take(rows, places), seed, tolerance, exact=exact):
             own, infinite = places[one.places], one.status == Status.INFINITE
-            found.values[own] = np.where(infinite & ~np.isneginf(one.log_mass), np.nan, one.log_mass)
+            found.values[own] = np.where(
+                infinite & ~np.isneginf(one.log_mass), np.nan, one.log_mass
+            )
             found.errors[own], found.status[own] = one.errors, one.status
     return found
 
@@ -114,7 +116,10 @@ def _peeled(bound: BoundModel, x: np.ndarray) -> Iterator[tuple[np.ndarray, Boun
     holes = np.isnan(x)
     kinds = holes.any(1) * 1 + holes.all(1)
     for kind in np.unique(kinds):
-        yield np.flatnonzero(kinds == kind), bound.remainder if kind == 2 else bound.leafless if kind else bound
+        yield (
+            np.flatnonzero(kinds == kind),
+            bound.remainder if kind == 2 else bound.leafless if kind else bound,
+        )
 
 
 class _Drawing:
@@ -124,7 +129,10 @@ class _Drawing:
         self._params, self._rng = as_float(params), np.random.default_rng(random_key(seed, 1))
         self._size = batch_size(bound.joint().cost, _BATCH)
         each = jax.vmap(bound.draw, (0, None, 0, 0, 0))
-        rows, u = take(bound.rows(bound.sample, slice(1)), np.zeros(self._size, int)), bound.flattened.blank[0]
+        rows, u = (
+            take(bound.rows(bound.sample, slice(1)), np.zeros(self._size, int)),
+            bound.flattened.blank[0],
+        )
         u = as_float(np.tile(u, (self._size, 1)))
         self._program = stage(each, self._keys(self._size), self._params, rows, u, u)
 
@@ -132,14 +140,21 @@ class _Drawing:
         owners = np.arange(len(counts)).repeat(counts)
         chosen = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
         if found.drawn:
-            found = found._replace(points=found.points[:, : counts.max()], log_weights=found.log_weights[:, : counts.max()])
+            found = found._replace(
+                points=found.points[:, : counts.max()],
+                log_weights=found.log_weights[:, : counts.max()],
+            )
         with np.errstate(all="ignore"):
             shares, x, u = found.cells()
         if not found.drawn:
             chosen = np.searchsorted(shares.cumsum(), owners + self._rng.random(len(owners)))
             chosen = (chosen - owners * shares.shape[1]).clip(0, shares.shape[1] - 1)
         chart = found.rows.chart
-        points = Row(x[owners, chosen], chart.c[owners]), u[owners, chosen], chart.bend[owners, : u.shape[2]]
+        points = (
+            Row(x[owners, chosen], chart.c[owners]),
+            u[owners, chosen],
+            chart.bend[owners, : u.shape[2]],
+        )
         return in_batches(self._run, self._size, self._keys(len(owners)), *points)
 
     def _run(self, keys: Array, *points: Row | Array) -> tuple[np.ndarray, Params]:

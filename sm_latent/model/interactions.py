@@ -142,6 +142,18 @@ def spans(
     )
 
 
+def involved(
+    function: Callable[..., Any], v: np.ndarray, labels: np.ndarray, *args: object
+) -> np.ndarray:
+    """The least label in each number of the vector `function(v, *args)`, and one past the greatest.
+
+    The second is 0 for a number that involves none, as not all of them may.
+    """
+    cells = _analyse(function, v, labels, *args)[0][0].cells
+    assert cells
+    return np.stack([_FAR - cells.back, cells.stop])
+
+
 def _analyse(
     function: Callable, v: np.ndarray, labels: np.ndarray, *args: object
 ) -> tuple[list[_Known], Any]:
@@ -309,15 +321,3 @@ def _spread(array: np.ndarray, axes: Sequence[int], shape: Shape) -> np.ndarray:
 
 def _form(cells: _Cells | None) -> Form:
     return Form(0 if cells is None else cells.form.max(initial=0))
-
-
-def involved(
-    function: Callable[..., Any], v: np.ndarray, labels: np.ndarray, *args: Any
-) -> list[np.ndarray]:
-    """For each vector of `function(v, *args)`, the least and greatest label in each number."""
-    found = _analyse(function, v, labels, *args)[0]
-    shapes = jax.eval_shape(function, v, *args)
-    return [
-        np.stack((one.cells or _Cells.constant(like.shape))[1:])
-        for one, like in zip(found, shapes, strict=True)
-    ]

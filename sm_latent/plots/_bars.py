@@ -8,12 +8,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from sm_latent._numbers import precision
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError, require_count
 from sm_latent.inference.held_out import Rows
 from sm_latent.inference.total_variation import total_variation as distance
 from sm_latent.plots._rows import draws_like
 from sm_latent.plots._style import BLUE, GREEN, MARGIN, axes, verbatim
-from sm_latent.density import Density
 
 _ROWS = 2000  # In each sample, by default.
 _BAR = 0.4  # The width of a bar, where pairs of them are 1 apart.

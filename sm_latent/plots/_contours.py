@@ -7,13 +7,13 @@ import scipy
 from matplotlib.axes import Axes
 
 from sm_latent._numbers import precision
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.held_out import Rows
 from sm_latent.plots._regions import OUTLYING, cell_centres, draw_regions, smoothed
 from sm_latent.plots._rows import column_places, complete_rows, labelled, named_sources
 from sm_latent.plots._style import MARGIN, axes, name_axes
-from sm_latent.density import Density
 
 
 @precision()

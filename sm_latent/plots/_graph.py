@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from numpy.typing import ArrayLike
 
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.plots._style import BLUE, ORANGE, axes, name_point
-from sm_latent.density import Density
 
 _WIDTHS = 0.5, 4.5  # Of the lines for an edge near zero and for the strongest, in points.
 _LIMITS = -1.5, 1.5  # The nodes lie on the unit circle, and this leaves room for their names.

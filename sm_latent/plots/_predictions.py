@@ -9,14 +9,14 @@ from sm_latent._numbers import precision
 from sm_latent.data import Table
 from sm_latent.data.covariates import find_column
 from sm_latent.data.frames import as_pandas
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.geometry import wrap
 from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.held_out import Rows
 from sm_latent.inference.total_variation import MODEL_DRAWS
+from sm_latent.integrals.views import mean_rows
 from sm_latent.plots._style import GREEN, axes, draw_data, name_axes, verbatim
-from sm_latent.density import Density
-from sm_latent.density.imputation import mean_row
 
 _CURVE, _BINS = 100, 20  # The most places along a curve, and the most bins of pooled rows.
 _BIN_ROWS = 10, 200  # The fewest rows that make a bin, and the most that stand for it.
@@ -65,7 +65,8 @@ def predictions(
     size = max(map(len, bins))
     chosen = np.concatenate([np.resize(one, size) for one in bins])
     found = fit._replicate(rows.take(chosen), -(-MODEL_DRAWS // size), seed, means=True).told()
-    mean = mean_row(bound, found.means.reshape(len(bins), size, -1).swapaxes(0, 1))[:, up]
+    means = bound.units.encode(found.means).reshape(len(bins), size, -1)
+    mean = mean_rows(bound, np.full(means.shape[:2], 1 / size), means)[:, up]
     offsets = found.draws[..., up].reshape(-1, len(bins), size) - mean[:, None]
     places = c[chosen, across].reshape(len(bins), size).mean(1)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from sm_latent.data import Layout, read_table
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.inference.held_out import Rows
 from sm_latent.inference.total_variation import CONDITIONAL_ROWS
-from sm_latent.density import Density
 
 _DRAWS = 40_000  # Behind a density's contours. Fewer make the outermost one ragged.
 

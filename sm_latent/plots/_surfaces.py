@@ -10,12 +10,12 @@ from matplotlib.path import Path
 from scipy.spatial.transform import Rotation
 
 from sm_latent._numbers import precision
+from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError
 from sm_latent.inference.held_out import Rows
 from sm_latent.plots._regions import OUTLYING, cell_centres, draw_regions, smoothed
 from sm_latent.plots._rows import column_places, complete_rows, named_sources
 from sm_latent.plots._style import MARGIN, axes, draw_data, name_point
-from sm_latent.density import Density
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, np.sqrt(3) / 2]])
 _TICKS = np.arange(1, 5) / 5  # The shares at which a triangle has grid lines.

@@ -28,9 +28,7 @@ def choose_bend(
         np.eye(len(mean)), np.array([_NEAR, FAR])
     )
     typical = bend * softplus(mean / bend)
-    return jnp.where(
-        bent, 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), bend
-    )
+    return jnp.where(bent, 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), bend)
 
 
 def log_curvature(

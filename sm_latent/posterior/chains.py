@@ -241,7 +241,9 @@ def _fit_frames(
         if any(joint.bent):
             few = jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
             wanted = jax.vmap(
-                lambda row, mean: choose_bend(np.array(joint.bent), partial(log_joint, row), mean, bend)
+                lambda row, mean: choose_bend(
+                    np.array(joint.bent), partial(log_joint, row), mean, bend
+                )
             )(*few)
             change = jnp.nan_to_num(jnp.log(wanted / bend)).clip(-2, 2).mean(0)
             # At first the bend moves with the frames. Later it follows slowly, and only if it is

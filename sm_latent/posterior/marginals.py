@@ -4,7 +4,6 @@
 """
 
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -244,7 +243,9 @@ class PairedMarginal(SampledMarginal):
     diagonal and different entries have no covariance, and are lifted to x at the end.
     """
 
-    def __init__(self, split: Split, joint: Joint, params: Params, x: Array, *rest: Draws | Array | int) -> None:
+    def __init__(
+        self, split: Split, joint: Joint, params: Params, x: Array, *rest: Draws | Array | int
+    ) -> None:
         self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size)
         self._mixed = split.mix(joint.inputs(params, x, ones, ones))
         super().__init__(joint, params, x, *rest)

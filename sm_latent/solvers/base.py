@@ -49,7 +49,9 @@ class Task:
     batch: int  # Rows in one batch, over all processes.
     unit_loss: float  # -J for independent Gaussian columns,
     unit_variance: float  # and their least ratio of V to C.
-    aim: float  # The Monte Carlo error that it may leave in a typical direction, in standard errors.
+    aim: (
+        float  # The Monte Carlo error that it may leave in a typical direction, in standard errors.
+    )
 
     @property
     def exact(self) -> bool:

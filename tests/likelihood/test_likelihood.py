@@ -8,9 +8,9 @@ import pytest
 import statsmodels.api as statsmodels
 from numpyro import factor, param
 from scipy import stats
+from sm_latent.likelihood.particles import Particles
 
 import sm_latent as sml
-from sm_latent.likelihood.particles import Particles
 from tests.likelihood.problems import (
     PROBLEMS,
     against_exact,

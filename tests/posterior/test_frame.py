@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from sm_latent.posterior.noise import normals
 
 from sm_latent._jax import inlined, one_matrix_at_a_time
 from sm_latent.posterior.frame import Frame
-from sm_latent.posterior.noise import normals
 from sm_latent.posterior.refinement import _by_elimination, _rewhiten
 
 

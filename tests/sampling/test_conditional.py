@@ -9,9 +9,9 @@ import pytest
 from numpyro import param, sample
 from numpyro.distributions import constraints
 from scipy import special, stats
+from sm_latent.sampling.conditional import Conditional
 
 from sm_latent import DataError, Density, FitWarning, Model
-from sm_latent.sampling.conditional import Conditional
 from tests.sampling import examples
 
 ROWS = examples.simulate_regression(40, seed=1)

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special, stats
+from sm_latent.sampling import row_marginals
 
 from sm_latent import DataError, Density, FitWarning, Latent, Model, ModelError
-from sm_latent.sampling import row_marginals
 from tests import closed_forms
 from tests.sampling import examples
 

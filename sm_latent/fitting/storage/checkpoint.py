@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from sm_latent._numbers import precision
+from sm_latent._numbers import float_type, precision
 from sm_latent.errors import DataError, ModelError, warn
-from sm_latent.fitting.loop import Progress, Run
+from sm_latent.fitting.loop import Progress
+from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container
 from sm_latent.fitting.storage.fits import Saved, write_fit
 from sm_latent.fitting.storage.identity import difference, identify
 from sm_latent.fitting.storage.signature import mismatch, sign
 from sm_latent.frontends import BoundModel
-from sm_latent.objectives import Objective
 
 _LEAST_INTERVAL = 1.0  # Seconds between writes,
 _WRITE_SHARE = 0.03  # and the most that they take of the run's time.
@@ -31,22 +31,14 @@ class Checkpoint:
     def __init__(
         self,
         path: str | os.PathLike[str] | None,
-        run: Run,
-        bound: BoundModel,  # In float64, whatever the run's precision.
+        plan: Plan,
+        bound: BoundModel,  # In float64, whatever the plan's precision.
         first: Progress,
-        objective: Objective,
-        seed: int,
-        restarts: int,
-        max_steps: float,
     ) -> None:
-        self._path, self._max_steps, self._structure = (
-            path,
-            max_steps,
-            jax.tree.structure(first),
-        )
-        self._bound, self._devices = bound, run.sweep.devices
+        self._path, self._plan, self._first = path, plan, first
+        self._bound, self._devices = bound, plan.setup.devices
         self._written: list[dict[str, Any]] = []
-        self._next_write = 0.0
+        self._next_write, self._precision = 0.0, float_type()
         if path is None:
             return
         if not isinstance(path, str | os.PathLike):
@@ -54,7 +46,7 @@ class Checkpoint:
         if self._devices.processes > 1:
             given = Path(path)
             self._path = given.with_name(f"{given.stem}.{self._devices.index}{given.suffix}")
-        self._identity = identify(run, first, objective, seed, restarts)
+        self._identity = identify(plan, first)
         # Away from the start, at which terms of the model may vanish.
         noise = np.random.default_rng(0).normal(0, 0.3, len(first.state.theta))
         with precision():
@@ -89,16 +81,24 @@ class Checkpoint:
                 raise _refusal(self._path, "has no step in common with the other processes' files")
             return None
         self._written = [snapshots[steps.index(max(common))]]
-        return jax.tree.unflatten(self._structure, deepcopy(self._written[0]["leaves"])), outcome
+        return self._rebuilt(deepcopy(self._written[0]["leaves"])), outcome
+
+    def _rebuilt(self, leaves: list[Any]) -> Progress:
+        """The first leaves are the stage, which decides the structure of the others."""
+        structure, state = jax.tree.structure(self._first.stage), self._first.state
+        stage = structure.unflatten(leaves[: structure.num_leaves])
+        with precision(self._precision):
+            blank = self._plan.run(stage).start(state.theta, state.key, stage)
+        return jax.tree.structure(blank).unflatten(leaves)
 
     def now_and_then(self, progress: Progress, judge: Callable[[], Record]) -> None:
         if self._path is None:
             return
-        now, climbing = perf_counter(), progress.steps > len(progress.history)
+        now = perf_counter()
         due = self._devices.gather(np.array(now >= self._next_write))[
             0
         ]  # The first decides for all.
-        if due and np.isfinite((progress.ascent if climbing else progress).history[-1, 0]):
+        if due and np.isfinite(progress.history[-1, 0]):
             self.write(progress, judge())
             self._next_write = now + max((perf_counter() - now) / _WRITE_SHARE, _LEAST_INTERVAL)
 
@@ -140,7 +140,7 @@ class Checkpoint:
             other = "model or start (`init`)" if changed == "start (`init`)" else changed
             raise _refusal(path, f"is a checkpoint made with a different {other}")
         steps = max((one["steps"] for one in progress["snapshots"]), default=0)
-        if steps > self._max_steps:
+        if steps > (self._plan.given.max_steps or np.inf):
             raise _refusal(path, f"is a checkpoint at step {steps}, which is past `max_steps`")
         return progress["snapshots"], content["record"]["restarts"]
 

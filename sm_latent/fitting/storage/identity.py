@@ -10,21 +10,22 @@ from jax import Array
 from sm_latent._jax import evaluate, stage
 from sm_latent._numbers import as_float, float_type, numbered_keys, random_key
 from sm_latent.estimating import Stats
-from sm_latent.fitting.loop import Progress, Run
+from sm_latent.fitting.loop import Progress
+from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.storage.settings import stable_repr
 from sm_latent.model.parameters import flatten
-from sm_latent.objectives import Objective
 from sm_latent.solvers.first_order import Descent, FirstOrder
 
 Identity = dict[str, list[Any]]
-_LAYOUT = 4  # Raise it when the fields of `Progress`, or their meaning, change.
+_LAYOUT = 5  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
-def identify(run: Run, first: Progress, objective: Objective, seed: int, restarts: int) -> Identity:
+def identify(plan: Plan, first: Progress) -> Identity:
     """Texts and numbers for each thing that sets the path of a run that has not yet begun.
 
     Code is known by what it computes, and data by a hash of every row.
     """
+    run, objective, seed = plan.run(first.stage), plan.setup.objective, plan.given.seed
     sweep, solver, start = run.sweep, run.solver, first.state.theta
     bound, problem, penalty = sweep.bound, sweep.problem, solver.task.penalty
     nearby = start + np.random.default_rng(0).normal(0, 0.3, len(start))
@@ -35,7 +36,7 @@ def identify(run: Run, first: Progress, objective: Objective, seed: int, restart
     return {
         "release of sm_latent": [_LAYOUT],
         "data": [sweep.table.digest(), stable_repr(bound.layout)],
-        "held-out data": [run.held_out and run.held_out.table.digest()],
+        "held-out data": [plan.held_out and plan.held_out.digest()],
         "precision": [float_type().name],
         "`transform`": [repr(bound.transform)],
         "`seed`": [int(seed)],
@@ -49,7 +50,7 @@ def identify(run: Run, first: Progress, objective: Objective, seed: int, restart
             solver.name,
             isinstance(solver, FirstOrder) and _hash_optimizer(solver.descent, start),
         ],
-        "`restarts`": [int(restarts)],
+        "`restarts`": [int(plan.restarts)],
         "start (`init`)": [start, flatten(bound.space.params(nearby))],
         "`devices`": [sweep.devices.local, sweep.devices.processes, sweep.size],
     }

@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
+from sm_latent._types import Supports
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
 from sm_latent.frontends.numpyro_model.arguments import with_covariates, x_keyword
 from sm_latent.frontends.numpyro_model.peeling import peel
 from sm_latent.frontends.numpyro_model.run import Function, Run
-from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
-from sm_latent.frontends.numpyro_model.whole_table import find_row_plate, sketch
+from sm_latent.frontends.numpyro_model.survey import Survey, first_run, read_sites
+from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
 from sm_latent.geometry.support import Support, bounds
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import Known, LatentValue
@@ -26,10 +27,10 @@ _ROWS_TRIED = 8
 
 
 def describe_numpyro(
-    fn: Callable[..., Any], plate: str | None, support: Any, rows: np.ndarray, layout: Layout
+    fn: Callable[..., Any], plate: str | None, support: Supports, rows: np.ndarray, layout: Layout
 ) -> Description:
     """The description of a NumPyro model, found by tracing it at some of the `rows`."""
-    model = Function(with_covariates(fn, layout.given), layout.shape, plate, layout.whole)
+    model = Function(with_covariates(fn, layout.given), layout.shape, plate)
     if plate or not (found := find_row_plate(model, _typical(layout), len(rows))):
         description = _describe(model, support, rows, layout)
         if layout.given and layout.width > 1:
@@ -50,7 +51,7 @@ def _typical(layout: Layout) -> np.ndarray:
     return examples[len(examples) // 2] if layout.given else np.zeros(0)
 
 
-def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -> Description:
+def _describe(model: Function, support: Supports, rows: np.ndarray, layout: Layout) -> Description:
     survey, covariates = Survey.of(model, _typical(layout)), layout.given.examples
     if survey.draws_keys:
         checks.check_not_random(survey)
@@ -64,7 +65,7 @@ def _describe(model: Function, support: Any, rows: np.ndarray, layout: Layout) -
 
     # `CircularReparam` leaves a real latent, of which the model uses only the angle.
     angles = [name for name in latents if name.endswith("_unwrapped")]
-    sites = sketch(model, survey.c).sites if angles else {}
+    sites = first_run(model, len(survey.c))[0].sites if angles else {}
     angles = [name for name in angles if name.replace("_unwrapped", "_factor") in sites]
     latents |= {name: Latent(latents[name].shape, constraints.circular) for name in angles}
 

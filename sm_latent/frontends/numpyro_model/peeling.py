@@ -136,7 +136,7 @@ def peel(survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.nd
     for name, places in proper.items():
         labels[places] = np.flatnonzero(owners == name)[:, None]
 
-    def parents(v: Array, params: Params, c: Array, anything: Array) -> tuple[Array, Array]:
+    def parents(v: Array, params: Params, c: Array, anything: Array) -> Array:
         """For each unit, a number that depends on its parents. Likewise for the other terms."""
         found = sites.at(params, v[:width], unflatten(v[width:], shapes), c)
         units, others, terms = [jnp.zeros(0)], [], found.terms()
@@ -147,10 +147,12 @@ def peel(survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.nd
                 units.append(fn.log_prob(jnp.full(fn.shape(), anything, kind)).ravel() + ends)
             else:
                 others.append(terms[name] + ends)
-        return jnp.concatenate(units), jnp.array(others)
+        return jnp.concatenate([*units, jnp.array(others), v])
 
-    spans = involved(parents, np.zeros(size), labels, survey.params, survey.c, 0.0)
-    rounds = _rounds(np.hstack(spans), owners, latents)
+    if not proper:
+        return Known()
+    spans = involved(parents, np.zeros(size), labels, survey.params, survey.c, 0.0)[:, :-size]
+    rounds = _rounds(spans, owners, latents)
     gone = [name for name in proper if rounds[owners == name].all()]
 
     def peeled(units: np.ndarray, gone: list[str]) -> Peeled | None:
@@ -166,7 +168,7 @@ def peel(survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.nd
 
     own = [name for name in proper if name in latents]
     cells = np.bincount(labels[:width] + 1, minlength=len(owners) + 1)[1:]
-    normalised = len(gone) == len(proper) and not spans[1].size and (labels >= 0).all()
+    normalised = len(gone) == len(proper) and spans.shape[1] == len(owners) and (labels >= 0).all()
     return Known(
         leaves=peeled((rounds == 1) & (cells == 1), []),
         whole=peeled(rounds > 0, gone),
@@ -238,15 +240,15 @@ def _origin(operation: Operation, inputs: list[int]) -> list[int]:
 def _rounds(spans: np.ndarray, owners: np.ndarray, latents: Collection[str]) -> np.ndarray:
     """The round in which each unit is peeled, or 0 if it never is.
 
-    `spans` has the first and last unit that each unit depends on, and then each other term. A
+    `spans` has the range of the units that each unit depends on, and then each other term. A
     latent goes whole or not at all.
     """
     count, barred = len(owners), np.zeros(len(owners), bool)
     while True:
         rounds = np.zeros(spans.shape[1], int)
         for number in range(1, count + 1):
-            first, last = spans[:, (rounds == 0) & (spans[0] <= spans[1])]
-            opened, closed = (np.bincount(one, minlength=count + 1) for one in (first, last + 1))
+            ends = spans[:, (rounds == 0) & (spans[1] > 0)]
+            opened, closed = (np.bincount(one, minlength=count + 1) for one in ends)
             leaves = ((opened - closed).cumsum()[:count] == 0) & (rounds[:count] == 0) & ~barred
             if not leaves.any():
                 break

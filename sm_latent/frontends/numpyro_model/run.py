@@ -34,7 +34,6 @@ class Function:
     call: Callable[[Array, Array], Any]
     shape: Shape
     plate: str | None = None
-    whole: bool = False
 
 
 class Run(Messenger):

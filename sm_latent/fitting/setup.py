@@ -1,0 +1,53 @@
+"""The one set-up under `fit`, `Stepper` and `value_and_grad`."""
+
+from typing import Any, NamedTuple
+
+from sm_latent._types import Data, Transform
+from sm_latent.data import Table
+from sm_latent.errors import ModelError
+from sm_latent.estimating import choose_engine, choose_objective
+from sm_latent.estimating.devices import Devices
+from sm_latent.fitting.sharing import common_sample, own_rows, together
+from sm_latent.frontends import BoundModel, ModelLike, bind
+from sm_latent.objectives import Objective
+from sm_latent.posterior import Engine
+
+
+class Setup(NamedTuple):
+    """A model bound to this process's checked rows, with choices for the arguments left out."""
+
+    bound: BoundModel
+    table: Table
+    objective: Objective
+    engine: Engine
+    devices: Devices
+    empty_rows: int  # They are not in the table.
+
+
+def set_up(
+    model: ModelLike,
+    data: Data,
+    objective: Objective | None,
+    posterior: Engine | None,
+    missing: str,
+    *,
+    devices: Devices | None = None,
+    transform: Transform = None,
+    learning: bool = True,
+    **reading: Any,
+) -> Setup:
+    """The arguments are those of `fit`. For `learning`, the table must hold something to learn."""
+    if missing not in ("error", "marginalize"):
+        raise ModelError(f'`missing` must be "error" or "marginalize", not {missing!r}.')
+    devices = devices or Devices()
+    whole = own_rows(data, None, missing == "marginalize", devices, **reading)
+    table = whole.for_fitting(devices.gather) if learning else whole
+    bound = bind(model, common_sample(table, devices), transform)
+    bound.sample.dependence.require_two_blocks()
+    with together(devices):
+        bound.check(table)
+    objective = choose_objective(bound, objective)
+    engine = choose_engine(bound, posterior, objective, table.incomplete)
+    return Setup(
+        bound, table, objective, engine, devices, int(devices.total(len(whole) - len(table)))
+    )
