@@ -120,7 +120,7 @@ def step_of_fit(case: Case, x: np.ndarray) -> Callable[[], float]:
     sweep = Sweep.of(bound, table, objective, choose_engine(bound, None, objective, False), 0)
     request, chains = (
         Request(bound.space.free(bound.restore(case.params)), len(x)),
-        sweep.new_chains(),
+        sweep.new_state(),
     )
     return lambda: sweep.measure(request, chains, random_key(0))[0].loss
 

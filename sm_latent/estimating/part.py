@@ -201,7 +201,7 @@ class Part:
         found = [
             particles(rng, self._integrands(self.method.anchor, one)) for one in self._pieces()
         ]
-        return as_float(jax.tree.map(lambda *parts: np.concatenate(parts), *found))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
     def visit(
         self,

@@ -95,7 +95,7 @@ def fit_page(
     climbed = isinstance(record.objective, Likelihood)
     if climbed:
         gain = _latest(record, "likelihood_gain")
-        facts.append(("Gain", f"{gain:.3g} nats a row of log-likelihood, since score matching"))
+        facts.append(("Gain", f"{gain:.3g} nats a row of log-likelihood, since its first step"))
     facts += [("Objective", losses)] * (not climbed) + [
         ("Posterior", _sampler_health(bound, record))
     ]
@@ -119,7 +119,7 @@ def convergence(record: Record) -> str:
     starts = f", from the best of {len(record.restarts)} starts" if len(record.restarts) else ""
     if isinstance(record.objective, Likelihood):
         first = int((record.history["stage"] != "likelihood").sum())
-        steps, starts = steps - first, f", after {first:,} of score matching{starts}"
+        steps, starts = steps - first, f", after {first:,} of score matching" * (first > 0) + starts
     return f"{record.method} {outcome} in {steps:,} step{'s' * (steps != 1)}{starts}"
 
 

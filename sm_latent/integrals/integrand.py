@@ -25,7 +25,7 @@ from jax import Array
 from scipy.special import ndtri
 
 from sm_latent._jax import compiled
-from sm_latent._numbers import Numbers, as_float, static
+from sm_latent._numbers import Numbers, static
 from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
@@ -316,7 +316,6 @@ def in_batches(function: Callable[..., Any], size: int, *trees: Any) -> Any:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return function(*trees)
     count, parts = len(leaves[0]), []
-    trees = jax.tree.map(lambda a: as_float(a) if a.dtype.kind == "f" else a, trees)
     for start in counted(range(0, count, size), "batch"):
         parts.append(function(*take(trees, start + np.arange(size) % min(size, count - start))))
     return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)

@@ -6,7 +6,8 @@ from scipy import stats
 
 import sm_latent as sml
 from sm_latent.data import read_table
-from sm_latent.estimating import Request, Sweep, commit
+from sm_latent.estimating import Request, Sweep
+from sm_latent.estimating.store import commit
 from sm_latent.families import ProductOfExperts
 from sm_latent.frontends import bind
 from tests.closed_forms import central_differences
@@ -66,11 +67,11 @@ def test_chains_follow_a_leap_in_the_parameters():
     table = read_table(X)
     bound = bind(ProductOfExperts(60), table.sample())
     sweep = Sweep.of(bound, table, sml.Implicit(), sml.HMC(), seed=0)
-    chains = sweep.new_chains()
+    chains = sweep.new_state().chains[0]
     for step, sharpness in enumerate((1, 1, 1, 1, 30)):
         params = overcomplete(sharpness)
         request = Request(bound.space.free(bound.restore(params)), len(X))
-        (found,) = sweep.halves(request, chains, np.array([step, 0]))
+        (found,) = sweep.halves(request, [chains], np.array([step, 0]))
         losses, chains = found.losses[0], commit(chains, found.update)
-    expected = integrated_losses(params, X[sweep.order])
+    expected = integrated_losses(params, X[found.rows])
     assert np.abs(losses - expected).max() < np.abs(expected).mean()

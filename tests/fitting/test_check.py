@@ -33,7 +33,7 @@ def held_short(kind, width, rows, errors, **options):
 @pytest.mark.parametrize("dense", [True, False], ids=["matrices", "products"])
 @pytest.mark.parametrize(("kind", "width"), [("linear", 28), slow("Poisson", 118)])
 def test_one_bad_direction_among_many_is_not_forgiven(kind, width, dense, monkeypatch):
-    monkeypatch.setattr(sweep, "_DENSE_COST", dense * sweep._DENSE_COST)
+    monkeypatch.setattr(sweep, "DENSE_PARAMETERS", dense * sweep.DENSE_PARAMETERS)
     assert held_short(kind, width, 1000, 0.2).converged
     with pytest.warns(sml.FitWarning, match=r"seems 0\.[34]\d* standard errors away"):
         short = held_short(kind, width, 1000, 0.4)

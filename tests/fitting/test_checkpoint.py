@@ -170,10 +170,10 @@ def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkey
 
     create = checkpoint.Checkpoint.__init__
 
-    def of_two(self, path, run, *args):
+    def of_two(self, path, plan, *args):
         with monkeypatch.context() as patch:
-            patch.setattr(run.sweep.devices, "processes", 2)
-            create(self, path, run, *args)
+            patch.setattr(plan.setup.devices, "processes", 2)
+            create(self, path, plan, *args)
         self._devices = OfTwo()
 
     monkeypatch.setattr(checkpoint.Checkpoint, "__init__", of_two)

@@ -42,7 +42,7 @@ def rough(model, x):
     sweep = sweep_of(model, x)
     params = sweep.bound.description.params
     request = Request(sweep.bound.space.free(params), len(x), visits=0)
-    stats = sweep.measure(request, None, random_key(0))[0]
+    stats = sweep.measure(request, sweep.new_state(), random_key(0))[0]
     return np.append(stats.loss, stats.gradient), params
 
 

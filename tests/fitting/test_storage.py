@@ -144,6 +144,7 @@ def test_the_names_in_a_file_never_change(tmp_path):
         (sml.HMC(), "HMC", [*engine, "steps"]),
         (sml.NUTS(), "NUTS", [*engine, "max_tree_depth"]),
         (sml.Enumerate(), "Enumerate", [*engine, "steps"]),
+        (sml.Quadrature(), "Quadrature", [*engine, "steps"]),
     ]:
         described = settings._describe(value)
         assert (described["class"], list(described["settings"])) == (name, arguments)

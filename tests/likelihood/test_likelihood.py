@@ -8,7 +8,6 @@ import pytest
 import statsmodels.api as statsmodels
 from numpyro import factor, param
 from scipy import stats
-from sm_latent.likelihood.particles import Particles
 
 import sm_latent as sml
 from tests.likelihood.problems import (
@@ -139,17 +138,17 @@ def test_a_model_that_never_has_a_normaliser_returns_the_score_matching_fit(skew
 
 
 @pytest.mark.slow
-def test_particles_that_miss_a_mode_give_no_likelihood_fit(monkeypatch):
+def test_particles_find_the_weights_of_distant_modes():
     def wide(x):
         two_modes(x[0])
         factor("rest", -(x[1:] ** 2).sum() / 2)
 
-    draw = Particles._draw
-    monkeypatch.setattr(Particles, "_draw", lambda *given: np.abs(draw(*given)))
     x = np.random.default_rng(0).normal(size=(400, 3))
-    x[:, 0] += np.resize([4, -4], 400)
-    with pytest.warns(sml.FitWarning, match="misses a mode"):
-        assert not sml.fit(wide, x, **LIKELIHOOD).converged
+    x[:, 0] += np.resize([6, -6, -6, -6, -6], 400)
+    fit = sml.fit(wide, x, **LIKELIHOOD)
+    assert fit.converged
+    assert "draws of the model" in str(fit)
+    assert fit.params["tilt"] == pytest.approx(np.log(1 / 4), abs=0.25 / np.sqrt(400 * 0.16))
 
 
 @pytest.mark.slow

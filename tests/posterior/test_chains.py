@@ -12,7 +12,7 @@ from scipy import stats
 import sm_latent as sml
 from sm_latent._numbers import random_key
 from sm_latent.data import read_table
-from sm_latent.estimating import Request, Sweep, commit
+from sm_latent.estimating import Request, Sweep
 from sm_latent.frontends import bind
 from sm_latent.posterior.frame import Frame
 from sm_latent.posterior.moves import move
@@ -55,14 +55,14 @@ def test_transitions_keep_a_skewed_law_and_bring_back_a_stranded_chain(engine):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_first_gradient_after_a_leap_in_the_parameters_is_right(seed):
     sweep = sweep_of(rectified, CASE_A)
-    space, chains = sweep.bound.space, sweep.new_chains()
+    space, chains = sweep.bound.space, sweep.new_state()
     far = {"W": np.array([[3.0, -2], [1, 4]]), "sigma": 2.0, "r": -0.5}
     near = {"W": np.array([[1.1, 0.1], [0.3, 0.9]]), "sigma": 0.15, "r": 0.2}
     for index, params in enumerate([far, near]):
         theta = space.free({name: np.asarray(params[name]) for name in space.free_shapes})
         request = Request(theta, len(CASE_A), 2, by_row=True)
-        seen, update, _ = sweep.measure(request, chains, random_key(seed, index))
-        chains = commit(chains, update)
+        seen, commit, _ = sweep.measure(request, chains, random_key(seed, index))
+        chains = commit()
 
     def objective(at):
         params = as_closed_form(space.params(at["theta"]))
@@ -81,9 +81,9 @@ def test_every_frame_of_many_positive_latents_comes_to_fit():
     x = exact.rectified_simulate({"W": loadings, "Sigma": np.eye(32), "sigma": 0.25}, 1024, 0)
     sweep = sweep_of(sml.families.RectifiedGaussian(32, mean=False, noise="shared"), x)
     start = sweep.bound.space.free(sweep.bound.description.params)
-    chains = sweep.new_chains()
-    update = sweep.measure(Request(start, len(x)), chains, random_key(0, 0))[1]
-    assert commit(chains, update).rows.fits[: len(x)].all()
+    chains = sweep.new_state()
+    commit = sweep.measure(Request(start, len(x)), chains, random_key(0, 0))[1]
+    assert commit().chains[0].rows.fits[: len(x)].all()
 
 
 @pytest.mark.slow

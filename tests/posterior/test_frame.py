@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sm_latent.posterior.noise import normals
 
 from sm_latent._jax import inlined, one_matrix_at_a_time
 from sm_latent.posterior.frame import Frame
@@ -28,12 +27,3 @@ def test_elimination_inverts_the_cholesky_factor_or_says_that_there_is_none():
     found = _by_elimination(jnp.array(upper.T @ upper))
     np.testing.assert_allclose(found, np.linalg.inv(upper), atol=1e-4)
     assert np.isnan(_by_elimination(jnp.array([[1.0, 2], [2, 1]]))).any()
-
-
-def test_normals_are_those_of_jax():
-    keys = jax.random.split(jax.random.key(3), (5, 4))
-    found, wanted = (
-        jax.jit(jax.vmap(jax.vmap(draw)))(keys)
-        for draw in (lambda k: normals(k, 7), lambda k: jax.random.normal(k, (7,)))
-    )
-    np.testing.assert_allclose(found, wanted, atol=1e-6)

@@ -14,7 +14,7 @@ from scipy import stats
 import sm_latent as sml
 from sm_latent._numbers import random_key
 from sm_latent.data import read_table
-from sm_latent.estimating import Request, Sweep, commit
+from sm_latent.estimating import Request, Sweep
 from sm_latent.frontends import bind
 from sm_latent.model import Space
 from sm_latent.model.parameters import flatten, unflatten
@@ -39,10 +39,10 @@ def assert_unbiased(model, params, x, answer, posterior=None):
     own = bound.restore(params)
     direct = replace(bound, space=Space.of(own, {}))
     sweep = Sweep.of(direct, table, sml.Implicit(), posterior or sml.HMC(), 0)
-    chains, runs = sweep.new_chains(), []
+    chains, runs = sweep.new_state(), []
     for index in range(4000):
-        seen, update, _ = sweep.measure(Request(flatten(own), len(x)), chains, random_key(index))
-        chains = commit(chains, update)
+        seen, commit, _ = sweep.measure(Request(flatten(own), len(x)), chains, random_key(index))
+        chains = commit()
         runs.append(flat(seen.loss, unflatten(seen.gradient, own)))
         if len(runs) % 50 == 0:  # Means of five visits are nearly independent.
             means = np.reshape(runs, (-1, 5, len(answer))).mean(1)

@@ -9,7 +9,6 @@ import pytest
 from numpyro import param, sample
 from numpyro.distributions import constraints
 from scipy import special, stats
-from sm_latent.sampling.conditional import Conditional
 
 from sm_latent import DataError, Density, FitWarning, Model
 from tests.sampling import examples
@@ -143,14 +142,14 @@ def test_separate_modes_get_the_weights_that_their_covariates_give():
 
 
 @pytest.mark.slow
-def test_too_many_modes_go_to_the_whole_sampler_or_get_a_warning():
+def test_many_modes_at_each_value_of_a_covariate():
     def model(x, c):
         on = sample("h", dist.Bernoulli(logits=c[0] * np.ones(5)).to_event(1))
-        sample("x", dist.Normal(param("gap", 1.0) * on, 0.12).to_event(1), obs=x)
+        numpyro.factor("x", dist.Normal(param("gap", 1.0) * on, 0.12).log_prob(x).sum())
 
     rng = np.random.default_rng(0)
     x = rng.integers(2, size=(200, 5)) + rng.normal(0, 0.12, (200, 5))
-    c = np.full((200, 1), 0.4)
+    c = np.resize(np.linspace(0.4, -0.4, 20), (200, 1))
     density = Density(model, {"gap": 1.0}, like=np.c_[c, x], given=[0])
     parts = special.expit(-c) * stats.norm.pdf(x, 0, 0.12)
     parts += special.expit(c) * stats.norm.pdf(x, 1, 0.12)
@@ -158,8 +157,6 @@ def test_too_many_modes_go_to_the_whole_sampler_or_get_a_warning():
     np.testing.assert_array_less(np.abs(values - np.log(parts).sum(1)), 5 * errors)
     share = (density.predict(c[:1], draws=2000).draws > 0.5).mean()
     assert abs(share - special.expit(0.4)) < 5 * 0.5 / 100
-    with pytest.warns(FitWarning, match="unreliable"):
-        density.log_prob(np.c_[np.linspace(0, 0.1, 13), x[:13]])
 
 
 def funnel(x, c):
@@ -178,7 +175,7 @@ def test_sampled_normalisers_have_no_bias_and_honest_errors(model, count):
     table = np.random.default_rng(0).normal(size=(count, 4))
     density = Density(model, {"a": 1.0}, like=table, given=[0])
     rows = density._rows(density._bound.read(table))
-    found = Conditional(density._bound, density._params, 0).normalisers(rows, quadrature=True)
+    found = density._normaliser(rows, 0, exact=False)[0]
     assert np.median(found.errors) < 0.05
     assert abs(found.values.mean()) < 4 * np.linalg.norm(found.errors) / count
     assert abs((found.values / found.errors).std() - 1) < 4 / np.sqrt(2 * count)

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special, stats
-from sm_latent.sampling import row_marginals
 
 from sm_latent import DataError, Density, FitWarning, Latent, Model, ModelError
+from sm_latent.integrals import annealing, masses
 from tests import closed_forms
 from tests.sampling import examples
 
@@ -95,14 +95,15 @@ def test_many_correlated_latents_have_one_mode():
     model = Model.from_log_joint(log_joint, {"W": W}, latents={"z": Latent(120)})
     density = Density(model, {"W": W}, like=x)
     rows = density._rows(density._bound.read(x))
-    found = row_marginals.log_marginals(density._bound, density._params, rows, 0, quadrature=True)
+    found = masses(density._bound, density._params, rows, 0)
     exact = stats.multivariate_normal(cov=W @ W.T + np.eye(6)).logpdf(x) + 63 * np.log(2 * np.pi)
     np.testing.assert_allclose(found.values, exact, atol=0.01)
-    assert not found.unfinished.any()
+    assert not found.status.any()
 
 
 def test_annealing_through_many_temperatures_agrees(monkeypatch):
-    monkeypatch.setattr(row_marginals, "_ATTEMPTS", [(16, 1)])
+    monkeypatch.setattr(annealing, "_KEPT", 0.99)
+    monkeypatch.setattr(annealing, "_LAST", 0.98)
     params = closed_forms.CASES["a"]
     x = closed_forms.rectified_simulate(params, 32)
     values, errors = examples.rectified(params).log_prob(x, method="annealing", return_error=True)
@@ -111,13 +112,14 @@ def test_annealing_through_many_temperatures_agrees(monkeypatch):
 
 
 def test_degenerate_weights_are_reported(monkeypatch):
-    monkeypatch.setattr(row_marginals, "_ATTEMPTS", [(1, 1)])
+    monkeypatch.setattr(annealing, "_LAST", 0)
+    monkeypatch.setattr(annealing, "_WORK", 0)
 
     def log_joint(p, x, z):  # A thin shell, which a Student t seldom hits.
         return -p["a"] * (z["z"] @ z["z"] - 1) ** 2 - x**2 / 2
 
     model = Model.from_log_joint(log_joint, {"a": 1.0}, latents={"z": Latent(3)})
-    density = Density(model, {"a": 1e3}, like=[0.0])
+    density = Density(model, {"a": 1e6}, like=[0.0])
     with pytest.warns(FitWarning) as caught:
         density.log_prob(np.zeros(3))
     assert any("degenerate" in str(one.message) for one in caught)

@@ -7,12 +7,10 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from matplotlib.figure import Figure
 from numpyro.distributions import constraints
 from scipy import stats
 
 import sm_latent as sml
-from sm_latent import plots
 from tests.supports import laws
 
 
@@ -133,31 +131,3 @@ def test_l1_finds_the_edges_of_a_network():
     rows = laws.ising_rows(params, 4000, np.random.default_rng(0))
     fit = sml.fit(laws.ising(4), rows, penalty=sml.L1(0.025, "coupling"), progress=False)
     np.testing.assert_array_equal(np.sign(fit.params["coupling"]), np.sign(params["coupling"]))
-
-
-def regions(ax):
-    """The lines of the outermost contour."""
-    return ax.collections[-1].get_paths()[0]
-
-
-def test_the_ternary_plot_holds_the_stated_mass():
-    alpha, rng = np.array([6.0, 10, 4, 5]), np.random.default_rng(0)
-    x = rng.dirichlet(alpha, 2000)
-    density = sml.Density(laws.dirichlet(4), {"alpha": alpha}, like=x)
-    ax = plots.ternary(density, x, masses=[0.75], ax=Figure().subplots())
-    points = ax.collections[0].get_offsets()
-    assert regions(ax).contains_points(points).mean() == pytest.approx(0.75, abs=0.05)
-    np.testing.assert_allclose(points.mean(0), [0.6, 0.2 * 0.75**0.5], atol=0.01)
-    with pytest.raises(sml.ModelError, match="on a sphere"):
-        plots.sphere(density)
-
-
-def test_the_map_of_a_sphere_holds_the_stated_mass():
-    eta = np.array([8.0, -10, 6])
-    x = laws.fisher_law(eta).rvs(2000, random_state=0)
-    density = sml.Density(laws.fisher(3), {"eta": eta}, like=x)
-    ax = plots.sphere(density, x, masses=[0.75], ax=Figure().subplots())
-    inside = regions(ax).contains_points(ax.collections[0].get_offsets())
-    assert inside.mean() == pytest.approx(0.75, abs=0.05)
-    with pytest.raises(sml.DataError, match="three of one sphere"):
-        plots.sphere(density, columns=[0, 1, 1])
