@@ -55,7 +55,7 @@ def test_a_healthy_latent_fit_raises_nothing(healthy):
 
 def test_printing_says_what_a_person_needs(healthy):
     text = str(healthy)
-    for part in ("converged", "Implicit", "held-out rows", "acceptance", "floor", "sigma", *LABELS):
+    for part in ("converged", "Implicit", "held-out rows", "quadrature", "floor", "sigma", *LABELS):
         assert part in text
     html = healthy._repr_html_()
     assert "&lt;b&gt;$x$&lt;/b&gt;" in html
