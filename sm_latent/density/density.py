@@ -302,6 +302,8 @@ class Density:
         require_count("seed", seed, -(2**63))
         bound, rows = self._bound, self._rows(table)
         rows = rows._replace(x=np.nan * rows.x) if empty else rows
+        if not copies * len(table):
+            return Replicas(np.zeros((copies, *rows.x.shape)), rows.x, [])
         distinct, groups = _distinct(rows)
         found = completed(bound, self._params, distinct, copies * np.bincount(groups), seed, means)
         by_row = found.x.reshape(len(table), copies, bound.layout.width)

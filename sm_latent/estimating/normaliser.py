@@ -141,7 +141,12 @@ class Summed(Normaliser):
             integrand, count = found.rows.integrand, count + (found.status == Status.SOUND).sum()
             size = batch_size(integrand.cost * found.points.shape[1], 2 ** len(c).bit_length() - 1)
             inputs = integrand, bound.space.constrain, as_float(theta)
-            yield found.places, size, inputs, found.nodes()
+            yield (
+                found.places,
+                size,
+                inputs,
+                Nodes(found.rows.chart, found.points, found.log_volumes),
+            )
         if count < len(c):
             raise Blocked("quadrature does not resolve the density there")
 

@@ -25,7 +25,7 @@ from sm_latent.integrals.integrand import (
 from sm_latent.integrals.mixture import Mixture
 from sm_latent.model import Params
 from sm_latent.posterior.bend import choose_bend
-from sm_latent.posterior.frame import Frame
+from sm_latent.posterior.frame import Frame, usable
 from sm_latent.posterior.refinement import refine
 
 DENSE = 400  # With more coordinates, a climb keeps scales and no correlations.
@@ -44,20 +44,19 @@ def first_mode(rows: Integrands) -> tuple[Integrands, Mixture]:
     offsets = np.random.default_rng(0).normal(size=(TILE, rows.integrand.size)) * _SCANNED[:, None]
     points = chart.origin[:, None] + chart.bend[:, None] * offsets
     best = points[xp.arange(len(rows)), rows.values(points).argmax(1)]
-    bend, origin, mode = climb(rows, best, 1.0)
-    return rows.rechart(bend=bend, origin=origin), mode
+    return climb(rows, best, 1.0)
 
 
-def climb(rows: Integrands, starts: Numbers, width: float) -> tuple[Any, Any, Mixture]:
+def climb(rows: Integrands, starts: Numbers, width: float) -> tuple[Integrands, Mixture]:
     """One start for each row, whose first frame is so many units wide. Discrete cells stay still.
 
-    At a `width` of 1 the charts adapt too, and their bends and origins are the first results.
+    At a `width` of 1 the charts' bends and origins adapt too.
     """
     integrand, count = rows.integrand, rows.integrand.shape.continuous
     size = batch_size(integrand.cost * (2 * min(count, DENSE) + TILE), _MOST_CLIMBS)
     kernel = partial(_climbs, integrand, rows.params, as_float(width))
     bend, origin, *mode = in_batches(kernel, size, rows.chart, starts)
-    return bend, origin, Mixture.of(*(part[:, None] for part in mode))
+    return rows.rechart(bend=bend, origin=origin), Mixture.of(*(part[:, None] for part in mode))
 
 
 def sheared(rows: Integrands) -> Integrands:
@@ -112,7 +111,9 @@ def _climb(
         count, frame, chart, _ = state
         bending = adapt & (BENT in integrand.present) & (count < _BEND_UPDATES)
         if ANGLE in integrand.present:
-            chart = chart._replace(origin=jnp.where(adapt, whole(frame.mean), chart.origin))
+            chart = chart._replace(
+                origin=jnp.where(adapt, whole(frame.mean, chart.origin), chart.origin)
+            )
         if BENT in integrand.present:
             bend, own = chart.bend[:size], partial(log_density, chart)
             change = jnp.log(choose_bend(kinds[:size] == BENT, own, frame.mean, bend) / bend)
@@ -127,6 +128,8 @@ def _climb(
     _, frame, chart, _ = jax.lax.while_loop(lambda s: s[3] & (s[0] < _UPDATES), update, state)
     root = (frame.root if dense else jnp.diag(frame.root)) * _POWER**0.5
     log_mass = log_density(chart, frame.mean) + jnp.log(jnp.abs(jnp.diag(root))).sum()
-    valid = jnp.isfinite(log_mass)
-    found = (log_mass, -jnp.inf), (frame.mean, start[:size]), (root, jnp.diag(units))
-    return chart.bend, chart.origin, *(jnp.where(valid, *pair) for pair in found)
+    # Discrete cells, and a climb that has failed, get a standard law.
+    valid, standard = jnp.isfinite(log_mass), jnp.eye(len(start))
+    mean = jnp.where(valid, whole(frame.mean, chart.origin), chart.origin)
+    root = jnp.where(valid, standard.at[:size, :size].set(root), standard)
+    return chart.bend, chart.origin, usable(log_mass), mean, root

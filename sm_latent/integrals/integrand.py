@@ -16,7 +16,7 @@ Discrete cells get coordinates only if they are too many to sum.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ from sm_latent.model import Joint, Params
 from sm_latent.model.gaps import GapSum
 from sm_latent.posterior.frame import times
 
+_T = TypeVar("_T")
 REAL, BENT, ANGLE, CATEGORY, COUNT, SPARE = range(6)
 NUMBERS = 1 << 22  # About the most that one compiled call computes, or one array holds.
 TILE = 32  # Points of one row in a compiled call. More points take more such tiles.
@@ -162,9 +163,7 @@ class Integrand:
             window = jax.lax.erfc((jnp.abs(v - chart.origin) - np.pi) / (_EDGE * 2**0.5)) / 2
             log_weights += jnp.log(jnp.where(kinds == ANGLE, window, 1)).sum()
         if self.size > size:
-            x, log_volume = self._filled(
-                Chart(x, None, chart.places[size:], chart.bend[size:], None), v[size:]
-            )
+            x, log_volume = self._filled(x, chart.places[size:], chart.bend[size:], v[size:])
             log_weights += log_volume
         each = jax.vmap(lambda x: joint(params, x, v[:size], chart.bend[:size]))
         return each(x) + log_weights, x, v[:size]
@@ -182,11 +181,11 @@ class Integrand:
 
         return replace(self.joint, program=marginal, bent=(), periodic=())  # type: ignore[arg-type]
 
-    def _filled(self, chart: Chart, v: Array) -> tuple[Array, Array]:
+    def _filled(self, x: Array, places: Array, bend: Array, v: Array) -> tuple[Array, Array]:
         """x with the cells that these coordinates stand for, and the log of their volume."""
         kinds, cuts, support = (
-            self.kinds[chart.places],
-            self.cuts[chart.places],
+            self.kinds[places],
+            self.cuts[places],
             self.columns.support,
         )
         normal = (kinds == CATEGORY) | (kinds == SPARE)
@@ -198,14 +197,14 @@ class Integrand:
             log_volumes += jnp.where(kinds == COUNT, v, 0)
             v = jnp.where(kinds == COUNT, jnp.floor(jnp.exp(v * (kinds == COUNT))), v)
         # A product with these is quicker than a lookup, and so is its derivative.
-        slots = chart.places[:, None] == self.joint.size + np.arange(len(support.kind))
+        slots = places[:, None] == self.joint.size + np.arange(len(support.kind))
         filled, lower = slots.any(0), jnp.where(self.columns.discrete, support.lower, 0)
         # Other cells get 1, as 0 may be where a map has no derivative.
-        free, bend = (jnp.where(filled, times(one, 1.0 * slots), 1) for one in (v, chart.bend))
+        free, bend = (jnp.where(filled, times(one, 1.0 * slots), 1) for one in (v, bend))
         values, log_jacobians = self.columns.constrain(free + lower, bend)
         beyond = self.columns.discrete & (values > support.upper)
         log_jacobians = jnp.where(filled, jnp.where(beyond, -jnp.inf, log_jacobians), 0)
-        return jnp.where(filled, values, chart.x), log_volumes.sum() + log_jacobians.sum()
+        return jnp.where(filled, values, x), log_volumes.sum() + log_jacobians.sum()
 
 
 @dataclass(frozen=True)
@@ -301,7 +300,8 @@ class Integrands:
         return v - np.nan_to_num(np.where(kinds == BENT, gaps, 0)) @ chart.shear
 
 
-def take(tree: Any, rows: np.ndarray) -> Any:
+def take(tree: _T, rows: Any) -> _T:
+    """These rows of each array in a pytree. `Integrands` count as arrays."""
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 
 

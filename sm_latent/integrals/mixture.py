@@ -42,6 +42,17 @@ class Mixture(NamedTuple):
         xp = self.roots.__array_namespace__()
         return xp.log(xp.abs(xp.linalg.diagonal(self.roots))).sum(-1)
 
+    @property
+    def counts(self) -> np.ndarray:
+        """How many of each row's components are used."""
+        return np.isfinite(self.log_weights).sum(1)
+
+    @property
+    def log_peak(self) -> float:
+        """The log density of the standard Student t at its centre."""
+        size, nu = self.size, freedom(self.size)
+        return gammaln((nu + size) / 2) - gammaln(nu / 2) - size / 2 * np.log(nu * np.pi)
+
     def placed(self, standard: Numbers) -> Any:
         """Each component's image of the same points, with the axes (…, components, points, k)."""
         return self.means[..., None, :] + _times(standard[..., None, :, :], self.roots)
@@ -56,8 +67,9 @@ class Mixture(NamedTuple):
         peaks = (self.log_weights - self.log_volumes)[..., None]
         if gaussian:
             return peaks - (radii + size * np.log(2 * np.pi)) / 2
-        constant = gammaln((nu + size) / 2) - gammaln(nu / 2) - size / 2 * np.log(nu * np.pi)
-        return peaks + constant - (nu + size) / 2 * radii.__array_namespace__().log1p(radii / nu)
+        return (
+            peaks + self.log_peak - (nu + size) / 2 * radii.__array_namespace__().log1p(radii / nu)
+        )
 
     def log_density(self, points: np.ndarray, gaussian: bool = False) -> np.ndarray:
         return np.logaddexp.reduce(self.log_parts(points, gaussian), 1)
@@ -67,8 +79,6 @@ class Mixture(NamedTuple):
         shape, nu = (len(self.means), count), freedom(self.size)
         standard = rng.standard_normal((*shape, self.size))
         placed = self.placed(standard * np.sqrt(nu / rng.chisquare(nu, (*shape, 1))))
-        if placed.shape[1] == 1:
-            return placed[:, 0]
         chosen = resample(rng, self.log_weights, count)
         return np.take_along_axis(placed, chosen[:, None, :, None], 1)[:, 0]
 
@@ -117,7 +127,7 @@ class Mixture(NamedTuple):
         factors = np.sqrt((worth * variances + _PRIOR) / (worth + _PRIOR))
         ratios = np.nan_to_num(np.sqrt(trust / variances), posinf=0) * factors
         scatter = (1 - eye) * scatter * ratios[..., None] * ratios[..., None, :]
-        shares = np.log(softmax(self.log_weights, 1) + mass)
+        shares = np.log(softmax(self.log_weights, 1) / _PRIOR + mass)
         return self.moved(shares, means, scatter + eye * factors[..., None] ** 2)
 
 

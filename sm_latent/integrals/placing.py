@@ -4,17 +4,20 @@ A search takes many steps, so it does the least that it can at each: one climb a
 thorough look for other modes, and the measure of the error, are made between its stages.
 """
 
+import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
+from sm_latent.data import Row
 from sm_latent.integrals.annealing import anneal, effective_share
 from sm_latent.integrals.climbing import first_mode
-from sm_latent.integrals.integrand import NUMBERS, TILE, Integrands, Nodes, take
-from sm_latent.integrals.integrator import ERROR
-from sm_latent.integrals.modes import find_modes
-from sm_latent.integrals.rule import apply_rule
+from sm_latent.integrals.integrand import TILE, Integrands, Nodes
+from sm_latent.integrals.integrator import ERROR, integrate
+from sm_latent.integrals.modes import covering, find_modes
+from sm_latent.integrals.rule import Ruled, apply_rule
 
 PARTICLES = 256  # They leave a sixteenth of the noise that the cells' absence itself causes.
 _FINEST = 5  # The last level, which has 1,024 nodes on a line and 180² on a plane.
@@ -35,67 +38,47 @@ class Rule(NamedTuple):
 
     def place(self, rows: Integrands) -> Nodes:
         """With one mode, the rows may be traced."""
-        with np.errstate(all="ignore"):
-            if self.modes == 1:
-                rows, modes = first_mode(rows)
-            else:
-                rows, modes, *_ = find_modes(np.random.default_rng(0), rows, NUMBERS)
-                modes = modes.padded(self.modes)
-            return apply_rule(rows, modes, self.count(modes.size)).nodes
+        return self._apply(rows).nodes
 
-    @np.errstate(all="ignore")
     def needed(self, rows: Integrands, total: int) -> "Rule | None":
-        """This rule, or the next that resolves these among `total` rows, if any does."""
-        rows, modes, crowded, _ = found = find_modes(np.random.default_rng(0), rows, NUMBERS)
-        count, masses = np.isfinite(modes.log_weights).sum(1).max(), None
-        for level in range(self.level, _FINEST + 1):
-            rule = Rule(level, self.modes)
-            nodes = max(count, 1) * rule.count(modes.size) ** modes.size
-            parts = np.array_split(np.arange(len(rows)), -(-len(rows) * nodes // NUMBERS))
-            ruled = (
-                apply_rule(rows[own], take(found.mixture, own), rule.count(modes.size))
-                for own in parts
-            )
-            masses, errors = np.hstack([[logsumexp(a.log_weights, 1), a.errors] for a in ruled])
-            if _resolved(np.where(crowded, np.inf, errors), total):
-                break
-        else:
-            return None
-        # The climb of a plain step finds one mode, which need not even be the heaviest.
-        for held in sorted({self.modes, max(min(count, _MOST_MODES), self.modes)}):
-            nodes = rule._replace(modes=held).place(rows) if count > 1 else None
-            if nodes is None or _resolved(np.abs(_log_mass(rows, nodes) - masses), total):
-                return rule._replace(modes=int(held))
+        """This rule, or the cheapest finer one that resolves these among `total` rows, if any does.
+
+        Its own bound cannot see a mode that it has missed, so the integrator's answer checks it.
+        """
+        masses = np.full(len(rows), np.nan)
+        for one in integrate(rows.bound, rows.params, Row(*rows.chart[:2]), 0, annealed=False):
+            masses[one.places] = one.log_mass
+        rules = itertools.product(
+            range(self.level, _FINEST + 1), range(self.modes, _MOST_MODES + 1)
+        )
+        for rule in sorted(itertools.starmap(Rule, rules), key=lambda one: one.modes << one.level):
+            _, log_weights, errors = rule._apply(rows)
+            errors += np.abs(np.nan_to_num(logsumexp(log_weights, 1) - masses))
+            if errors.mean() < _ERROR / np.sqrt(total) and errors.max() < ERROR:
+                return rule
         return None
+
+    def _apply(self, rows: Integrands) -> Ruled:
+        rows, modes = (
+            find_modes(np.random.default_rng(0), rows) if self.modes > 1 else first_mode(rows)
+        )
+        modes = modes.padded(self.modes) if self.modes > 1 else modes
+        return apply_rule(rows, modes, self.count(modes.size))
 
 
 @np.errstate(all="ignore")
 def particles(rng: np.random.Generator, rows: Integrands) -> Nodes:
     """Draws that serve as nodes, for rows whose discrete holes are too many to sum."""
-    modes, draws = find_modes(rng, rows, NUMBERS), np.full(len(rows), PARTICLES)
-    points = np.empty((len(rows), PARTICLES, rows.integrand.size))
-    log_masses = np.empty((len(rows), 1))
-    for own, cloud in anneal(rng, modes.rows, modes.base(), NUMBERS, ERROR, draws):
+    (rows, modes), draws = find_modes(rng, rows), np.full(len(rows), PARTICLES)
+    points, log_masses = np.empty((len(rows), PARTICLES, modes.size)), np.empty((len(rows), 1))
+    for own, cloud in anneal(rng, rows, covering(modes), PARTICLES, ERROR, draws):
         points[own] = cloud.points[:, :PARTICLES]
         log_masses[own, 0] = logsumexp(cloud.log_weights, 1)
-    log_volumes = log_masses - np.log(PARTICLES) - modes.rows.values(points)
-    return Nodes(modes.rows.chart, points, log_volumes)
+    return Nodes(rows.chart, points, log_masses - np.log(PARTICLES) - rows.values(points))
 
 
 @np.errstate(all="ignore")
 def are_worn(rows: Integrands, nodes: Nodes) -> bool:
     """Whether the parameters have moved too far from those at which the particles were drawn."""
-    return bool((effective_share(_terms(rows, nodes)) < _WORN).any())
-
-
-def _terms(rows: Integrands, nodes: Nodes) -> np.ndarray:
-    return rows.rechart(**nodes.chart._asdict()).values(nodes.points) + nodes.log_volumes
-
-
-def _log_mass(rows: Integrands, nodes: Nodes) -> np.ndarray:
-    return logsumexp(_terms(rows, nodes), 1)
-
-
-def _resolved(errors: np.ndarray, total: int) -> bool:
-    """Whether these errors are too small to matter to a fit of so many rows."""
-    return bool(errors.mean() < _ERROR / np.sqrt(total) and errors.max() < ERROR)
+    terms = replace(rows, chart=nodes.chart).values(nodes.points) + nodes.log_volumes
+    return bool((effective_share(terms) < _WORN).any())

@@ -30,9 +30,13 @@ class Ruled(NamedTuple):
     errors: Any
 
 
+@np.errstate(all="ignore")
 def apply_rule(rows: Integrands, modes: Mixture, count: int) -> Ruled:
     """With `count` nodes along each axis of each mode. With one mode, the rows may be traced."""
     xp, length = modes.means.__array_namespace__(), len(rows)
+    if not modes.size:  # Nothing is left but the sum within the integrand.
+        nodes = Nodes(rows.chart, modes.means, np.zeros((length, 1)))
+        return Ruled(nodes, rows.values(modes.means), np.zeros(length))
     standard, log_volumes, gauges = _grid(modes.size, count)
     points = modes.placed(standard)
     log_volumes = log_volumes + modes.log_volumes[..., None]

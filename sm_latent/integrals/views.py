@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from sm_latent._jax import stage
 from sm_latent._numbers import as_float, random_key
@@ -15,7 +14,7 @@ from sm_latent.integrals.integrand import batch_size, in_batches, take
 from sm_latent.integrals.integrator import ERROR, Integral, Status, integrate
 from sm_latent.model import Params
 
-MEAN_DRAWS = 1024, 8192  # A mean that is not exact rests on so many: of many rows, and in all.
+_MEAN_DRAWS = 1024, 8192  # A mean that is not exact rests on so many: of each row, and in all.
 _POPULATION = 1 << 15  # The most draws that one run of the annealer gives.
 _BATCH = 4096
 
@@ -52,48 +51,47 @@ def masses(
     found = Masses(*np.zeros((2, len(rows.x))), np.zeros(len(rows.x), int))
     for places, model in _peeled(bound, rows.x) if exact else [(np.arange(len(rows.x)), bound)]:
         for one in integrate(model, params, take(rows, places), seed, tolerance, exact=exact):
-            own, infinite = places[one.places], one.status == Status.INFINITE
-            found.values[own] = np.where(
-                infinite & ~np.isneginf(one.log_mass), np.nan, one.log_mass
+            own, unknown = (
+                places[one.places],
+                (one.status == Status.INFINITE) & (one.log_mass > -np.inf),
             )
+            found.values[own] = np.where(unknown, np.nan, one.log_mass)
             found.errors[own], found.status[own] = one.errors, one.status
     return found
 
 
+@np.errstate(all="ignore")
 def completed(
     bound: BoundModel, params: Params, rows: Row, counts: np.ndarray, seed: int, means: bool = False
 ) -> Completed:
     """So many independent draws for each row. They are NaN where its integral is infinite."""
     centres, status = np.full(rows.x.shape, np.nan), np.zeros(len(counts), int)
     for one in integrate(bound, params, rows, seed, annealed=False) if means else ():
-        if (sound := one.status == Status.SOUND).any():
-            with np.errstate(all="ignore"):
-                centres[one.places[sound]] = mean_rows(bound, *one[sound].cells()[:2])
+        centres[one.places] = np.where(one.status[:, None], np.nan, mean_rows(bound, *one.cells()))
     rough = means & np.isnan(centres).any(1)
-    sizes = np.maximum(counts, rough * max(MEAN_DRAWS[0], MEAN_DRAWS[1] // max(rough.sum(), 1)))
-    starts, latents = sizes.cumsum() - sizes, dict[str, np.ndarray]()
-    x = np.full((sizes.sum(), rows.x.shape[1]), np.nan)
+    sizes = np.maximum(counts, rough * max(_MEAN_DRAWS[0], _MEAN_DRAWS[1] // max(rough.sum(), 1)))
+    rng, parts = np.random.default_rng(random_key(seed, 1)), []
     for places, model in _peeled(bound, rows.x):
         # A row that needs many draws is asked for several times over.
-        runs = -(-sizes[places] // _POPULATION)
-        owners = places.repeat(runs)
-        first = _POPULATION * (np.arange(len(owners)) - (runs.cumsum() - runs).repeat(runs))
-        wanted, draw = np.minimum(sizes[owners] - first, _POPULATION), _Drawing(model, params, seed)
+        runs = -(-sizes // _POPULATION)
+        owners, points = places.repeat(runs[places]), []
+        wanted = -(-sizes // runs)[owners]
         for one in integrate(model, params, take(rows, owners), seed, draws=wanted):
             np.maximum.at(status, owners[one.places], one.status)
-            if (proper := one.status != Status.INFINITE).any():
-                own = one.places[proper]
-                slots = np.arange(wanted[own].max())
-                slots = ((starts[owners] + first)[own, None] + slots)[slots < wanted[own, None]]
-                x[slots], z = draw(one[proper], wanted[own])
-                for name, values in z.items():
-                    latents.setdefault(name, np.zeros((len(x), *values.shape[1:]), values.dtype))
-                    latents[name][slots] = values
-    for size in np.unique(sizes[rough]):
-        own = np.flatnonzero(rough & (sizes == size))
-        shares = np.full((len(own), size), 1 / size)
-        centres[own] = mean_rows(bound, shares, x[starts[own, None] + np.arange(size)])
-    kept = np.arange(len(x)) - starts.repeat(sizes) < counts.repeat(sizes)
+            own = wanted[one.places]
+            points.append((owners[one.places].repeat(own), *_picked(rng, one, own)))
+        drawn_for, *points = _joined(points)
+        parts.append((drawn_for, *_drawn(rng, model, params, *points)))
+    # Only a row that has cells keeps all its latents, and none are asked of the others.
+    drawn_for, x, latents = _joined(
+        [(*part[:2], part[2] if len(parts) == 1 else {}) for part in parts]
+    )
+    order, x[status[drawn_for] == Status.INFINITE] = np.argsort(drawn_for, kind="stable"), np.nan
+    starts = np.searchsorted(drawn_for[order], np.arange(len(counts)))
+    for row in np.flatnonzero(rough):
+        own = x[order[starts[row] :][: sizes[row]]][None]
+        centres[row] = mean_rows(bound, np.full(own.shape[:2], 1 / sizes[row]), own)
+    kept = order[_ranges(starts, counts)]
     return Completed(*take((x, latents), kept), centres, status)
 
 
@@ -112,53 +110,41 @@ def mean_rows(bound: BoundModel, shares: np.ndarray, x: np.ndarray) -> np.ndarra
 
 
 def _peeled(bound: BoundModel, x: np.ndarray) -> Iterator[tuple[np.ndarray, BoundModel]]:
-    """The complete rows, the partial ones and the empty ones, each with what is left of the model."""
-    holes = np.isnan(x)
-    kinds = holes.any(1) * 1 + holes.all(1)
+    """The complete rows, the partial and the empty ones, each with what is left of the model."""
+    kinds = np.isnan(x).any(1) * 1 + np.isnan(x).all(1)
     for kind in np.unique(kinds):
-        yield (
-            np.flatnonzero(kinds == kind),
-            bound.remainder if kind == 2 else bound.leafless if kind else bound,
-        )
+        model = bound.remainder if kind == 2 else bound.leafless if kind else bound
+        yield np.flatnonzero(kinds == kind), model
 
 
-class _Drawing:
-    """From an integral's points to whole rows, in which what was peeled or summed is drawn too."""
+def _picked(rng: np.random.Generator, found: Integral, counts: np.ndarray) -> tuple:
+    """So many of each row's points, as rows with their latents and the bend of those."""
+    owners, chart = np.arange(len(counts)).repeat(counts), found.rows.chart
+    if found.log_volumes is None:  # They are particles, of equal weight and in a random order.
+        chosen = owners, _ranges(0 * counts, counts) % found.points.shape[1]
+        _, x, u = take(found.rows.cells(found.points[:, : counts.max()]), chosen)
+        return Row(x[:, 0], chart.c[owners]), u, chart.bend[owners, : u.shape[1]]
+    (shares, x), none = found.cells(), np.zeros((len(owners), 0))
+    bounds = shares.cumsum(1).clip(max=1) + np.arange(len(counts))[:, None]
+    chosen = np.searchsorted(bounds.ravel(), owners + rng.random(len(owners))) % shares.shape[1]
+    return Row(x[owners, chosen], chart.c[owners]), none, none
 
-    def __init__(self, bound: BoundModel, params: Params, seed: int) -> None:
-        self._params, self._rng = as_float(params), np.random.default_rng(random_key(seed, 1))
-        self._size = batch_size(bound.joint().cost, _BATCH)
-        each = jax.vmap(bound.draw, (0, None, 0, 0, 0))
-        rows, u = (
-            take(bound.rows(bound.sample, slice(1)), np.zeros(self._size, int)),
-            bound.flattened.blank[0],
-        )
-        u = as_float(np.tile(u, (self._size, 1)))
-        self._program = stage(each, self._keys(self._size), self._params, rows, u, u)
 
-    def __call__(self, found: Integral, counts: np.ndarray) -> tuple[np.ndarray, Params]:
-        owners = np.arange(len(counts)).repeat(counts)
-        chosen = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-        if found.drawn:
-            found = found._replace(
-                points=found.points[:, : counts.max()],
-                log_weights=found.log_weights[:, : counts.max()],
-            )
-        with np.errstate(all="ignore"):
-            shares, x, u = found.cells()
-        if not found.drawn:
-            chosen = np.searchsorted(shares.cumsum(), owners + self._rng.random(len(owners)))
-            chosen = (chosen - owners * shares.shape[1]).clip(0, shares.shape[1] - 1)
-        chart = found.rows.chart
-        points = (
-            Row(x[owners, chosen], chart.c[owners]),
-            u[owners, chosen],
-            chart.bend[owners, : u.shape[2]],
-        )
-        return in_batches(self._run, self._size, self._keys(len(owners)), *points)
+def _drawn(
+    rng: np.random.Generator, bound: BoundModel, params: Params, *points: Row | np.ndarray
+) -> tuple[np.ndarray, Params]:
+    """Whole rows and their latents, in which what was peeled or summed is drawn too."""
+    keys = rng.integers(2**32, size=(len(points[1]), 2), dtype=np.uint32)
+    size, params = batch_size(bound.joint().cost, _BATCH), as_float(params)
+    each = jax.vmap(lambda params, key, *point: bound.draw(key, params, *point), (None, 0, 0, 0, 0))
+    program = stage(each, params, *take((keys, *points), np.zeros(size, int)))
+    return in_batches(lambda *batch: program.run(params, *batch), size, keys, *points)
 
-    def _run(self, keys: Array, *points: Row | Array) -> tuple[np.ndarray, Params]:
-        return self._program.run(keys, self._params, *points)
 
-    def _keys(self, count: int) -> np.ndarray:
-        return self._rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+def _joined(parts: list[tuple]) -> tuple:
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+
+def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """So many whole numbers from each start, one run after another."""
+    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)

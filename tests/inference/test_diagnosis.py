@@ -201,7 +201,7 @@ def test_chains_that_stick_and_diverge():
         {"a": 1.0},
         latents={"z": sml.Latent(())},
     )
-    rows = pd.Series(9 + NORMAL[:64, 0], [f"day {n}" for n in range(64)])
+    rows = pd.Series(36 + NORMAL[:64, 0], [f"day {n}" for n in range(64)])
     result = doubted(model, rows, posterior=Diverging(), max_steps=1)
     # Without the warnings of `fit`, so that the diagnosis must find both by itself.
     diagnosis = sml.Fit(result._bound, replace(result._record, findings=[])).diagnose()
