@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.distributions import truncated
 
 from sm_latent._jax import Graph, Operation
+from sm_latent._numbers import change
 
 
 class Dependence(IntEnum):
@@ -88,24 +89,22 @@ def along_line(graph: Graph, t: Array, line: object) -> tuple[Array, Array, Arra
     Between two points on one piece, the label is the same. At a kink or a jump it changes.
     """
 
-    def observe(operation: Operation, given: list[Any]) -> list[dict[str, Array]] | None:
-        if operation.name in _ROOTS:
-            return [{"turn": jnp.asarray(given[0])}]
+    def observe(operation: Operation, given: list) -> list[Array] | None:
+        """Numbers whose values name a piece, or the signs of whose derivatives do."""
+        if operation.name in _ROOTS:  # Its kink is where its argument turns back.
+            return [change(given[0])]
         if _is_piecewise(operation):
-            piece = _PIECES[operation.name](*map(jnp.asarray, given), **operation.settings)
-            return [{"piece": piece.astype(t.dtype)}]
+            return [_PIECES[operation.name](*map(jnp.asarray, given), **operation.settings)]
         return [] if _is_known_smooth(operation) else None
 
-    (values, seen), (derivatives, rates) = jax.jvp(
-        lambda t: graph.watch(jax.tree.leaves((t, line)), observe), (t,), (jnp.ones_like(t),)
-    )
-    pieces = [
-        one["piece"] if "piece" in one else rate["turn"] > 0
-        for one, rate in zip(seen, rates, strict=True)
-    ]
-    flat = jnp.nan_to_num(jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, pieces)]))
+    def watched(t: Array) -> tuple[Array, Array]:
+        (values,), seen = graph.watch(jax.tree.leaves((t, line)), observe)
+        return values, jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, seen)])
+
+    (values, pieces), (derivatives, rates) = jax.jvp(watched, (t,), (jnp.ones_like(t),))
+    flat = jnp.nan_to_num(pieces) + (rates > 0)
     label = flat @ np.random.default_rng(0).uniform(1, 2, flat.shape)
-    return values[0], derivatives[0], label
+    return values, derivatives, label
 
 
 def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -21,6 +22,7 @@ from sm_latent._jax.graphs import Graph
 from sm_latent._jax.rewriting import one_matrix_at_a_time, rewritten, trace_afresh, whole_power
 from sm_latent._jax.settings import arrays_read_afresh, own_settings
 from sm_latent._numbers import static
+from sm_latent._types import Shape
 
 _T = TypeVar("_T")
 
@@ -160,3 +162,17 @@ def stage(function: Callable, *args: object) -> Program:
 def evaluate(function: Callable, *args: object) -> Any:
     """`function(*args)` as one small compiled call, which an equal function later reuses."""
     return stage(function, *args).run_small(*args)
+
+
+def in_batches(function: Callable, size: int, shape: Shape) -> Callable[[np.ndarray], np.ndarray]:
+    """A small function of one array of `shape`, for any number of them, `size` at a time.
+
+    The last batch is filled up with repeats, so that one compiled program serves all.
+    """
+    program = stage(jax.vmap(function), np.zeros((size, *shape)))
+
+    def run(arrays: np.ndarray) -> np.ndarray:
+        batches = np.resize(arrays, (-(-len(arrays) // size), size, *shape))
+        return np.concatenate(list(map(program.run_small, batches)))[: len(arrays)]
+
+    return run

@@ -109,12 +109,10 @@ class Covariates:
     @classmethod
     def parse(cls, given: Given, header: Sequence[Hashable], labelled: bool) -> "Covariates":
         """From the user's `given`, for a table with the columns `header`."""
-        keys: list[Hashable] = []
+        keys: dict[Hashable, int] = {}  # The place in c of each column that has been named.
 
         def place(key: object) -> int:
-            key = find_column(key, header, labelled, "given")
-            keys.extend([] if key in keys else [key])
-            return keys.index(key)
+            return keys.setdefault(find_column(key, header, labelled, "given"), len(keys))
 
         def places(chosen: Any) -> int | tuple[int, ...]:
             if isinstance(chosen, set | frozenset | Mapping):
@@ -166,11 +164,6 @@ class Covariates:
             return self
         quantiles = np.linspace(0, 1, _EXAMPLES)
         return replace(self, examples=np.quantile(c, quantiles, axis=0, method="nearest"))
-
-    def decode(self, c: np.ndarray) -> pd.DataFrame:
-        """Rows of c as the user wrote them, with levels in place of codes."""
-        columns = {one.key: one.decode(c[:, place]) for place, one in enumerate(self.columns)}
-        return pd.DataFrame(columns, pd.RangeIndex(len(c)))
 
     def unpack(self, c: Numbers) -> tuple[list, dict]:
         """The positional and the keyword arguments that c stands for. It may have more axes."""

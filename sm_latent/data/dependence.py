@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import scipy
-from scipy import sparse
 
 from sm_latent._types import Lags
 from sm_latent.errors import DataError, Finding
@@ -90,12 +90,13 @@ class RowDependence:
         The lags must be settled. The sums of blocks that may go on in the next piece are held back.
         """
         rows = sum(map(len, pieces))
-        blocks = self.degrees_of_freedom(rows) + 1 if self.clustered else rows
-        factor = blocks / (blocks - 1) if blocks > 1 else np.nan
-        factor, held = factor if self.lags is None else 1 / self._width, np.zeros(0)
+        if self.lags is None:  # Bessel's correction.
+            factor = 1 + 1 / (min(self.degrees_of_freedom(rows), rows - 1) or np.nan)
+        else:  # Each row is in so many windows.
+            factor = 1 / self._width
+        held = np.zeros(0)
         for piece, after, own in zip(pieces, [*pieces[1:], None], terms, strict=True):
-            sums = self.take(piece)._totals(own.reshape(len(own), -1)) * np.sqrt(factor)
-            sums, shared = sums.reshape(len(sums), *own.shape[1:]), 0
+            sums, shared = self._totals(piece, own) * np.sqrt(factor), 0
             if len(held):
                 sums[: len(held)] += held
             if after is not None and self.keys is not None:
@@ -132,11 +133,12 @@ class RowDependence:
         if self.keys is None or self.lags == "auto":
             return []
         if self.clustered:
-            sizes = np.unique(self.keys, return_counts=True)[1].astype(float)
+            sizes = np.unique_counts(self.keys).counts
             if (worth := sizes.sum() ** 2 / (sizes @ sizes)) >= _FEW_CLUSTERS:
                 return []
-            unequal = f", so unequal that they count as {worth:.1f}"
-            unequal = unequal if worth < len(sizes) - 0.5 else ""
+            unequal = f", so unequal that they count as {worth:.1f}" * bool(
+                worth < len(sizes) - 0.5
+            )
             message = (
                 f"There are only {len(sizes)} clusters{unequal}. With fewer than {_FEW_CLUSTERS}, "
                 "standard errors are rough and tend to be too small. Collect more clusters, or "
@@ -179,8 +181,8 @@ class RowDependence:
         if self.keys is None:
             return rng.integers(rows, size=rows)
         if self.clustered:
-            members = self._members()
-            return members[rng.integers(members.shape[0], size=members.shape[0])].indices
+            members = list(pd.Series(self.keys).groupby(self.keys).indices.values())
+            return np.hstack([members[i] for i in rng.integers(len(members), size=len(members))])
         starts = rng.integers(rows, size=(-(-rows // self._width), 1))
         return (starts + np.arange(self._width)).ravel()[:rows] % rows
 
@@ -189,21 +191,18 @@ class RowDependence:
         assert isinstance(self.lags, int), 'Call `settled` first, as the lags may be "auto".'
         return self.lags + 1
 
-    def _totals(self, terms: np.ndarray) -> np.ndarray:
-        """The sum of the terms in each block: a row, a cluster or a window in time."""
-        if self.lags is None:
-            return terms if self.keys is None else self._members() @ terms
-        order, width = np.argsort(np.asarray(self.keys), kind="stable"), self._width
-        gaps = np.diff(np.asarray(self.keys)[order])
-        times = np.append(0, np.cumsum(np.minimum(gaps, width)))  # No window is empty.
+    def _totals(self, piece: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        """The sum of one piece's terms in each block: a row, a cluster or a window in time."""
+        if self.keys is None:
+            return terms
+        keys = self.keys[piece]  # They are sorted.
+        if self.clustered:
+            return np.add.reduceat(terms, np.unique(keys, return_index=True)[1])
+        width = self._width
+        times = np.append(0, np.diff(keys).clip(max=width).cumsum())  # No window is empty.
         first = np.arange(1 - width, times[-1] + 1)  # The time at which each window starts.
-        totals = np.vstack([0 * terms[:1], np.cumsum(terms[order], 0)])
-        return totals[np.searchsorted(times, first + width)] - totals[np.searchsorted(times, first)]
-
-    def _members(self) -> sparse.csr_array:
-        """Clusters × rows, with a 1 where the row is in the cluster."""
-        codes = np.unique(np.asarray(self.keys), return_inverse=True)[1]
-        return sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+        totals = np.insert(terms.cumsum(0), 0, 0, axis=0)
+        return totals[times.searchsorted(first + width)] - totals[times.searchsorted(first)]
 
 
 def _mean_lag(terms: np.ndarray) -> float:

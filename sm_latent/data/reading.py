@@ -8,6 +8,7 @@ otherwise by position.
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,45 +32,36 @@ def read_table(
     clusters: Clusters = None,
     lags: Lags = None,
     text: bool = False,
+    checked: bool = True,
 ) -> Table:
-    """Check `data`, and put its columns in the order of `like`. `missing` allows NaN in x.
+    """`data` as a table, with its columns in the order of `like`.
 
     Without `like`, `given` names the covariates. `clusters` and `lags` are as in `fit`.
-    `text` allows categories in x, which `bind` refuses unless the model has them too.
+    `text` allows categories in x, which `bind` refuses unless the model has them too. If the
+    values are `checked`, they must be finite, except that `missing` allows NaN in x.
     """
-    return parse_table(data, like, given, clusters, lags, text).checked(missing)
+    if not isinstance(data, Table):
+        source = _Source.like(data, like, like.needed) if like else _Source.of(data)
+        dependence = _dependence(source, clusters, lags)
+        layout = like or _layout(source, given, dependence.column, text)
+        coded = {column.key: column for column in layout.text}
+        x = source.read([coded.get(key, Covariate(key)) for key in layout.keys])
+        c = source.read(layout.given.columns) if layout.given else None
+        data = Table(x, layout, source.frame.index, given=c, dependence=dependence)
+    return data.checked(missing) if checked else data
 
 
-def parse_table(
-    data: Data | Table,
-    like: Layout | None,
-    given: Given = None,
-    clusters: Clusters = None,
-    lags: Lags = None,
-    text: bool = False,
-) -> Table:
-    """A table of the right shape, whose values have not yet been checked."""
-    if isinstance(data, Table):
-        return data
-    source = _Source.like(data, like, like.needed) if like else _Source.of(data)
-    dependence = _dependence(source, clusters, lags)
-    layout = like or _layout(source, given, dependence.column, text)
-    coded = {column.key: column for column in layout.text}
-    x = source.read([coded.get(key, Covariate(key)) for key in layout.keys])
-    c = source.read(layout.given.columns) if layout.given else None
-    return Table(x, layout, source.frame.index, given=c, dependence=dependence)
+# For a table that is shared out first, so that each process checks only its own rows.
+parse_table = partial(read_table, checked=False)
 
 
-def read_covariates(data: Data | Table, like: Layout) -> Table:
+def read_covariates(data: Data, like: Layout) -> Table:
     """A table with the covariates of `data` and NaN for x, whose columns it need not have.
 
     An array has all the columns, or only the covariates, in the order in which they were given.
     """
-    if isinstance(data, Table):
-        c, index = data.covariates(), data.row_labels
-    else:
-        source = _Source.like(data, like, like.given.keys) if like.given else _Source.of(data)
-        c, index = source.read(like.given.columns), source.frame.index
+    source = _Source.like(data, like, like.given.keys) if like.given else _Source.of(data)
+    c, index = source.read(like.given.columns), source.frame.index
     holes = np.broadcast_to(np.nan, (len(index), like.width))
     return Table(holes, like, index, given=c).checked(missing=True)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress
 from typing import Any
@@ -75,22 +75,18 @@ class Layout:
         """A column as error messages refer to it."""
         return f"column {self.keys[int(column)]!r}"
 
-    def select(self, keys: Mapping[Hashable, Any], default: object, argument: str) -> list[Any]:
-        """One value for each column, from a dict keyed by label, or by position if unlabelled."""
-        known = self.keys
-        if covariates := [key for key in keys if key in self.given.keys]:
-            raise DataError(
-                f"`{argument}` names the covariates {covariates}, and applies only to modelled "
-                "columns. A model gets its covariates as they are in the table."
-            )
-        if unknown := [key for key in keys if key not in known]:
-            raise DataError(f"`{argument}` names {unknown}, but the columns are {list(known)}.")
-        return [keys.get(key, default) for key in known]
-
     def each(self, setting: Any, default: object, argument: str) -> list:
-        """The same from a setting that may also be one value for all columns, or a list."""
+        """One value for each column, from one for all, a list, or a dict by label or position."""
         if isinstance(setting, Mapping | pd.Series):
-            return self.select(dict(setting), default, argument)
+            known, named = self.keys, dict(setting)
+            if covariates := [key for key in named if key in self.given.keys]:
+                raise DataError(
+                    f"`{argument}` names the covariates {covariates}, and applies only to modelled "
+                    "columns. A model gets its covariates as they are in the table."
+                )
+            if unknown := [key for key in named if key not in known]:
+                raise DataError(f"`{argument}` names {unknown}, but the columns are {list(known)}.")
+            return [named.get(key, default) for key in known]
         values = np.array(setting, object)
         if values.shape not in ((), self.shape, (self.width,)):
             raise ModelError(
@@ -133,22 +129,17 @@ class Table:
     def row_labels(self) -> pd.Index:
         return self.index if self.kept is None else self.index[self.kept]
 
-    def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
-        """All rows, as pairs of a first position and a block."""
-        return self._in_chunks(self.rows)
-
-    def covariate_chunks(self) -> Iterable[tuple[int, np.ndarray]]:
-        """The same for the covariates, if there are any."""
-        return self._in_chunks(self.covariates) if self.layout.given else ()
-
-    def _in_chunks(self, read: Callable) -> Iterator[tuple[int, np.ndarray]]:
+    def chunks(self, covariates: bool = False) -> Iterator[tuple[int, np.ndarray]]:
+        """All rows, or else their `covariates`, as pairs of a first position and a block."""
+        read = self.covariates if covariates else self.rows
         size = max(_CHUNK_CELLS // len(self.layout.needed), 1)
-        return ((start, read(slice(start, start + size))) for start in range(0, len(self), size))
+        for start in range(0, len(self), size):
+            yield start, read(slice(start, start + size))
 
     def digest(self) -> str:
         """A hash of every row."""
         found = hashlib.sha256()
-        for _, rows in chain(self.chunks(), self.covariate_chunks()):
+        for _, rows in chain(self.chunks(), self.chunks(covariates=True)):
             found.update(np.where(np.isnan(rows), np.nan, rows).tobytes())
         return found.hexdigest()
 
@@ -170,35 +161,32 @@ class Table:
         given = table.covariates() if self.layout.given else None
         return replace(table, values=table.rows(), index=table.row_labels, kept=None, given=given)
 
-    def refuse(
-        self, start: int, rows: np.ndarray, bad: np.ndarray, complaint: str, covariate: bool = False
-    ) -> None:
-        """Raise a `DataError` for the first cell of a chunk that `bad` marks, if there is one."""
-        if bad.any():
-            row, column = np.argwhere(bad)[0]
-            noun = "covariate" if covariate else "column"
-            keys = self.layout.given.keys if covariate else self.layout.keys
-            raise DataError(
-                f"Row {self.row_labels[start + row]}, {noun} {keys[column]!r} holds "
-                f"{rows[row, column]:g}, {complaint}"
-            )
+    def refuse(self, is_bad: Callable, complaint: str | Callable, covariates: bool = False) -> None:
+        """Raise a `DataError` for the first cell that `is_bad` marks in a block of rows, if any.
+
+        The `complaint` may be a function of that cell's row and its place there.
+        """
+        keys = self.layout.given.keys if covariates else self.layout.keys
+        for start, rows in self.chunks(covariates):
+            for row, column in np.argwhere(is_bad(rows)):
+                raise DataError(
+                    f"Row {self.row_labels[start + row]}, "
+                    f"{'covariate' if covariates else 'column'} {keys[column]!r} holds "
+                    f"{rows[row, column]:g}, "
+                    + (complaint(rows[row], column) if callable(complaint) else complaint)
+                )
 
     def checked(self, missing: bool) -> "Table":
         """The table, once its values are known to be finite or, with `missing`, NaN."""
-        infinite = "which is not finite. Correct it or drop the row."
-        for start, c in self.covariate_chunks():
-            advice = "a missing value. Covariates have no model to fill them: drop such rows."
-            self.refuse(start, c, np.isnan(c), advice, covariate=True)
-            self.refuse(start, c, np.isinf(c), infinite, covariate=True)
-        incomplete = False
-        for start, rows in self.chunks():
-            self.refuse(start, rows, np.isinf(rows), infinite)
-            holes = np.isnan(rows)
-            incomplete |= bool(holes.any())
-            if not missing:
-                advice = 'a missing value (NaN). Drop such rows, or fit with missing="marginalize".'
-                self.refuse(start, rows, holes, advice)
-        return replace(self, incomplete=incomplete)
+        advice = "a missing value. Covariates have no model to fill them: drop such rows."
+        self.refuse(np.isnan, advice, covariates=True)
+        for covariates in (True, False):
+            self.refuse(np.isinf, "which is not finite. Correct it or drop the row.", covariates)
+        if missing:
+            return replace(self, incomplete=any(np.isnan(x).any() for _, x in self.chunks()))
+        advice = 'a missing value (NaN). Drop such rows, or fit with missing="marginalize".'
+        self.refuse(np.isnan, advice)
+        return replace(self, incomplete=False)
 
     def for_fitting(self, gather: Gather = lambda own: [own]) -> "Table":
         """The table without wholly empty rows, once it is known to hold something to learn.
@@ -229,7 +217,7 @@ class Table:
         columns = list(self.layout.given.columns)
         for place, column in enumerate(columns):
             if levels := column.levels:
-                codes = (c[:, place].astype(int) for _, c in self.covariate_chunks())
+                codes = (c[:, place].astype(int) for _, c in self.chunks(covariates=True))
                 counts = sum(gather(sum(np.bincount(one, minlength=len(levels)) for one in codes)))
                 columns[place] = replace(
                     column, unseen=tuple(compress(levels, np.equal(counts, 0)))

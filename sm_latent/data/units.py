@@ -45,14 +45,17 @@ class Units:
         scaled = np.array(["standardize" in str(name) for name in names])
         zeros, seam = np.zeros(len(names)), np.full(len(names), np.nan)
         unscaled = cls(logged, zeros, zeros + 1, seam)
-        unscaled.check(sample, 0, sample.rows())
+        unscaled.check(sample)
         mean, spread = mean_and_spread(unscaled.encode(sample.rows()))
         return cls(logged, np.where(scaled, mean, 0), np.where(scaled, spread, 1), seam)
 
-    def check(self, table: Table, start: int, rows: np.ndarray) -> None:
-        table.refuse(start, rows, self.logged & (rows <= 0), "which has no logarithm.")
-        beyond = np.isfinite(self.seam) & (np.abs(rows) > 2 * np.pi + 1e-5)
-        table.refuse(start, rows, beyond, "which is more than a turn. Give angles in radians.")
+    def check(self, table: Table) -> None:
+        """Refuse values that `encode` cannot take."""
+        table.refuse(lambda x: self.logged & (x <= 0), "which has no logarithm.")
+        table.refuse(
+            lambda x: np.isfinite(self.seam) & (np.abs(x) > 2 * np.pi + 1e-5),
+            "which is more than a turn. Give angles in radians.",
+        )
 
     def encode(self, x: np.ndarray) -> np.ndarray:
         y = np.array(x, float)
@@ -63,8 +66,12 @@ class Units:
         return _wrap(y, 0 * self.seam - np.pi)
 
     def decode(self, y: np.ndarray) -> np.ndarray:
+        return self.turn(self.unscale(y))
+
+    def unscale(self, y: np.ndarray) -> np.ndarray:
+        """`decode`, with angles left on whatever turn they are."""
         x = y * self.scale + self.shift
-        return self.turn(np.exp(x, out=x, where=self.logged))
+        return np.exp(x, out=x, where=self.logged)
 
     def turn(self, x: np.ndarray) -> np.ndarray:
         """Rows in the user's units, with their angles on the user's turn."""

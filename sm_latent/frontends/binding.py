@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from sm_latent._jax import Program, evaluate, stage
-from sm_latent._numbers import as_float, float_type, random_key
-from sm_latent._types import Clusters, Data, Lags, Transform
-from sm_latent.data import Layout, Row, Table, Units, dependence_like, read_covariates, read_table
+from sm_latent._numbers import Numbers, as_float, float_type, random_key
+from sm_latent._types import Data, Transform
+from sm_latent.data import Layout, Row, Table, Units, read_covariates, read_table
 from sm_latent.data.frames import abridged
 from sm_latent.data.units import transform_names
-from sm_latent.errors import DataError, ModelError, warn
-from sm_latent.frontends.indices import IndexCheck
+from sm_latent.errors import DataError, ModelError
+from sm_latent.frontends import refusals
 from sm_latent.frontends.model import Model, ModelLike, as_model
 from sm_latent.frontends.tracing import flatten_model
 from sm_latent.geometry import Columns, Support
@@ -30,16 +30,7 @@ from sm_latent.model.joint import fill
 from sm_latent.model.latents import Flattened
 from sm_latent.model.parameters import in_double, override
 
-_NO_DENSITY = (
-    "and the model has no finite density where that share is zero, as with log x or a Dirichlet. "
-    "Use a model that is finite there, such as one of log(x + 0.001). Or fit with "
-    "Implicit(margin=...), which uses the rows whose shares all exceed the margin, and leave the "
-    "rows with zeros out of likelihoods."
-)
-_NO_LIKELIHOOD = (
-    "on the boundary, where the model has no finite density, so the likelihood has no maximum. "
-    "Use a model that is finite there, or score matching, which gives that cell no weight."
-)
+_TRIALS = 12  # Random points at which a model is tried.
 
 
 @dataclass(frozen=True)
@@ -67,6 +58,12 @@ class BoundModel:
     @property
     def layout(self) -> Layout:
         return self.sample.layout
+
+    @property
+    def ends(self) -> np.ndarray:
+        """Each column's lower and upper limit in the user's units. Angles have none."""
+        support = self.columns.support
+        return self.units.unscale(np.stack([support.lower, support.upper]))
 
     @cached_property
     def known(self) -> Known:
@@ -99,16 +96,18 @@ class BoundModel:
             return self
 
         def terms(params: Params, x: Array, latent: LatentValue, c: Array) -> dict[str, Array]:
-            absent = jnp.isnan(x)
-            return peeled.terms(absent, params, self._padded(x), latent, c)
+            return peeled.terms(jnp.isnan(x), params, self.padded(x), latent, c)
 
-        changes = {"terms": terms, "latents": peeled.latents, "known": lambda: self.known}
-        description = replace(self.description, **changes)  # type: ignore[arg-type]
+        description = replace(
+            self.description, terms=terms, latents=peeled.latents, known=lambda: self.known
+        )
         flattened = replace(self.flattened, description=description)
         return replace(self, flattened=flattened, peeled=peeled, _joints={})
 
-    def _padded(self, x: Array) -> Array:
-        return jnp.where(jnp.isnan(x), self.columns.centre, x)
+    def padded(self, x: Numbers) -> Any:
+        """Encoded rows with column means in their holes."""
+        xp = x.__array_namespace__()
+        return xp.where(xp.isnan(x), self.columns.centre, x)
 
     @property
     def unpeeled(self) -> np.ndarray:
@@ -121,7 +120,7 @@ class BoundModel:
         return self.unpeeled & ~self.columns.discrete
 
     def gaps(self, states: int = 1, stretch: int = 1) -> GapSum:
-        """The sum over the others. A count's list is `stretch` times as long as the data suggest."""
+        """The sum over the others. A count's list is `stretch` times its usual length."""
         support, summed = self.columns.support, self.unpeeled & self.columns.discrete
         lengths = np.minimum(stretch * self.columns.reach, support.upper - support.lower + 1)
         return GapSum(np.where(summed, support.lower, 0), np.where(summed, lengths, 1), states)
@@ -146,110 +145,36 @@ class BoundModel:
         theta = self.space.free(self.description.params | floors) if floors else 0.0
         return np.where(np.isin(self.space.owners, list(floors)), theta, -np.inf)
 
-    def trials(self, count: int = 12) -> tuple[Params, np.ndarray, np.ndarray, np.ndarray]:
+    def trials(self) -> tuple[Params, np.ndarray, np.ndarray, np.ndarray]:
         """Stacked random values of (params, x, c, u), at which nothing vanishes by coincidence."""
         rng = np.random.default_rng(0)
         start = self.space.free(self.description.params)
         params = [
-            self.space.params(start + 0.5 * rng.normal(size=start.shape)) for _ in range(count)
+            self.space.params(start + 0.5 * rng.normal(size=start.shape)) for _ in range(_TRIALS)
         ]
-        positions = rng.integers(len(self.sample), size=count)
+        positions = rng.integers(len(self.sample), size=_TRIALS)
         x, c = self.typical_rows(positions), self.sample.covariates(positions)
         support = self.columns.support
         x[::2] += (support.real | support.circular) * rng.normal(size=x[::2].shape)
-        u = rng.normal(size=(count, len(self.flattened.blank[0])))
+        u = rng.normal(size=(_TRIALS, len(self.flattened.blank[0])))
         return jax.tree.map(lambda *leaves: np.stack(leaves), *params), x, c, u
 
     def typical_rows(self, positions: np.ndarray | slice) -> np.ndarray:
         """Encoded rows of the sample, with column means in their holes."""
-        x = self.columns.snap(self.units.encode(self.sample.rows(positions)))
-        return np.where(np.isnan(x), self.columns.centre, x)
+        return self.padded(self.columns.snap(self.units.encode(self.sample.rows(positions))))
 
-    def read(self, data: Data, *, missing: bool = False) -> Table:
+    def read(self, data: Data | Table, *, missing: bool = False) -> Table:
         """New data for this model, checked."""
-        table = read_table(data, self.layout, missing=missing)
-        self.check(table)
-        return table
-
-    def read_dependent(self, data: Data, clusters: Clusters = None, lags: Lags = None) -> Table:
-        """The same with holes allowed, and with its `dependence`: by default, like the sample's."""
-        options = {"clusters": clusters, "lags": lags}
-        if default := clusters is None and lags is None:
-            options = dependence_like(data, self.sample)
-        table = read_table(data, self.layout, missing=True, **options)
-        self.check(table)
-        if default and self.sample.dependence.clustered and table.dependence.independent:
-            warn(
-                "The fit's rows were in clusters, and these rows have no cluster labels, so they "
-                "are taken as independent. Keep the labels in a column, named by `clusters=`."
-            )
-        return table
+        return self.check(read_table(data, self.layout, missing=missing))
 
     def read_covariates(self, data: Data) -> Table:
         """The checked covariates of new data, which need have no other columns. x is all NaN."""
-        table = read_covariates(data, self.layout)
-        self._indices.check(table)
-        return table
+        return self.check(read_covariates(data, self.layout))
 
-    @cached_property
-    def _indices(self) -> IndexCheck:
-        return IndexCheck(self.flattened, self.columns.centre)
-
-    def check(self, table: Table) -> None:
-        """Refuse rows that lie outside the support, or whose covariates the model cannot take."""
-        self._indices.check(table)
-        support = self.columns.support
-        if (support.real & ~self.units.logged).all():
-            return
-        for start, rows in table.chunks():
-            self.units.check(table, start, rows)
-            outside = self.columns.outside(as_float(self.units.encode(rows)))
-            if outside.any():
-                row, column = np.argwhere(outside)[0].tolist()
-                if complaint := self.columns.complaint(rows[row], column):
-                    table.refuse(start, rows, outside, complaint)
-                with np.errstate(invalid="ignore"):  # Angles have no ends.
-                    low, high = self.units.decode(np.stack([support.lower, support.upper]))[
-                        :, column
-                    ]
-                complaint = f"outside the support [{low:g}, {high:g}]. Correct one or the other."
-                table.refuse(start, rows, outside, complaint)
-
-    def require_density_at_zeros(self, table: Table, margin: np.ndarray | None = None) -> None:
-        """Refuse shares of exactly 0 at which ℓ is not finite, unless a `margin` hides them."""
-        shares = self.columns.together & self.columns.support.bounded
-        hidden = np.zeros_like(shares) if margin is None else ~np.isnan(margin)
-        self._require_density(table, shares & ~hidden, _NO_DENSITY)
-
-    def require_density_on_edges(self, table: Table) -> None:
-        """Refuse values on a boundary at which ℓ is not finite, as a likelihood must."""
-        own = self.columns.support.bounded & ~self.columns.together & ~self.columns.discrete
-        self._require_density(table, own, _NO_LIKELIHOOD)
-
-    def _require_density(self, table: Table, columns: np.ndarray, complaint: str) -> None:
-        support = self.columns.support
-        for start, rows in table.chunks() if columns.any() else ():
-            coded = self.encode(rows)
-            edge = columns & (
-                (coded <= as_float(support.lower)) | (coded >= as_float(support.upper))
-            )
-            chosen = np.unique(edge.argmax(0)[edge.any(0)])
-            if not len(chosen):
-                continue
-            x, c = self.rows(table, start + chosen)
-            x = np.where(np.isnan(x), self.columns.centre, x)
-            params, _, _, u = self.trials()
-
-            def at(params: Params, u: Array, x: Array, c: Array) -> Array:
-                return self.joint().given(c)(params, x, u, jnp.ones_like(u))
-
-            each = jax.vmap(jax.vmap(at, (None, None, 0, 0)), (0, 0, None, None))
-            inside = as_float(self.columns.interior(x, xp=np))
-            found = evaluate(each, params, u, np.vstack([x, inside]), np.vstack([c, c]))
-            on_face, beside = np.split(np.isfinite(found), 2, axis=1)
-            lost = np.zeros(len(rows), bool)
-            lost[chosen] = (beside & ~on_face).any(0)
-            table.refuse(start, rows, edge & lost[:, None], complaint)
+    check = refusals.check
+    index_faults = cached_property(refusals.index_faults)
+    require_density_at_zeros = refusals.require_density_at_zeros
+    require_density_on_edges = refusals.require_density_on_edges
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """Flat rows as the joint takes them."""
@@ -261,18 +186,14 @@ class BoundModel:
 
     def slopes(self, theta: np.ndarray, positions: np.ndarray | slice) -> tuple[np.ndarray, ...]:
         """ℓ and its gradient in θ for these rows of the sample, at middling latents."""
-        joint, rows = (
-            self.joint(),
-            Row(self.typical_rows(positions), self.sample.covariates(positions)),
-        )
+        joint, c = self.joint(), self.sample.covariates(positions)
 
-        def log_joint(theta: Array, row: Row) -> Array:
+        def log_joint(theta: Array, x: Array, c: Array) -> Array:
             u = jnp.ones(joint.size)
-            return joint.given(row.c)(self.space.constrain(theta), row.x, 0 * u, u)
+            return joint.given(c)(self.space.constrain(theta), x, 0 * u, u)
 
-        found = evaluate(
-            jax.vmap(jax.value_and_grad(log_joint), (None, 0)), *as_float((theta, rows))
-        )
+        each = jax.vmap(jax.value_and_grad(log_joint), (None, 0, 0))
+        found = evaluate(each, *as_float((theta, self.typical_rows(positions), c)))
         return tuple(np.nan_to_num(one, posinf=0, neginf=0).astype(float) for one in found)
 
     def restore(self, given: Mapping[str, Any] | None, argument: str = "params") -> Params:
@@ -300,7 +221,7 @@ class BoundModel:
             h = self.discrete.draw(keys[1], lambda h: model(params, x, u, bend, h))
         z = model.trace(params, x, u, bend, h)[1]
         if self.peeled:
-            x = self.peeled.draw(keys[2], jnp.isnan(x), params, self._padded(x), z, c)
+            x = self.peeled.draw(keys[2], jnp.isnan(x), params, self.padded(x), z, c)
         return x, self.description.export_latents(params, z)
 
 

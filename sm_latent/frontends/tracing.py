@@ -1,17 +1,21 @@
 """Tracing a model for the first time, which settles the types in which it gets a row."""
 
-import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from sm_latent._analysis import dependence
+from sm_latent._numbers import as_float
 from sm_latent.data import Layout, Table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model
 from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS
+from sm_latent.model import Params
 from sm_latent.model.latents import Flattened
 
 
@@ -67,24 +71,30 @@ def _trace(model: Model, rows: np.ndarray, layout: Layout) -> Flattened:
             "function that takes them."
         )
     try:
-        return _using_x(flattened, layout)
+        return _using_x(flattened, rows[0])
     except (TypeError, IndexError):  # A binary latent may be an index too.
         if not flattened.discrete:
             raise
-        return _using_x(replace(flattened, binary_type=int), layout)
+        return _using_x(replace(flattened, binary_type=int), rows[0])
 
 
-def any_point(model: Flattened, width: int) -> tuple:
-    """Arguments (c, params, x, u, bend, h) of the right shapes, for rows of this `width`."""
-    u = np.ones(sum(map(math.prod, model.continuous.values())))
-    h = np.zeros(sum(latent.size for latent in model.discrete.values()))
-    c = np.zeros(len(model.description.covariates))
-    return c, model.description.params, np.zeros(width), u, u, h
+def site_terms(model: Flattened) -> Callable[..., dict[str, Array]]:
+    """Each site's term of the log joint, as a function of (x, u, h, c, params)."""
+
+    def terms(x: Array, u: Array, h: Array, c: Array, params: Params) -> dict[str, Array]:
+        return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[0]
+
+    return terms
 
 
-def _using_x(model: Flattened, layout: Layout) -> Flattened:
-    point = any_point(model, layout.width)
-    levels = dependence(lambda c, *rest: model.given(c).trace(*rest)[0], *point, on=(2,))
+def any_point(model: Flattened, x: np.ndarray) -> tuple:
+    """Arguments at which to trace `site_terms`, with the row x."""
+    description = model.description
+    return as_float((x, *model.blank, np.zeros(len(description.covariates)), description.params))
+
+
+def _using_x(model: Flattened, x: np.ndarray) -> Flattened:
+    levels = dependence(site_terms(model), *any_point(model, x), on=(0,))
     if not any(levels.values()):
         raise ModelError(
             f"The model never uses x: its sites are {list(levels)}. Pass `obs=x` to a sample site, "

@@ -1,6 +1,9 @@
-"""What every kind of support provides. Methods with `xp` run in JAX, or in NumPy on the host."""
+"""What every kind of support provides.
 
-from abc import ABC, abstractmethod
+Maps from free coordinates are only ever traced, so they use JAX. Methods that the host needs too
+work in the library of the array that they are given, or in `xp`.
+"""
+
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar, Self
@@ -27,7 +30,7 @@ Neighbourhood = tuple[np.ndarray, Any, Any]
 
 
 @dataclass(frozen=True)
-class Geometry(ABC):
+class Geometry:
     """The support of a block of columns, which lie along the last axis, or of one latent.
 
     `reach` is the median distance from a column's values to its nearer boundary.
@@ -40,7 +43,7 @@ class Geometry(ABC):
     reach: Any = 1.0
 
     # How samplers treat its free coordinates: "real", "bent", "interval", "periodic", "discrete".
-    coordinates: ClassVar[str]
+    coordinates: ClassVar[str] = "real"
     noun: ClassVar[str] = "continuous"  # Models can be compared only if they agree in this.
     discrete: ClassVar[bool] = False
     categories: ClassVar[bool] = False  # Whether it is discrete with few values, unlike a count.
@@ -64,17 +67,13 @@ class Geometry(ABC):
         """The boundaries."""
         return ()
 
-    @abstractmethod
-    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
+    def constrain(self, u: Numbers, bend: Numbers | float) -> Pair:
         """The point that free coordinates stand for, and the log Jacobian of each entry."""
+        return u, np.zeros(u.shape)
 
-    def from_free(self, u: Numbers, xp: ModuleType = jnp) -> Pair:
+    def from_free(self, u: Numbers) -> Pair:
         """`constrain`, from coordinates in which the data are of order 1."""
-        return self.constrain(u, 1.0, xp)
-
-    def to_free(self, x: np.ndarray) -> np.ndarray:
-        """The inverse of `from_free`."""
-        return self.natural(x)
+        return self.constrain(u, 1.0)
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         """Free coordinates that need no bend. They are not finite outside the support."""
@@ -84,7 +83,7 @@ class Geometry(ABC):
         """Which points are so near a boundary that rounding hides the distance to it."""
         return np.zeros(natural.shape, bool)
 
-    def spare_log_density(self, u: Numbers, xp: ModuleType = jnp) -> Numbers:
+    def spare_log_density(self, u: Numbers) -> Numbers:
         """A normalised log density for free coordinates that stand for nothing."""
         return -(u**2 + np.log(2 * np.pi)) / 2
 
@@ -117,7 +116,7 @@ class Geometry(ABC):
         """Rows that are off the support by rounding, put on it."""
         return x
 
-    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
+    def step(self, x: Numbers, t: Numbers) -> Numbers:
         """x, carried along the support by one field for each column, tᵢ far along field i.
 
         Objectives differentiate in t at 0, so one formula serves flat and curved supports.
@@ -128,7 +127,7 @@ class Geometry(ABC):
         """The part of a gradient that lies along the support."""
         return gradient
 
-    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
+    def neighbours(self, x: Numbers) -> Neighbourhood:
         """The rows that differ from x in one discrete cell."""
         return np.zeros(0, int), x[..., :0], x[..., :0] > 0
 
@@ -140,9 +139,7 @@ class Geometry(ABC):
         low, high = np.maximum(_MARGIN * self.reach, resolution(ends) / 2)
         return xp.clip(x, self.lower + low, self.upper - high)
 
-    def weight(
-        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
-    ) -> Pair:
+    def weight(self, x: Numbers, margin: Distances = None, cap: Distances = None) -> Pair:
         """The weight h of generalised score matching, and the divergence of h times each field.
 
         Each boundary gives a factor t²/(1 + t²), with t the distance to it in units of `reach`.
@@ -150,6 +147,7 @@ class Geometry(ABC):
         Where they are not NaN, `margin` moves the boundary inwards and `cap` replaces `reach`.
         """
         reach = self.reach if cap is None else np.where(np.isnan(cap), self.reach, cap)
+        xp = x.__array_namespace__()
         h, derivative = xp.ones_like(x), xp.zeros_like(x)
         for end in self.ends:
             gap = x - end
@@ -174,7 +172,3 @@ def softplus(v: Numbers) -> jax.Array:
 
 
 softplus.defjvps(lambda tangent, _, v: tangent * jax.lax.logistic(v))
-
-
-def log1p_exp(v: Numbers, xp: ModuleType) -> Numbers:
-    return softplus(v) if xp is jnp else np.logaddexp(v, 0)

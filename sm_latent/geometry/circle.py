@@ -1,7 +1,6 @@
 """The circle. Its free coordinate is the angle itself, integrated over one turn."""
 
 from dataclasses import replace
-from types import ModuleType
 from typing import Self
 
 import jax.numpy as jnp
@@ -20,11 +19,11 @@ def wrap(angle: Numbers) -> Numbers:
 class Circle(Geometry):
     coordinates = "periodic"
 
-    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
+    def constrain(self, u: Numbers, bend: Numbers | float) -> Pair:
         return wrap(u), np.zeros(u.shape)
 
-    def spare_log_density(self, u: Numbers, xp: ModuleType = jnp) -> Numbers:
-        return 2 * xp.cos(u) - np.log(2 * np.pi * i0(2))
+    def spare_log_density(self, u: Numbers) -> Numbers:
+        return 2 * jnp.cos(u) - np.log(2 * np.pi * i0(2))
 
     def embed(self, x: np.ndarray) -> Pair:
         return np.exp(1j * x), 1j * np.exp(1j * x)

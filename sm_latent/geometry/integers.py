@@ -1,11 +1,9 @@
 """Whole numbers. They have neighbours in place of derivatives, and are summed, not integrated."""
 
 from dataclasses import replace
-from types import ModuleType
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 from numpyro.distributions.constraints import Constraint
@@ -37,8 +35,8 @@ class Integers(Geometry):
         """One of the two subclasses, which say what the `neighbours` are."""
         return Categories if upper - lower < _MOST_CATEGORIES else Counts
 
-    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
-        return jax.lax.stop_gradient(u) if xp is jnp else u, np.zeros(u.shape)
+    def constrain(self, u: Numbers, bend: Numbers | float) -> Pair:
+        return jax.lax.stop_gradient(u), np.zeros(u.shape)
 
     def measured(self, x: np.ndarray) -> Self:
         present = np.ma.masked_invalid(self.snap(x) - self.lower)
@@ -67,16 +65,12 @@ class Integers(Geometry):
     def snap(self, x: np.ndarray) -> np.ndarray:
         return np.round(x).clip(self.lower, self.upper)
 
-    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
+    def step(self, x: Numbers, t: Numbers) -> Numbers:
         return x
 
-    def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        return np.full(gradient.shape, np.nan)
-
-    def weight(
-        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
-    ) -> Pair:
-        return xp.zeros_like(x), xp.zeros_like(x)
+    def weight(self, x: Numbers, margin: Distances = None, cap: Distances = None) -> Pair:
+        none = x.__array_namespace__().zeros_like(x)
+        return none, none
 
 
 class Categories(Integers):
@@ -84,19 +78,19 @@ class Categories(Integers):
 
     categories = True
 
-    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
+    def neighbours(self, x: Numbers) -> Neighbourhood:
         sizes = (self.upper - self.lower + 1).astype(int)
         column = np.repeat(np.arange(len(sizes)), sizes - 1)
         turns = np.concatenate([np.arange(1, size) for size in sizes])
         own, lower = x[..., column], self.lower[column]
-        return column, lower + (own - lower + turns) % sizes[column], ~xp.isnan(own)
+        return column, lower + (own - lower + turns) % sizes[column], own >= lower
 
 
 class Counts(Integers):
     """Many values, or no last one. The neighbours are one more and one less."""
 
-    def neighbours(self, x: Numbers, xp: ModuleType = jnp) -> Neighbourhood:
+    def neighbours(self, x: Numbers) -> Neighbourhood:
         column = np.repeat(np.arange(len(self.lower)), 2)
         values = x[..., column] + np.resize([-1, 1], len(column))
-        exists = (values >= self.lower[column]) & (values <= self.upper[column])
-        return column, xp.where(exists, values, x[..., column]), exists
+        inside = values.clip(self.lower[column], self.upper[column])
+        return column, inside, inside == values

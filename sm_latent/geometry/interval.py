@@ -1,14 +1,12 @@
 """An interval, reached by the logistic function."""
 
-from types import ModuleType
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from sm_latent._numbers import Numbers
-from sm_latent.geometry.base import Geometry, Pair, log1p_exp, resolution
+from sm_latent.geometry.base import Geometry, Pair, resolution, softplus
 
 
 class Interval(Geometry):
@@ -18,9 +16,9 @@ class Interval(Geometry):
     def ends(self) -> tuple:
         return self.lower, self.upper
 
-    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
-        length, share = self.upper - self.lower, jax.nn.sigmoid(u) if xp is jnp else expit(u)
-        return self.lower + length * share, xp.log(length) - log1p_exp(-u, xp) - log1p_exp(u, xp)
+    def constrain(self, u: Numbers, bend: Numbers | float) -> Pair:
+        length = self.upper - self.lower
+        return self.lower + length * jax.nn.sigmoid(u), jnp.log(length) - softplus(-u) - softplus(u)
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         return logit((x - self.lower) / (self.upper - self.lower))

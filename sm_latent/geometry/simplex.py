@@ -35,15 +35,12 @@ class Simplex(Surface):
             "keepdims=True). Add a column for the remainder if a part has been left out."
         )
 
-    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
-        return _softmax(u, u, xp)
+    def constrain(self, u: Numbers, bend: Numbers | float) -> Pair:
+        return _softmax(u, u)
 
-    def from_free(self, u: Numbers, xp: ModuleType = jnp) -> Pair:
-        x, log_jacobian = _softmax(xp.log(self.centre) + self.spread * u, u, xp)
-        return x, log_jacobian + xp.log(self.spread) * (1 - 1 / u.shape[-1])
-
-    def to_free(self, x: np.ndarray) -> np.ndarray:
-        return (self.natural(x) - self.natural(self.centre)) / self.spread
+    def from_free(self, u: Numbers) -> Pair:
+        x, log_jacobian = _softmax(jnp.log(self.centre) + self.spread * u, u)
+        return x, log_jacobian + jnp.log(self.spread) * (1 - 1 / u.shape[-1])
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         logs = np.log(x)
@@ -62,22 +59,21 @@ class Simplex(Surface):
         """The third derivative of log x is still finite at this floor."""
         return xp.maximum(x, float(np.finfo(float_type()).tiny) ** (1 / 3))
 
-    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
+    def step(self, x: Numbers, t: Numbers) -> Numbers:
         """The flow of the field (diag(x) - xxᵀ)t, which adds t to the log shares."""
-        moved = x * xp.exp(t)
+        moved = x * t.__array_namespace__().exp(t)
         return moved / moved.sum(-1, keepdims=True)
 
     def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return gradient - gradient.mean(-1, keepdims=True)
 
-    def weight(
-        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
-    ) -> Pair:
+    def weight(self, x: Numbers, margin: Distances = None, cap: Distances = None) -> Pair:
         """The fields vanish at the faces by themselves, so by default h is 1.
 
         A `cap` divides hᵢ by xᵢ² + cap², so that a share beyond it gains no more weight. A `margin`
         gives every h a factor t²/(1 + t²) for each share, with t = max(x / margin - 1, 0).
         """
+        xp = x.__array_namespace__()
         h, rate = xp.ones_like(x), 1 - x.shape[-1] * x  # The divergence of each field, over h.
         if cap is not None:
             rest = xp.where(np.isnan(cap), 0, 1 / (x**2 + np.nan_to_num(cap, nan=1) ** 2))
@@ -91,9 +87,9 @@ class Simplex(Surface):
         return h, h * rate
 
 
-def _softmax(logits: Numbers, u: Numbers, xp: ModuleType) -> Pair:
+def _softmax(logits: Numbers, u: Numbers) -> Pair:
     """The shares and the log Jacobian. The sum of u, which they ignore, is normal."""
     width = u.shape[-1]
-    logs = jax.nn.log_softmax(logits) if xp is jnp else log_softmax(logits, -1)
+    logs = jax.nn.log_softmax(logits)
     spare = float(np.log(width / (2 * np.pi))) - u.sum(-1, keepdims=True) ** 2 / width
-    return xp.exp(logs), logs + spare / (2 * width)
+    return jnp.exp(logs), logs + spare / (2 * width)

@@ -1,7 +1,6 @@
 """Unit vectors, with densities with respect to the surface. A free point u stands for u / |u|."""
 
 from dataclasses import replace
-from types import ModuleType
 from typing import Self
 
 import jax.numpy as jnp
@@ -36,28 +35,26 @@ class Sphere(Surface):
             "longitudes become (cos lat cos lon, cos lat sin lon, sin lat)."
         )
 
-    def constrain(self, u: Numbers, bend: Numbers | float, xp: ModuleType = jnp) -> Pair:
+    def constrain(self, u: Numbers, bend: Numbers | float) -> Pair:
         width = u.shape[-1]
         square, shape = (u**2).sum(-1, keepdims=True), (width + _HOLLOW) / 2
         constant = float(np.log(2) + shape * np.log(shape) - gammaln(shape))
-        radial = constant + _HOLLOW / 2 * xp.log(square) - shape * square
-        return u / xp.sqrt(square), xp.broadcast_to(radial / width, u.shape)
+        radial = constant + _HOLLOW / 2 * jnp.log(square) - shape * square
+        return u / jnp.sqrt(square), jnp.broadcast_to(radial / width, u.shape)
 
     def measured(self, x: np.ndarray) -> Self:
         rows = self.snap(x[~np.isnan(x).any(1)])
         spread = common_spread(rows)
         return replace(self, centre=self.snap(rows.sum(0)), spread=spread, reach=spread)
 
-    def step(self, x: Numbers, t: Numbers, xp: ModuleType = jnp) -> Numbers:
+    def step(self, x: Numbers, t: Numbers) -> Numbers:
         """The flow of the field (I - xxᵀ)t, to second order."""
         along = (x * t).sum(-1, keepdims=True)
         moved = x + (t - along * x) * (1 - along / 2)
-        return moved / xp.sqrt((moved**2).sum(-1, keepdims=True))
+        return moved / moved.__array_namespace__().linalg.norm(moved, axis=-1, keepdims=True)
 
     def tangent(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return gradient - x * (x * gradient).sum(-1, keepdims=True)
 
-    def weight(
-        self, x: Numbers, margin: Distances = None, cap: Distances = None, xp: ModuleType = jnp
-    ) -> Pair:
-        return xp.ones_like(x), (1 - x.shape[-1]) * x
+    def weight(self, x: Numbers, margin: Distances = None, cap: Distances = None) -> Pair:
+        return x.__array_namespace__().ones_like(x), (1 - x.shape[-1]) * x

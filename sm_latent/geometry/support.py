@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 
 import jax
@@ -91,12 +91,6 @@ class Support:
             return KINDS[self.kind[column]].between(lower, upper)
         return geometry_of(np.isfinite(lower), np.isfinite(upper), self.circular[column])
 
-    def take(self, columns: np.ndarray) -> "Support":
-        """The support of all the same columns, in another order."""
-        taken = Support(*(part[columns] for part in vars(self).values()))
-        first = (taken.block[:, None] == taken.block).argmax(1) if self.block.max() >= 0 else -1
-        return replace(taken, block=np.where(taken.block < 0, -1, first))
-
     def narrow(self, columns: np.ndarray, part: "Support", owner: str) -> None:
         """Make the `columns` obey `part` as well."""
         block = np.full(len(columns), -1)
@@ -129,7 +123,7 @@ class Support:
             for key in given
         }
         counts = Counter(chain(*groups.values()))
-        for column, count in enumerate(layout.select(counts, 0, "support")):
+        for column, count in enumerate(layout.each(counts, 0, "support")):
             if count > 1:
                 raise ModelError(f"`support` names {layout.describe(column)} twice.")
         whole = cls.of(constraints.real, (layout.width,), "")

@@ -5,7 +5,7 @@ normalised density that is counted in the log Jacobian. So every sampler keeps o
 each column, and needs no chart with a seam.
 """
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -16,8 +16,8 @@ _SLACK = 2e-3  # What any row may be off by: three significant digits, or half p
 _DUST = 1e-6  # What arithmetic in single precision may leave where there should be nothing.
 
 
-class Surface(Geometry):
-    coordinates, together = "real", True
+class Surface(Geometry, ABC):
+    together = True
 
     @abstractmethod
     def size(self, x: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from sm_latent._numbers import precision
 from sm_latent._progress import counted, showing
+from sm_latent._types import Clusters, Lags
 from sm_latent.data import Layout, Table
 from sm_latent.data.frames import as_pandas
 from sm_latent.density import Density
@@ -18,7 +19,7 @@ from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.frontends import BoundModel
 from sm_latent.geometry import Columns, Support
 from sm_latent.inference.findings import has_scores
-from sm_latent.inference.held_out import Clusters, Lags, Rows, read_held_out
+from sm_latent.inference.held_out import Rows, read_held_out
 from sm_latent.inference.stein_features import boundary_weights
 from sm_latent.inference.total_variation import TotalVariation, draw_samples
 
@@ -139,17 +140,17 @@ def _column_orders(layouts: list[Layout], held_out: Rows) -> list[np.ndarray]:
 
 def _common_support(bounds: list[BoundModel], orders: list[np.ndarray]) -> Support:
     """The region, in the user's units, inside every model's boundaries."""
-    parts, first = [], bounds[0].columns.support
+    first, parts = bounds[0].columns.support, []
     for bound, order in zip(bounds, orders, strict=True):
-        units, support = bound.units, bound.columns.support
-        own = support.take(order)
-        for column in order[(own.kind != first.kind) | (own.block != first.block)]:
+        own = bound.columns.support
+        # Numbered in the order of their first columns, the same blocks get the same numbers.
+        regrouped = pd.factorize(own.block[order])[0] != pd.factorize(first.block)[0]
+        for column in order[(own.kind[order] != first.kind) | regrouped]:
             raise ModelError(
                 f"The fits give {bound.layout.describe(column)} different kinds of support, so "
                 "their likelihoods are in different units and cannot be compared."
             )
-        ends = np.stack([support.lower, support.upper]) * units.scale + units.shift
-        parts.append([*np.exp(ends, out=ends, where=units.logged)[:, order], own.circular])
+        parts.append([*bound.ends[:, order], own.circular[order]])
     lower, upper, circular = np.stack(parts, axis=1)
     return replace(first, lower=lower.max(0), upper=upper.min(0), circular=circular.all(0))
 
@@ -165,9 +166,8 @@ def _objective(
     units, rows, (h, divergence) = bound.units, table.rows(), weights
     near = np.zeros(len(table))
     if bound.columns.discrete.any():
-        if (
-            bound.joint().size or np.isnan(given.rows.x[:, bound.filled]).any()
-        ):  # Draws give no unbiased ratio of marginals.
+        # Draws give no unbiased ratio of marginals.
+        if bound.joint().size or np.isnan(rows[:, bound.filled]).any():
             return near + np.nan
         for places, ratios in neighbour_ratios(given):
             near[places] = np.logaddexp(ratios[:, 0], 0).sum(1)

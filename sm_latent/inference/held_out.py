@@ -1,26 +1,32 @@
 """Rows by which a density is judged, and which of them may depend on each other."""
 
-from collections.abc import Hashable
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import scipy
-from numpy.typing import ArrayLike
 
-from sm_latent.data import RowDependence, Table
+from sm_latent._types import Clusters, Data, Lags
+from sm_latent.data import RowDependence, Table, dependence_like, read_table
 from sm_latent.density import Density
 from sm_latent.errors import warn
 
-Rows = ArrayLike | Table  # The tables of pandas, Polars and Arrow are all array-like.
-Clusters = Hashable | ArrayLike  # A column's name, a label for each row, or None.
-Lags = int | Literal["auto"] | None
+Rows = Data | Table
 
 
 def read_held_out(
     density: Density, data: Rows, clusters: Clusters = None, lags: Lags = None
 ) -> Table:
     """By default the rows depend on each other as those of the fit did."""
-    table = density._bound.read_dependent(data, clusters, lags)
+    bound = density._bound
+    options: dict[str, Any] = {"clusters": clusters, "lags": lags}
+    if default := clusters is None and lags is None:
+        options = dependence_like(data, bound.sample)
+    table = bound.check(read_table(data, bound.layout, missing=True, **options))
+    if default and bound.sample.dependence.clustered and table.dependence.independent:
+        warn(
+            "The fit's rows were in clusters, and these rows have no cluster labels, so they are "
+            "taken as independent. Keep the labels in a column, named by `clusters=`."
+        )
     table.dependence.require_two_blocks()
     for finding in table.dependence.findings():
         warn(f"Among the held-out rows: {finding.message}")

@@ -12,10 +12,11 @@ import numpy as np
 
 from sm_latent._numbers import precision, random_key
 from sm_latent._progress import counted, showing
+from sm_latent._types import Clusters, Lags
 from sm_latent.data import RowDependence, Table
 from sm_latent.density import Density
 from sm_latent.errors import DataError, warn
-from sm_latent.inference.held_out import Clusters, Lags, Rows, read_held_out, settled
+from sm_latent.inference.held_out import Rows, read_held_out, settled
 from sm_latent.inference.stein_features import SteinKernel
 
 _GROUP_ROWS = 2048  # Pairs are taken within groups of at most this many rows.
@@ -72,7 +73,7 @@ def goodness_of_fit(
 def _test(density: Density, table: Table, seed: int) -> tuple[float, float]:
     """The statistic and its p-value."""
     bound, count = density._bound, len(table)
-    rows, discrete = bound.columns.snap(bound.units.encode(table.rows())), bound.columns.discrete
+    rows, discrete = bound.encode(table.rows()), bound.columns.discrete
     scores = np.nan * rows if discrete.all() else density._scores(table, seed, _SCORE_TOLERANCE)
     if not (np.isfinite(scores) | np.isnan(rows) | discrete).all():
         return np.nan, np.nan  # The scores have warned of it.
@@ -103,10 +104,9 @@ def _blocks(dependence: RowDependence, count: int) -> tuple[np.ndarray, int, np.
 
     A block shares one random sign. It is a row, a cluster, or a run twice as long as the lags.
     """
-    if dependence.keys is None:
-        return np.arange(count), 0, np.arange(count)
+    keys = np.arange(count) if dependence.keys is None else dependence.keys
     if not isinstance(dependence.lags, int):
-        codes = np.unique(dependence.keys, return_inverse=True)[1]
+        codes = np.unique(keys, return_inverse=True)[1]
         return codes, 0, codes
     runs = max(count // (2 * dependence.lags + 1), _LEAST_BLOCKS)
-    return dependence.keys, dependence.lags, np.arange(count) * runs // count
+    return keys, dependence.lags, np.arange(count) * runs // count

@@ -13,7 +13,6 @@ With ∂f as a central difference, both are weighted sums of f at a few points a
 feature is a random signed sum of the operators, applied to a random cosine (Rahimi and Recht 2007).
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +23,8 @@ from sm_latent.data import Table
 from sm_latent.density.conditioned import Conditioned
 from sm_latent.density.derivatives import neighbour_ratios
 from sm_latent.geometry import Columns
-from sm_latent.geometry.integers import Categories
-from sm_latent.inference._shared import ROWS_PER_TERM, WIDEST, standardised
+from sm_latent.inference._shared import WIDEST, standardised
+from sm_latent.inference.findings.regression import covariate_basis, residuals
 
 # In radians over the usual distance between two rows. Slow waves see a wrong mean or scale, and
 # quick ones a wrong shape.
@@ -60,15 +59,19 @@ class SteinKernel:
         # Each column has a coordinate. An angle has a second, for its sine, and each category has
         # an indicator, as their order may mean something or nothing.
         extra: list = [(column, np.nan) for column in np.flatnonzero(own.support.circular)]
-        for column in range(x.shape[1]):
-            if own.support.geometry(column) is Categories:
-                extra += [(column, level) for level in columns.values(column)]
+        for column in np.flatnonzero(own.categories).tolist():
+            levels = own.support.lower[column] + np.arange(own.reach[column])
+            extra += [(column, level) for level in levels]
         owners, self._levels = np.array(extra).reshape(-1, 2).T
         self._owners = owners.astype(int)
         owners = np.append(np.arange(x.shape[1]), self._owners)
 
         origin = self._embedded(x)
-        points = _without_trend(np.ma.array(origin, mask=holes[:, owners]), self._context)
+        # What the covariates explain is taken off, so that the waves suit x given c. So is the
+        # median, and holes are put there.
+        points = residuals(covariate_basis(table), origin) if table.layout.given else origin
+        points = np.ma.array(points, mask=holes[:, owners])
+        points = (points - np.ma.median(points, axis=0)).filled(0)
         # The median deviation, scaled to match a Gaussian's standard one, suits any tails. The
         # coordinates of an angle, a sphere or a simplex share theirs, so that they keep its shape.
         parts = np.where(columns.together[owners], own.support.block[owners], owners)
@@ -88,7 +91,7 @@ class SteinKernel:
         for column in np.flatnonzero(~columns.discrete).tolist():
             step = np.zeros(x.shape)
             step[:, column] = size = _STEP * columns.spread[column]
-            ahead, behind = columns.step(x, step, xp=np), columns.step(x, -step, xp=np)
+            ahead, behind = columns.step(x, step), columns.step(x, -step)
             weight = h[:, column] / (2 * size)
             drift = divergence[:, column] + weight * np.nansum((ahead - behind) * scores, 1)
             tangent = (shift(ahead) - shift(behind)) * weight[:, None]
@@ -97,7 +100,11 @@ class SteinKernel:
             for side in (-short, short):
                 term = _Term((drift + 1 / side) / 2, (side * tangent).tocsr())
                 self._operators[column].append(term)
-        for column, values, rate in _flows(given, columns, x):
+        places, neighbours, _ = columns.neighbours(x, np)
+        rates = np.zeros(neighbours.shape)  # Barker's, of moving to each.
+        for batch, ratios in neighbour_ratios(given) if len(places) else ():
+            rates[batch] = expit(ratios).mean(1)
+        for column, values, rate in zip(places, neighbours.T, rates.T, strict=True):
             moved = x.copy()
             moved[:, column] = values
             term = _Term(np.sign(values - x[:, column]) * rate, shift(moved) / 2)
@@ -130,26 +137,18 @@ class SteinKernel:
         return total
 
     def _embedded(self, x: np.ndarray) -> np.ndarray:
-        """The coordinates of rows, in which those of discrete columns already have unit size."""
-        columns, repeated = self._columns, x[:, self._owners]
-        first = x / np.where(columns.discrete, columns.spread, 1)
-        np.cos(x, out=first, where=columns.support.circular)
+        """The coordinates of rows: one for each column, and then the extra ones."""
+        first, repeated = (
+            np.cos(x, out=x.copy(), where=self._columns.support.circular),
+            x[:, self._owners],
+        )
         extra = np.where(np.isnan(self._levels), np.sin(repeated), repeated == self._levels)
         return np.hstack([first, extra])
 
 
 def boundary_weights(columns: Columns, rows: np.ndarray) -> np.ndarray:
     """h and its divergence in each cell, which are zero in the holes."""
-    return np.where(np.isnan(rows), 0, columns.weight(rows, xp=np))
-
-
-def _flows(given: Conditioned, columns: Columns, x: np.ndarray) -> Iterator[tuple]:
-    """For each neighbour: its column, its value in each row, and Barker's rate of moving there."""
-    places, values, _ = columns.neighbours(x, np)
-    rates = np.zeros(values.shape)
-    for batch, ratios in neighbour_ratios(given) if len(places) else ():
-        rates[batch] = expit(ratios).mean(1)
-    return zip(places, values.T, rates.T, strict=True)
+    return np.where(np.isnan(rows), 0, columns.weight(rows))
 
 
 def _context(table: Table) -> np.ndarray:
@@ -161,18 +160,6 @@ def _context(table: Table) -> np.ndarray:
     coded = np.array([bool(one.levels) for one in table.layout.given.columns], bool)
     levels = [np.sqrt(2) * (one[:, None] == np.unique(one)) for one in c[:, coded].T % WIDEST]
     return np.hstack([standardised(c[:, ~coded]), *levels]) / np.sqrt(2 * c.shape[1] or 1)
-
-
-def _without_trend(points: np.ma.MaskedArray, context: np.ndarray) -> np.ndarray:
-    """Points less their regression on the covariates, so that the waves suit x given c.
-
-    Few rows get only the first few terms. The median is taken off too, and holes are put there.
-    """
-    terms = min(len(points) // ROWS_PER_TERM, WIDEST)
-    design = np.column_stack([np.ones(len(points)), context])[:, :terms]
-    slopes = [np.linalg.lstsq(design[~one.mask], one.compressed())[0] for one in points.T]
-    points = points - design @ np.transpose(slopes)
-    return (points - np.ma.median(points, axis=0)).filled(0)
 
 
 def _typical(values: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sm_latent._numbers import random_key
-from sm_latent.data import Layout, Table, read_table
+from sm_latent.data import Table, read_table
+from sm_latent.data.frames import abridged
 from sm_latent.data.text import merged
 from sm_latent.density import Density
 from sm_latent.errors import DataError, Finding, ModelError, warn
@@ -54,24 +55,17 @@ def total_variation(
     if kind not in KINDS:
         raise ModelError(f"`kind` must be 'l1' or 'sup', not {kind!r}.")
     first, second = (read_table(one, missing=True, text=True).layout for one in (a, b))
-    categories = merged(first.text, second.text)  # Both get the codes of all of them.
-    first, second = (
-        replace(layout, text=tuple(one for one in categories if one.key in layout.keys))
-        for layout in (first, second)
-    )
-    if first.labels and second.labels and first.shape and second.shape:  # They go by name.
-        read_table(a, second, missing=True)  # Names any column that it lacks.
-        second = first
     if first.width != second.width:
-        raise DataError(f"The samples differ in width: {first.width} and {second.width} columns.")
-
-    def complete(sample: Rows, layout: Layout) -> np.ndarray:
-        table = read_table(sample, layout, missing=True)
-        rows = table.rows()
-        table.refuse(0, rows, np.isnan(rows), "a missing value (NaN). Drop such rows.")
-        return rows
-
-    found = projections(complete(a, first), complete(b, second), bins=bins)
+        raise DataError(
+            f"The samples differ in width: {first.width} and {second.width} columns, "
+            f"{abridged(first.names)} and {abridged(second.names)}."
+        )
+    # Both are read as the first is, with codes for the categories of either.
+    like = replace(first, text=merged(first.text, second.text))
+    tables = [read_table(one, like, missing=True) for one in (a, b)]
+    for table in tables:
+        table.refuse(np.isnan, "a missing value (NaN). Drop such rows.")
+    found = projections(tables[0].rows(), tables[1].rows(), bins=bins)
     return float(largest_distances(found)[KINDS.index(kind)])
 
 

@@ -19,7 +19,6 @@ from sm_latent.errors import ModelError
 from sm_latent.geometry.support import is_real
 from sm_latent.objectives.base import (
     Context,
-    Loss,
     Objective,
     Probe,
     Probes,
@@ -31,6 +30,7 @@ from sm_latent.objectives.base import (
 )
 
 _PARZEN_BLOCK = 256
+_NOWHERE = 1e15  # Rows that pad a block lie here, where they weigh nothing even in float32.
 Noise = Callable[[Array], list[tuple[Array, Array]]]  # From a key, draws and their own scores.
 
 
@@ -79,9 +79,7 @@ class Denoising(Objective):
 
         return probes
 
-    @property
-    def _loss(self) -> Loss:
-        return distance_loss
+    _loss = staticmethod(distance_loss)
 
 
 @dataclass(frozen=True)
@@ -108,9 +106,7 @@ class ParzenImplicit(_Parzen):
         noise = _gaussian_noise(self.sigma, context)
         return lambda key, x: [Probe(x + e, jnp.ones_like(x), {}) for e, _ in noise(key)]
 
-    @property
-    def _loss(self) -> Loss:
-        return implicit_loss
+    _loss = staticmethod(implicit_loss)
 
 
 class ParzenExplicit(_Parzen):
@@ -136,31 +132,26 @@ class ParzenExplicit(_Parzen):
             )
         noise, sigma = _gaussian_noise(self.sigma, context), context.per_column("sigma", self.sigma)
         rows = context.rows() / sigma
-        count = -(-len(rows) // _PARZEN_BLOCK)
-        blocks = np.resize(rows, (count, _PARZEN_BLOCK, len(sigma)))
-        counted = (np.arange(count * _PARZEN_BLOCK) < len(rows)).reshape(count, -1)
+        padding = np.full((-len(rows) % _PARZEN_BLOCK, len(sigma)), _NOWHERE)
+        blocks = np.vstack([rows, padding]).reshape(-1, _PARZEN_BLOCK, len(sigma))
 
         def probe(point: Array) -> Probe:
-            return Probe(
-                point, jnp.ones_like(point), _parzen_score(point / sigma, blocks, counted) / sigma
-            )
+            return Probe(point, jnp.ones_like(point), _parzen_score(point / sigma, blocks) / sigma)
 
         return lambda key, x: [probe(x + e) for e, _ in noise(key)]
 
-    @property
-    def _loss(self) -> Loss:
-        return distance_loss
+    _loss = staticmethod(distance_loss)
 
 
-def _parzen_score(point: Array, blocks: np.ndarray, counted: np.ndarray) -> Array:
+def _parzen_score(point: Array, blocks: np.ndarray) -> Array:
     """The score of a mixture of unit normals. It is a weighted mean, taken block by block."""
 
-    def mass_and_score(block: tuple) -> tuple:
-        offsets = block[0] - point
-        log_weights = jnp.where(block[1], -(offsets**2).sum(1) / 2, -jnp.inf)
+    def mass_and_score(block: Array) -> tuple:
+        offsets = block - point
+        log_weights = -(offsets**2).sum(1) / 2
         return jax.nn.logsumexp(log_weights), jax.nn.softmax(log_weights) @ offsets
 
-    log_masses, scores = jax.lax.map(mass_and_score, (blocks, counted))
+    log_masses, scores = jax.lax.map(mass_and_score, blocks)
     return jax.nn.softmax(log_masses) @ scores
 
 

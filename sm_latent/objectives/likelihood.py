@@ -1,6 +1,5 @@
 """Maximum likelihood. This is the rows' half of it; a sweep adds the normaliser."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -10,7 +9,14 @@ from jax import Array
 from sm_latent._numbers import change
 from sm_latent.geometry import softplus
 from sm_latent.model import Marginal
-from sm_latent.objectives.base import Context, Loss, Objective, Probe, neighbours_of, smooth_term
+from sm_latent.objectives.base import (
+    Context,
+    Objective,
+    Probe,
+    Probes,
+    neighbours_of,
+    smooth_term,
+)
 from sm_latent.objectives.matching import Implicit
 
 
@@ -28,7 +34,7 @@ class Likelihood(Objective):
 
     _needs_curvature = False
 
-    def _probes(self, context: Context) -> Callable[[Array, Array], list[Probe]]:
+    def _probes(self, context: Context) -> Probes:
         """Those of score matching, so that the same draws give its gradient as a control."""
         matching = Implicit(scale="data")._probes(context)
 
@@ -40,9 +46,9 @@ class Likelihood(Objective):
 
         return probes
 
-    @property
-    def _loss(self) -> Loss:
-        return _log_loss
+    @staticmethod
+    def _loss(marginal: Marginal, _: Probe) -> Array:
+        return -marginal.log_density()
 
 
 def fisher_residuals(loss: Array, centres: Array, widths: Array, pulls: Array) -> Array:
@@ -68,7 +74,3 @@ def control_loss(marginal: Marginal, probe: Probe) -> Array:
     assert near is not None
     scores = softplus(marginal.joint_log_ratios(near.rows(probe.point))).mean(0)
     return smooth_term(marginal, probe) + near.weight @ scores
-
-
-def _log_loss(marginal: Marginal, _: Probe) -> Array:
-    return -marginal.log_density()

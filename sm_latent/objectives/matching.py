@@ -81,7 +81,7 @@ class Implicit(Objective):
         extra = {"strength": np.full(1, self.regularization)} if self.regularization else {}
         boundary = context.distances("margin", self.margin), context.distances("cap", self.cap)
         if self.margin is not None:
-            h = context.columns.weight(context.rows(), *boundary, xp=np)[0]
+            h = context.columns.weight(context.rows(), *boundary)[0]
             for column in np.flatnonzero(~(h > 0).any(0) & ~context.columns.discrete):
                 raise ModelError(
                     f"With margin={self.margin!r}, no row has any weight in "
@@ -128,9 +128,10 @@ class Sliced(Objective):
 
         return probes
 
-    @property
-    def _loss(self) -> Loss:
-        return _sliced_loss
+    @staticmethod
+    def _loss(marginal: Marginal, probe: Probe) -> Array:
+        trace = marginal.curvature(probe.inputs["signs"] * jnp.sqrt(probe.weight)).mean()
+        return slope_term(marginal, probe) + trace + neighbour_term(marginal, probe)
 
 
 @dataclass(frozen=True)
@@ -169,9 +170,7 @@ class Explicit(Objective):
 
         return probes
 
-    @property
-    def _loss(self) -> Loss:
-        return distance_loss
+    _loss = staticmethod(distance_loss)
 
 
 def _weighted_probe(
@@ -192,8 +191,3 @@ def _weighted_probe(
 def _regularised_loss(marginal: Marginal, probe: Probe) -> Array:
     roughness = probe.inputs["strength"] * probe.weight**2 * marginal.squared_curvature()
     return implicit_loss(marginal, probe) + roughness.sum()
-
-
-def _sliced_loss(marginal: Marginal, probe: Probe) -> Array:
-    trace = marginal.curvature(probe.inputs["signs"] * jnp.sqrt(probe.weight)).mean()
-    return slope_term(marginal, probe) + trace + neighbour_term(marginal, probe)

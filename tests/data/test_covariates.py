@@ -113,7 +113,7 @@ def test_a_column_that_is_set_aside_may_be_absent_later():
     for later in array, array[:, [0, 2, 3]]:
         table = read_table(later, layout)
         np.testing.assert_array_equal(np.c_[table.rows(), table.covariates()], array[:, [0, 2, 3]])
-    assert layout.select({2: "log"}, None, "transform") == [None, "log"]
+    assert layout.each({2: "log"}, None, "transform") == [None, "log"]
 
 
 def test_a_memory_mapped_table_is_not_copied(tmp_path):

@@ -8,6 +8,7 @@ from scipy.signal import lfilter
 
 import sm_latent as sml
 from sm_latent.data import RowDependence, dependence_like, read_table
+from sm_latent.inference.held_out import read_held_out
 from tests.example_models import fit, gaussian
 
 RNG = np.random.default_rng(0)
@@ -139,8 +140,8 @@ def test_a_fit_keeps_its_clusters_and_finds_them_in_new_rows(tmp_path):
     for table in (
         result._bound.sample,
         result._record.held_out,
-        result._bound.read_dependent(FRAME),
+        read_held_out(result, FRAME),
     ):
         assert table.dependence.degrees_of_freedom(len(table)) == 11
     with pytest.warns(sml.FitWarning, match="no cluster labels"):
-        assert result._bound.read_dependent(FRAME[["a", "b"]]).dependence.independent
+        assert read_held_out(result, FRAME[["a", "b"]]).dependence.independent

@@ -1,11 +1,11 @@
 """Each geometry's maps agree with each other, in a row that mixes them all."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 from scipy.integrate import trapezoid
 
+from sm_latent._numbers import precision
 from sm_latent.data import Layout
 from sm_latent.geometry import Columns, Support
 
@@ -28,8 +28,6 @@ def test_maps_land_in_the_support_with_the_stated_jacobian():
         (x, log_jacobian), (derivative, _) = jax.jvp(to_row, (U,), (np.ones_like(U),))
         assert not COLUMNS.outside(np.asarray(x)).any()
         np.testing.assert_allclose(log_jacobian, np.log(np.abs(derivative)), atol=1e-5)
-    on_host = COLUMNS.constrain(U, bend, xp=np)
-    np.testing.assert_allclose(on_host, COLUMNS.constrain(jnp.asarray(U), bend), atol=1e-5)
 
 
 def test_the_weight_vanishes_at_each_boundary_and_has_the_stated_derivative():
@@ -37,13 +35,14 @@ def test_the_weight_vanishes_at_each_boundary_and_has_the_stated_derivative():
     np.testing.assert_allclose(stated, derivative, atol=1e-5)
     t = (ROWS[:, 0] - 1) / np.median(ROWS[:, 0] - 1)
     np.testing.assert_allclose(h[:, 0], t**2 / (1 + t**2), rtol=1e-5)
-    on_ends = COLUMNS.weight(np.array([1.0, 0, 5, 0, 4, 0]), xp=np)[0]
+    on_ends = COLUMNS.weight(np.array([1.0, 0, 5, 0, 4, 0]))[0]
     np.testing.assert_array_equal(on_ends, [0, 1, 0, 1, 0, 0])
 
 
+@precision()
 def test_spare_coordinates_have_unit_mass():
     u = np.linspace(-1, 1, 401)[:, None] * np.where(COLUMNS.support.circular, np.pi, 8)
-    mass = trapezoid(np.exp(COLUMNS.spare_log_density(u, xp=np)), u, axis=0)
+    mass = trapezoid(np.exp(COLUMNS.spare_log_density(u)), u, axis=0)
     np.testing.assert_allclose(mass, 1)
 
 

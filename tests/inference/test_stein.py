@@ -22,7 +22,7 @@ def test_the_operators_are_steins():
     table, rows = read_held_out(density, x), density._bound.units.encode(x)
     scores = np.random.default_rng(0).normal(size=x.shape)
     kernel = SteinKernel(density._given(table, 0), table, rows, scores)
-    h, divergence = kernel._columns.weight(rows, xp=np)
+    h, divergence = kernel._columns.weight(rows)
 
     # The points are an affine function of the columns, with the angle's cosine and sine for it.
     plain = np.c_[rows[:, :2], np.cos(rows[:, 2]), np.sin(rows[:, 2])]

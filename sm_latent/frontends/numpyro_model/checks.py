@@ -1,8 +1,10 @@
 """Refusals of models whose log joint would not be the function of one row that was meant."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,8 +13,7 @@ from sm_latent._jax import evaluate
 from sm_latent._numbers import resolution
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
-from sm_latent.frontends.numpyro_model.run import Function
-from sm_latent.frontends.numpyro_model.survey import Survey, first_run
+from sm_latent.frontends.numpyro_model.survey import Survey
 from sm_latent.geometry import Support
 from sm_latent.model.parameters import flatten
 
@@ -21,12 +22,17 @@ _MOVE, _LEVEL = 0.2, 0.3
 _INDICES = 10_000  # The least number of a plate's indices that are tried.
 
 
+def _terms_at_probe(survey: Survey, option: str) -> Callable[[Array], dict[str, Array]]:
+    """Each site's term on the probe row, as a function of one option of `Run`."""
+    x, c = survey.probe[None], survey.c[None]
+    return lambda value: survey.run(
+        jnp.asarray(x), jnp.asarray(c), [_LEVEL], _MOVE, **{option: value}
+    ).terms()
+
+
 def check_not_random(survey: Survey) -> None:
     """Refuse a model that uses `prng_key` for more than its parameters' starting values."""
-
-    def terms(key: Array) -> dict[str, Array]:
-        return survey.at_probe(_LEVEL, _MOVE, key=key).terms()
-
+    terms = _terms_at_probe(survey, "key")
     for name, level in dependence(terms, np.zeros(2, np.uint32), on=(0,)).items():
         if level:
             raise ModelError(
@@ -36,11 +42,9 @@ def check_not_random(survey: Survey) -> None:
             )
 
 
-def check_no_stray_columns(
-    model: Function, c: np.ndarray, layout: Layout, x_keyword: str | None
-) -> None:
+def check_no_stray_columns(survey: Survey, layout: Layout, x_keyword: str | None) -> None:
     """Refuse a regression that names one column, and whose scalar site would take in others too."""
-    for name, site in first_run(model, len(c))[0].observed.items():
+    for name, site in survey.start.observed.items():
         meant = [label for label in layout.labels or () if label in (name, x_keyword)]
         if meant and site["fn"].shape() == () and np.size(site["value"]) == layout.width:
             raise DataError(
@@ -62,17 +66,13 @@ def check_discrete_are_declared(read: Support, declared: Support, layout: Layout
 
 def check_index_is_unused(survey: Survey) -> None:
     """Refuse a model that looks something up by a row's place in the plate."""
-    sizes = [_INDICES]
-
-    def terms(index: Array) -> dict[str, Array]:
-        run = survey.at_probe(_LEVEL, _MOVE, first=index)
-        sizes.append(run.plate_size or 0)
-        return run.terms()
-
+    terms = _terms_at_probe(survey, "first")
     if not any(dependence(terms, 0, on=(0,)).values()):
         return
     # The index may pick the row itself, as in x[i]. That is the same for every i.
-    indices = np.linspace(0, max(sizes) - 1, _INDICES).astype(np.int32)
+    indices = np.linspace(0, max(survey.start.plate_size or 0, _INDICES) - 1, _INDICES).astype(
+        np.int32
+    )
     for name, values in evaluate(lambda indices: jax.lax.map(terms, indices), indices).items():
         if len(np.unique(values[np.isfinite(values)])) != 1:
             raise ModelError(

@@ -14,12 +14,12 @@ from sm_latent._types import Supports
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
-from sm_latent.frontends.numpyro_model.arguments import with_covariates, x_keyword
+from sm_latent.frontends.numpyro_model.arguments import with_covariates
 from sm_latent.frontends.numpyro_model.peeling import peel
 from sm_latent.frontends.numpyro_model.run import Function, Run
-from sm_latent.frontends.numpyro_model.survey import Survey, first_run, read_sites
+from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
 from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
-from sm_latent.geometry.support import Support, bounds
+from sm_latent.geometry.support import Support
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import Known, LatentValue
 
@@ -30,30 +30,27 @@ def describe_numpyro(
     fn: Callable[..., Any], plate: str | None, support: Supports, rows: np.ndarray, layout: Layout
 ) -> Description:
     """The description of a NumPyro model, found by tracing it at some of the `rows`."""
-    model = Function(with_covariates(fn, layout.given), layout.shape, plate)
-    if plate or not (found := find_row_plate(model, _typical(layout), len(rows))):
-        description = _describe(model, support, rows, layout)
-        if layout.given and layout.width > 1:
-            checks.check_no_stray_columns(
-                model, _typical(layout), layout, x_keyword(fn, layout.given)
-            )
-        return description
+    (call, x_name), examples = with_covariates(fn, layout.given), layout.given.examples
+    model = Function(call, layout.shape, len(layout.given), plate)
+    found = None if plate else find_row_plate(model, len(rows))
     try:
-        return _describe(replace(model, plate=found), support, rows, layout)
+        c = examples[len(examples) // 2] if layout.given else np.zeros(0)
+        survey = Survey.of(replace(model, plate=plate or found), c)
+        description = _describe(survey, support, rows, layout)
     except ModelError as error:
+        if not found:
+            raise
         raise ModelError(
             f"{error} (The model was read as one of the whole table, with plate={found!r}.)"
         ) from error
+    if layout.given and layout.width > 1 and not found:
+        checks.check_no_stray_columns(survey, layout, x_name)
+    return description
 
 
-def _typical(layout: Layout) -> np.ndarray:
-    examples = layout.given.examples
-    return examples[len(examples) // 2] if layout.given else np.zeros(0)
-
-
-def _describe(model: Function, support: Supports, rows: np.ndarray, layout: Layout) -> Description:
-    survey, covariates = Survey.of(model, _typical(layout)), layout.given.examples
-    if survey.draws_keys:
+def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layout) -> Description:
+    model, covariates = survey.model, layout.given.examples
+    if survey.start.drew_key:
         checks.check_not_random(survey)
     some = rows[:: max(len(rows) // _ROWS_TRIED, 1)]
     latents, read = read_sites(survey, some, covariates, needs_support=support is None)
@@ -64,15 +61,17 @@ def _describe(model: Function, support: Supports, rows: np.ndarray, layout: Layo
         checks.check_rows_are_independent(survey, covariates)
 
     # `CircularReparam` leaves a real latent, of which the model uses only the angle.
-    angles = [name for name in latents if name.endswith("_unwrapped")]
-    sites = first_run(model, len(survey.c))[0].sites if angles else {}
-    angles = [name for name in angles if name.replace("_unwrapped", "_factor") in sites]
+    angles = [
+        name
+        for name in latents
+        if name.endswith("_unwrapped")
+        and name.replace("_unwrapped", "_factor") in survey.start.sites
+    ]
     latents |= {name: Latent(latents[name].shape, constraints.circular) for name in angles}
 
     def run(params: Params, x: Array, latent: LatentValue, c: Array) -> Run:
         def value(name: str, found: Latent, row: int) -> Array:
-            lower, upper = bounds(latents[name].support) or (None, None)
-            own = supports.with_sides(found.support, (lower is not None, upper is not None))
+            own = supports.with_sides(found.support, supports.finite_sides(latents[name].support))
             return latent(name, constraints.circular if name in angles else own)
 
         return Run(model, params, value, x[None], c[None])

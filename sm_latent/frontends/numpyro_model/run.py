@@ -33,6 +33,7 @@ class Function:
 
     call: Callable[[Array, Array], Any]
     shape: Shape
+    covariates: int  # The length of c.
     plate: str | None = None
 
 
@@ -57,14 +58,11 @@ class Run(Messenger):
         self.plate, self._latent, self._first, self.row_count = model.plate, latent, first, len(x)
         self.key = jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32), impl="threefry2x32")
         self.params: Params = dict(params or {})
-        self.constraints: dict[
-            str, list[Constraint]
-        ] = {}  # All that each parameter was declared with.
+        # All the constraints that each parameter was declared with.
+        self.constraints: dict[str, list[Constraint]] = {}
         self.latents: dict[str, Latent] = {}
         self.supports: dict[str, Constraint] = {}  # Of every sample site.
-        self.assumed: dict[
-            str, Constraint
-        ] = {}  # Those that were read before their loop had its latents.
+        self.assumed: dict[str, Constraint] = {}  # Those read before their loop had its latents.
         self.plate_size: int | None = None
         self.drew_key = False
         self._unset: set[str] = set()

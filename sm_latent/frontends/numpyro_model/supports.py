@@ -79,15 +79,12 @@ def ends(support: Constraint) -> Ends:
     return -np.inf if lower is None else lower, np.inf if upper is None else upper
 
 
-def finite_sides(support: Constraint) -> tuple[bool, bool] | None:
-    """Whether a concrete support is bounded below and above. None if its entries differ."""
-    lower, upper = (np.isfinite(end) for end in ends(support))
-    if lower.any() != lower.all() or upper.any() != upper.all():
-        return None
-    return bool(lower.all()), bool(upper.all())
+def finite_sides(support: Constraint) -> tuple[bool, ...]:
+    """Whether all entries of a concrete support are bounded below, and whether above."""
+    return tuple(bool(np.isfinite(end).all()) for end in ends(support))
 
 
-def with_sides(support: Constraint, sides: tuple[bool, bool]) -> Constraint:
+def with_sides(support: Constraint, sides: tuple[bool, ...]) -> Constraint:
     """`support` with only the ends that `sides` marks."""
     found = bounds(support)
     if found is None or is_circular(support) or tuple(end is not None for end in found) == sides:

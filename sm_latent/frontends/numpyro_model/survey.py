@@ -36,7 +36,7 @@ Levels = Sequence[Array | float] | Array
 
 
 @functools.lru_cache(1)  # Several checks look at the same one, and then `Survey` runs it.
-def first_run(model: Function, covariates: int, with_terms: bool = False) -> tuple[Run, Program]:
+def first_run(model: Function, with_terms: bool = False) -> tuple[Run, Program]:
     """A traced run at the model's own start, of which only the names and shapes may be used.
 
     Its program takes x and c, and gives the parameters and the constraints that were declared.
@@ -49,7 +49,7 @@ def first_run(model: Function, covariates: int, with_terms: bool = False) -> tup
             run.terms()
         return run.params, run.constraints
 
-    program = stage(start, np.zeros(math.prod(model.shape)), np.zeros(covariates))
+    program = stage(start, np.zeros(math.prod(model.shape)), np.zeros(model.covariates))
     return runs[-1], program
 
 
@@ -62,13 +62,13 @@ class Survey:
     constraints: dict[str, Constraint]
     probe: np.ndarray
     c: np.ndarray
-    draws_keys: bool
+    start: Run  # The `first_run`.
 
     @classmethod
     def of(cls, model: Function, c: np.ndarray) -> "Survey":
         probe = np.linspace(0.1, 0.9, math.prod(model.shape))
         probe, c = as_float((probe, c))
-        run, start = first_run(model, len(c))
+        run, start = first_run(model)
         values, declared = start.run_small(probe, c)
         params, own = {}, {}
         for name in run.params:  # In the model's order, where JAX has sorted the others.
@@ -79,7 +79,7 @@ class Survey:
                     "Declare it once, and use that value in both places."
                 )
             params[name], own[name] = values[name], first
-        return cls(model, in_double(params), own, probe, c, run.drew_key)
+        return cls(model, in_double(params), own, probe, c, run)
 
     def run(self, x: Array, c: Array, levels: Levels, move: Array | float, **options: Any) -> Run:
         """A run on some rows, each with a level for its latents, at parameters moved by `move`."""
@@ -88,11 +88,6 @@ class Survey:
             for i, (name, value) in enumerate(as_float(self.params).items())
         }
         return Run(self.model, params, _at_levels(levels), x, c, **options)
-
-    def at_probe(self, level: float, move: float, **options: Array) -> Run:
-        """The same on the probe row alone."""
-        x, c = jnp.asarray(self.probe[None]), jnp.asarray(self.c[None])
-        return self.run(x, c, [level], move, **options)
 
 
 class _Trial(NamedTuple):
@@ -158,10 +153,9 @@ def read_sites(
     whole = Support.of(constraints.real, probe.shape, "")
     for name in observing:
         support = start.supports[name]
-        if support.is_discrete and (needs_support or read(support)[1]):
-            _narrow(whole, name, trials, counted, needs_support)
-        elif needs_support:
-            _narrow(whole, name, trials, [*counted, mirrored, *trials], needs_support)
+        if needs_support or (support.is_discrete and read(support)[1]):
+            witnesses = counted if support.is_discrete else [*counted, mirrored, *trials]
+            _narrow(whole, name, trials, witnesses, needs_support)
     return latents, whole
 
 
@@ -198,21 +192,21 @@ def _check_fixed(start: _Trial, trial: _Trial, observing: list[str], cause: str)
 
 def _latent_support(name: str, trials: list[_Trial]) -> Constraint:
     """That of the first trial, without its infinite ends."""
-    support, *others = (trial.latents[name] for trial in trials)
+    support = trials[0].latents[name]
     sides = supports.finite_sides(support)
-    if sides is None or any(_is_open_elsewhere(support, other) for other in others):
+
+    def is_closed_elsewhere(trial: _Trial) -> bool:
+        """Whether an entry is bounded on a side that is open. An end that overflows is not."""
+        new_low, new_high = supports.ends(trial.latents[name])
+        flipped = np.isfinite(new_low) & (not sides[0]) | np.isfinite(new_high) & (not sides[1])
+        return bool(np.any(flipped & (new_low != new_high)))
+
+    if any(map(is_closed_elsewhere, trials)):
         raise ModelError(
             f"Latent {name!r} is not always bounded on the same sides. Give each kind of entry a "
             "site of its own, and constrain any factor that scales it to be positive."
         )
     return supports.with_sides(support, sides)
-
-
-def _is_open_elsewhere(support: Constraint, other: Constraint) -> bool:
-    """Whether a half-line has turned round. An end that only overflows does not count."""
-    (low, high), (new_low, new_high) = supports.ends(support), supports.ends(other)
-    flipped = np.isinf(low) & np.isfinite(new_low) | np.isinf(high) & np.isfinite(new_high)
-    return bool(np.any(flipped & (new_low != new_high)))
 
 
 def _narrow(

@@ -14,17 +14,17 @@ from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS, first_run
 _SUBSET = 1000  # A sample of this many rows or more may be only a part of its table.
 
 
-def find_row_plate(model: Function, c: np.ndarray, count: int) -> str | None:
+def find_row_plate(model: Function, count: int) -> str | None:
     """The plate of the rows, if the model cannot be meant for one of a table's `count` rows.
 
     That is so if it fails on one row, or if a plate that is as long as the table repeats the row.
     """
     try:
-        run = first_run(model, len(c))[0]
+        run = first_run(model)[0]
     except ModelError:
         raise
     except TRACING_ERRORS:
-        return next((name for name, _ in _table_plates(model, c, count)), None)
+        return next((name for name, _ in _table_plates(model, count)), None)
 
     suspects, lone = set(), np.prod(model.shape) == 1
     for name, site in run.observed.items():
@@ -38,10 +38,10 @@ def find_row_plate(model: Function, c: np.ndarray, count: int) -> str | None:
                 "row at a time, so it uses an array from outside. Put that array in the table, and "
                 "name its columns in `given=`."
             )
-    for name, size in _table_plates(model, c, count) if suspects else ():
+    for name, size in _table_plates(model, count) if suspects else ():
         if name in suspects and (size is None or size == count or _is_table(size, count)):
             return name
-        if name in suspects and not _has_own_entries(model, c, name):
+        if name in suspects and not _has_own_entries(model, name):
             raise ModelError(
                 f"Plate {name!r} counts one row {size} times. If it is the plate of the rows, use "
                 f"Model.from_numpyro(model, plate={name!r}). Otherwise write it with `.expand`."
@@ -60,9 +60,9 @@ def _repeats(site: Site) -> dict[int, int]:
     return {-1 - i: n for i, n in enumerate(whole) if n > 1 and own[i : i + 1] in ((), (1,))}
 
 
-def _table_plates(model: Function, c: np.ndarray, count: int) -> Iterator[tuple[str, int | None]]:
+def _table_plates(model: Function, count: int) -> Iterator[tuple[str, int | None]]:
     """The plates that could hold the table. The size is None if it follows the rows."""
-    few, more = (_plate_sizes(model, c, rows) for rows in (1, 3))
+    few, more = (_plate_sizes(model, rows) for rows in (1, 3))
     for name, size in few.items():
         if size == 1 and more.get(name) == 3:
             yield name, None
@@ -70,23 +70,23 @@ def _table_plates(model: Function, c: np.ndarray, count: int) -> Iterator[tuple[
             yield name, size
 
 
-def _plate_sizes(model: Function, c: np.ndarray, rows: int) -> dict[str, int]:
+def _plate_sizes(model: Function, rows: int) -> dict[str, int]:
     table = replace(
         model,
         call=lambda x, c: model.call(jnp.stack([x] * rows), jnp.stack([c] * rows)),
     )
     try:
-        run = first_run(table, len(c))[0]
+        run = first_run(table)[0]
     except TRACING_ERRORS:
         return {}
     frames = (frame for site in run.sites.values() for frame in site["cond_indep_stack"])
     return {frame.name: frame.size for frame in frames}
 
 
-def _has_own_entries(model: Function, c: np.ndarray, plate: str) -> bool:
+def _has_own_entries(model: Function, plate: str) -> bool:
     """Whether the plate's entries are other things than rows, such as a product's experts."""
     try:
-        first_run(replace(model, plate=plate), len(c), with_terms=True)
+        first_run(replace(model, plate=plate), with_terms=True)
     except TRACING_ERRORS:
         return True
     return False

@@ -17,12 +17,15 @@ from sm_latent._jax import Graph, stage
 from sm_latent._numbers import precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
+from sm_latent.frontends.tracing import any_point, site_terms
 from sm_latent.inference._shared import ROUNDING
-from sm_latent.inference.findings.sites import any_point, any_states, site_terms
+from sm_latent.inference.findings.sites import any_states
 from sm_latent.model import Params
 from sm_latent.objectives import Implicit, Objective
 
-_LINES = 64  # Of each kind: between two rows, from a row to far beyond the data, and in u.
+_LINES = 3 * 64
+# A third of them each run between two rows, from a row to far beyond the data, and in u.
+_BETWEEN, _BEYOND, _IN_U = np.arange(_LINES)[:, None] * 3 // _LINES == np.arange(3)[:, None, None]
 _BISECTIONS = 44  # They find a place to well within `_NEAR`.
 _JITTER = 0.05  # A cut is up to this far from the middle, so that it is never on a round number.
 _INSIDE = 0.999  # A line goes at most this share of the way to a boundary.
@@ -45,15 +48,6 @@ class _Lines(NamedTuple):
     du: np.ndarray
 
 
-class _Breaks(NamedTuple):
-    """The names of the sites that have each kind of discontinuity."""
-
-    kinks: list[str]
-    jumps_in_x: list[str]
-    changing_jumps_in_x: list[str]  # Those whose place or size depends on θ or a latent.
-    moving_jumps_in_z: list[str]
-
-
 def kinks(bound: BoundModel) -> Iterator[Finding]:
     """The kinks and jumps that make Hyvärinen's objective wrong."""
     return discontinuities(bound, Implicit())
@@ -61,39 +55,38 @@ def kinks(bound: BoundModel) -> Iterator[Finding]:
 
 def discontinuities(bound: BoundModel, objective: Objective) -> Iterator[Finding]:
     """The kinks and jumps that make `objective` wrong."""
-    found = _find(bound)
-    if found.kinks and objective._needs_curvature:
+    kinked, jumping_in_x, jumping_in_z = _broken_sites(bound, objective)
+    if kinked and objective._needs_curvature:
         yield Finding(
             "kinks",
-            f"The model has a kink in x (abs, relu, max or the like) in {found.kinks}. Its "
+            f"The model has a kink in x (abs, relu, max or the like) in {kinked}. Its "
             "curvature is invisible to automatic differentiation, so this objective is wrong. Use "
             "Denoising, or a smooth function such as softplus.",
         )
-    # Given the data's own score, the pieces on each side of a known jump are fitted rightly.
-    from_rows = objective._needs_curvature or objective._noisy
-    if sites := found.jumps_in_x if from_rows else found.changing_jumps_in_x:
+    if jumping_in_x:
         yield Finding(
             "jumps",
-            f"The log joint jumps in x (where, sign, floor or the like) in {sites}. A score does "
-            "not see a jump, so the estimates are wrong. Replace the step by a sigmoid, or declare "
-            "a fixed boundary with `support=`.",
+            f"The log joint jumps in x (where, sign, floor or the like) in {jumping_in_x}. A score "
+            "does not see a jump, so the estimates are wrong. Replace the step by a sigmoid, or "
+            "declare a fixed boundary with `support=`.",
         )
-    elif found.moving_jumps_in_z:
+    elif jumping_in_z:
         yield Finding(
             "jumps",
-            f"The log joint jumps in a latent, in {found.moving_jumps_in_z}, at a place that "
+            f"The log joint jumps in a latent, in {jumping_in_z}, at a place that "
             "depends on a parameter or on x. No gradient sees that place move, so the estimates "
             "are wrong. Replace the step by a sigmoid or by a discrete latent, or shift the latent "
             "so that the step stays at zero.",
         )
 
 
-def _find(bound: BoundModel) -> _Breaks:
+def _broken_sites(bound: BoundModel, objective: Objective) -> list[list[str]]:
+    """The names of those with a kink in x, with a jump in x, and with a moving jump in a latent."""
     terms = site_terms(bound.flattened)
-    levels = dependence(terms, *any_point(bound), on=(0, 1))
+    levels = dependence(terms, *any_point(bound.flattened, bound.columns.centre), on=(0, 1))
     names = [name for name, level in levels.items() if level >= Dependence.KINKED]
     if not names or (bound.columns.discrete.all() and not bound.flattened.continuous):
-        return _Breaks([], [], [], [])
+        return [[], [], []]
     bound.joint()  # It refuses a model that has no forward derivatives.
 
     def suspects(t: Array, line: _Lines) -> Array:
@@ -105,18 +98,17 @@ def _find(bound: BoundModel) -> _Breaks:
     with precision(), np.errstate(all="ignore"):
         graph, _ = Graph.trace(suspects, np.zeros(()), jax.tree.map(lambda one: one[0], lines))
         probe = jax.vmap(lambda line, t: along_line(graph, t, line))
-        program = stage(probe, lines, np.zeros(3 * _LINES))
-        masks = _classify(program.run_small, lines, others)
-    return _Breaks(*([names[i] for i in np.flatnonzero(mask.any(0))] for mask in masks))
+        program = stage(probe, lines, np.zeros(_LINES))
+        masks = _classify(program.run_small, lines, others, objective)
+    return [[names[i] for i in np.flatnonzero(mask.any(0))] for mask in masks]
 
 
 def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
     """Random lines, and the same lines with other values of all that is fixed along them."""
-    rng, count = np.random.default_rng(0), 3 * _LINES
-    kind = np.arange(count)[:, None] // _LINES
+    rng = np.random.default_rng(0)
     few, _, _, normal = bound.trials()
-    chosen = np.arange(count) % len(normal)
-    first, second = rng.integers(len(bound.sample), size=(2, count))
+    chosen = np.arange(_LINES) % len(normal)
+    first, second = rng.integers(len(bound.sample), size=(2, _LINES))
     x, end = bound.typical_rows(first), bound.typical_rows(second)
     c = bound.sample.covariates(first)
 
@@ -124,27 +116,29 @@ def _draw_lines(bound: BoundModel) -> tuple[_Lines, _Lines]:
     columns, support = bound.columns, bound.columns.support
     size = 3 * np.maximum(np.abs(columns.centre) + columns.spread, 1)
     # A third of the lines reach that far, and the others are spread evenly in the logarithm.
-    reach = columns.spread * (size / columns.spread) ** rng.uniform(0, 1.5, (count, 1)).clip(max=1)
+    reach = columns.spread * (size / columns.spread) ** rng.uniform(0, 1.5, (_LINES, 1)).clip(max=1)
     far = x + reach * rng.normal(size=x.shape)
     far = far.clip(x + _INSIDE * (support.lower - x), x + _INSIDE * (support.upper - x))
-    dx = np.select([kind == 0, kind == 1], [end - x, np.where(support.linear, far, end) - x])
-    dx *= ~columns.discrete
-    u, du = rng.normal(size=(2, count, normal.shape[1]))
-    du *= (kind == 2) * size.max() ** rng.uniform(size=(count, 1)) * 2
+    end_or_far = np.where(_BEYOND & support.linear, far, end)
+    dx = (end_or_far - x) * (~_IN_U & ~columns.discrete)
+    u, du = rng.normal(size=(2, _LINES, normal.shape[1]))
+    du *= _IN_U * size.max() ** rng.uniform(size=(_LINES, 1)) * 2
 
-    h = any_states(bound, rng, count)
+    h = any_states(bound, rng, _LINES)
     lines = _Lines(jax.tree.map(lambda leaf: leaf[chosen], few), c, h, x, u, dx, du)
     return lines, lines._replace(
         params=jax.tree.map(lambda leaf: leaf[chosen - 1], few),
-        h=np.where(kind == 2, h, np.roll(h, 1, axis=0)),
-        x=np.where(kind == 2, end, x),
-        u=np.where(kind == 2, u, np.roll(u, 1, axis=0)),
+        h=np.where(_IN_U, h, np.roll(h, 1, axis=0)),
+        x=np.where(_IN_U, end, x),
+        u=np.where(_IN_U, u, np.roll(u, 1, axis=0)),
     )
 
 
-def _classify(probe: Callable[..., Any], lines: _Lines, others: _Lines) -> list[np.ndarray]:
-    """For each field of `_Breaks`, a mask of lines × sites."""
-    place, crossed = _bisect(lambda t: probe(lines, t)[2], len(lines.x))
+def _classify(
+    probe: Callable[..., Any], lines: _Lines, others: _Lines, objective: Objective
+) -> list[np.ndarray]:
+    """For each of the three kinds of break, a mask of lines × sites."""
+    place, crossed = _bisect(lambda t: probe(lines, t)[2])
 
     def around(lines: _Lines) -> Iterator[np.ndarray]:
         sides = [probe(lines, place + step) for step in (-_NEAR, _NEAR, -_FAR, _FAR)]
@@ -161,23 +155,24 @@ def _classify(probe: Callable[..., Any], lines: _Lines, others: _Lines) -> list[
     resized = np.abs(values[1] - values[0] - other_values[1] + other_values[0]) > _LEAST_GAP
 
     ends = np.fmax(*(probe(lines, np.full_like(place, t))[0] for t in (0, 1)))
-    kind = np.arange(len(place))[:, None] // _LINES
     # A place away from the rows matters only if the fit can bring it to them.
-    matters = crossed[:, None] & ((kind == 0) | (moves & (top > ends - _NEGLIGIBLE)))
-    in_x, in_z = matters & (kind < 2), matters & (kind == 2)
-    return [kinked & in_x, jumps & in_x, jumps & in_x & (moves | resized), jumps & in_z]
+    matters = crossed[:, None] & (_BETWEEN | (moves & (top > ends - _NEGLIGIBLE)))
+    if not (objective._needs_curvature or objective._noisy):
+        # Given the data's own score, the pieces on each side of a known jump are fitted rightly.
+        jumps &= _IN_U | moves | resized
+    return [matters & kinked & ~_IN_U, matters & jumps & ~_IN_U, matters & jumps & _IN_U]
 
 
-def _bisect(label: Callable[[np.ndarray], np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+def _bisect(label: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """A random place in (0, 1) at which each line's label changes, and whether there is one."""
     rng = np.random.default_rng(0)
-    low, high = np.zeros(count), np.ones(count)
+    low, high = np.zeros(_LINES), np.ones(_LINES)
     below, above = label(low), label(high)
     for _ in range(_BISECTIONS):
-        middle = low + (high - low) * rng.uniform(0.5 - _JITTER, 0.5 + _JITTER, count)
+        middle = low + (high - low) * rng.uniform(0.5 - _JITTER, 0.5 + _JITTER, _LINES)
         found = label(middle)
         left, right = found != below, found != above
-        down = np.where(left == right, rng.random(count) < 0.5, left)
+        down = np.where(left == right, rng.random(_LINES) < 0.5, left)
         low, below = np.where(down, low, middle), np.where(down, below, found)
         high, above = np.where(down, middle, high), np.where(down, found, above)
     return low, below != above

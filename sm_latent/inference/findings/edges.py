@@ -27,7 +27,7 @@ def hard_edges(bound: BoundModel, rows: np.ndarray, height: float = 1.0) -> Iter
     """Unbounded sides with a cliff above `height` times the density's central level."""
     edges = [
         name
-        for name, _, _, values, limit, table in _ends(bound, rows)
+        for name, _, values, limit, table in _ends(bound, rows)
         if np.isinf(limit) and _is_piled(values, height) and is_own_edge(values, table)
     ]
     if edges:
@@ -50,7 +50,7 @@ def low_edges(bound: BoundModel, rows: np.ndarray, draws: np.ndarray) -> Iterato
 def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     """Bounded sides with a cliff well inside the bound."""
     cuts = []
-    for name, column, sign, values, limit, table in _ends(bound, rows):
+    for name, column, values, limit, table in _ends(bound, rows):
         gap = values.min() - limit
         if not 0 < gap < np.inf or not (cliff := find_cliff(values, limit)):
             continue
@@ -59,7 +59,7 @@ def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
         density = cliff.rows / len(values) / cliff.width
         bias = gap**2 / (gap**2 + reach**2) * density * reach * np.sqrt(len(values))
         if bias > _BIAS and is_own_edge(values, table):
-            extreme = bound.units.decode(np.full(rows.shape[1], sign * values.min()))[column]
+            extreme = table.rows()[values.argmin(), column]
             cuts.append(f"{name}, {extreme:.4g}")
     if cuts:
         yield Finding(
@@ -73,8 +73,8 @@ def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
 def _ends(bound: BoundModel, rows: np.ndarray) -> Iterator[tuple]:
     """Both ends of each column that lies on a line and has enough values.
 
-    For each it gives a name, the column, the sign that makes this end the lower one, the values
-    and the support's limit times that sign, and the table of the rows that have those values.
+    For each it gives a name, the column, the values and the support's limit, with the sign that
+    makes this end the lower one, and the table of the rows that have those values.
     """
     support = bound.columns.support
     for column in np.flatnonzero(support.linear).tolist():
@@ -83,7 +83,7 @@ def _ends(bound: BoundModel, rows: np.ndarray) -> Iterator[tuple]:
             if len(seen) >= LEAST_ROWS:
                 name = f"the {word} value of {bound.layout.describe(column)}"
                 values, table = sign * rows[seen, column], bound.sample.take(seen)
-                yield name, column, sign, values, sign * limits[column], table
+                yield name, column, values, sign * limits[column], table
 
 
 def _is_piled(values: np.ndarray, height: float) -> bool:

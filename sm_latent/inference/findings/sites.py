@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import chain
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float, precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel, Model
+from sm_latent.frontends.tracing import any_point, site_terms
 from sm_latent.inference._shared import (
     INVOLVED,
     LAST_DIGITS,
@@ -22,25 +21,7 @@ from sm_latent.inference._shared import (
     WIDEST,
     some_columns,
 )
-from sm_latent.model import Params
 from sm_latent.model.interactions import spans
-from sm_latent.model.latents import Flattened, is_half_line
-
-
-def site_terms(model: Flattened) -> Callable[..., dict[str, Array]]:
-    """Each site's term of the log joint, as a function of (x, u, h, c, params)."""
-
-    def terms(x: Array, u: Array, h: Array, c: Array, params: Params) -> dict[str, Array]:
-        return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[0]
-
-    return terms
-
-
-def any_point(bound: BoundModel) -> tuple[Any, ...]:
-    """Arguments at which to trace `site_terms`."""
-    u, h = np.zeros(len(bound.flattened.where(is_half_line))), bound.discrete.states[0]
-    c = bound.sample.covariates(slice(1))[0]
-    return as_float((bound.columns.centre, u, h, c, bound.description.params))
 
 
 def any_states(bound: BoundModel, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -52,7 +33,7 @@ def any_states(bound: BoundModel, rng: np.random.Generator, count: int) -> np.nd
 
 def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
     """Sites that depend on the parameters alone."""
-    terms, point = site_terms(bound.flattened), any_point(bound)
+    terms, point = site_terms(bound.flattened), any_point(bound.flattened, bound.columns.centre)
     on_row = dependence(terms, *point, on=(0, 1, 2, 3))
     idle = [name for name, level in on_row.items() if not level]
     on_params = dependence(terms, *point, on=(4,)) if idle else {}
@@ -67,20 +48,20 @@ def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
 
 def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
     """Columns that the model gives no density of their own."""
-    description, point, width = bound.description, any_point(bound), bound.layout.width
+    model, description, width = bound.flattened, bound.description, bound.layout.width
     if width == 1 and not description.observed:
         return
-    factors, observed = spans(site_terms(bound.flattened), *point), {}
-    if description.observed:
-        model = replace(
-            bound.flattened, description=replace(description, terms=description.observed)
-        )
-        observed = spans(site_terms(model), *point)
-    factors = {name: one for name, one in factors.items() if name not in observed}
-    free, values = (
-        [span for name, site in sites.items() if name not in description.latents for span in site]
-        for sites in (factors, observed)
-    )
+
+    def columns_of(terms: Callable) -> dict[str, list[slice]]:
+        """For each number that a site gives, the columns in it. The latents' own do not count."""
+        traced = site_terms(replace(model, description=replace(description, terms=terms)))
+        found = spans(traced, *any_point(model, bound.columns.centre))
+        return {name: found[name] for name in found if name not in description.latents}
+
+    observed = columns_of(description.observed) if description.observed else {}
+    terms = columns_of(description.terms)
+    free = [span for name in terms if name not in observed for span in terms[name]]
+    values = list(chain(*observed.values()))
     explained = np.zeros(width, bool)
     for span in free + values:
         explained[span] = True
@@ -112,13 +93,14 @@ def _flat_columns(bound: BoundModel) -> list[int]:
     columns = np.flatnonzero(support.real)
     if not 1 < len(columns) <= WIDEST or type(bound.model) is not Model:
         return []
-    count, (centre, u, _, c, params) = 2 * len(columns) + ROWS_PER_TERM, any_point(bound)
-    x = np.tile(centre.astype(float), (count, 1))
+    count, c = 2 * len(columns) + ROWS_PER_TERM, bound.sample.covariates(slice(1))[0]
+    x = np.tile(bound.columns.centre, (count, 1))
     x[:, columns] = rng.normal(size=(count, len(columns)))
     # A small move, at which nothing vanishes by coincidence and no matrix is nearly singular.
-    theta = bound.space.free(params)
+    theta = bound.space.free(bound.description.params)
     params = bound.space.params(theta + rng.normal(0, 0.5 / len(columns), len(theta)))
-    points = x, rng.normal(size=(count, len(u))), any_states(bound, rng, count), c, params
+    u = rng.normal(size=(count, len(bound.flattened.blank[0])))
+    points = x, u, any_states(bound, rng, count), c, params
     terms = site_terms(bound.flattened)
     score = jax.grad(lambda *point: sum(terms(*point).values()))
     with precision():

@@ -29,7 +29,7 @@ def slanted_edges(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     if len(linear) < 2 or len(complete) < LEAST_ROWS:
         return
     complete = thinned(complete, _MOST_ROWS)
-    found = _shares(bound, complete) or next(_cliffs(bound, rows, linear, complete), [])
+    found = _shares(bound, complete) or _cliff(bound, rows, linear, complete)
     if found:
         yield Finding(
             "slanted edge",
@@ -55,10 +55,10 @@ def _shares(bound: BoundModel, positions: np.ndarray) -> list[int]:
     return []
 
 
-def _cliffs(
+def _cliff(
     bound: BoundModel, rows: np.ndarray, columns: np.ndarray, positions: np.ndarray
-) -> Iterator[list[int]]:
-    """Sets of columns in which some weighted sum has a cliff."""
+) -> list[int]:
+    """The first columns in which some weighted sum has a cliff, if there are any."""
     support, rows = bound.columns.support, rows[positions]
     for chosen, weights in _directions(rows, columns.tolist()):
         x = rows[:, chosen]
@@ -69,7 +69,8 @@ def _cliffs(
             below = (x < np.median(x[np.argsort(sums)[: cliff.rows]], axis=0)).mean(0)
             slanted = np.minimum(below, 1 - below).min() >= max(_CORNER, cliff.rows / len(x))
             if slanted and is_own_edge(sums, bound.sample.take(positions)):
-                yield chosen
+                return chosen
+    return []
 
 
 def _directions(x: np.ndarray, columns: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:

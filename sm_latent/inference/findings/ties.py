@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
@@ -15,7 +16,7 @@ from sm_latent.inference._shared import (
     standardised,
     thinned,
 )
-from sm_latent.objectives import Context, Objective
+from sm_latent.objectives import Objective
 
 _MOST_COLUMNS = 1000  # The time grows as the cube of their number.
 # Deviations from a surface, in units of the columns' own. Below the first, the rows are on it.
@@ -105,9 +106,8 @@ def tied_values(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
 def zero_shares(bound: BoundModel, objective: Objective, rows: np.ndarray) -> Iterator[Finding]:
     """Exact zeros on a simplex, to which a density gives no chance, unless a margin hides them."""
     zeros = bound.columns.together & bound.columns.support.bounded & (rows <= 0)
-    if (margin := getattr(objective, "margin", None)) is not None:
-        context = Context(bound.layout, bound.columns, np.zeros(0), False, lambda: rows)
-        zeros &= np.isnan(context.distances("margin", margin))  # type: ignore[arg-type]
+    margins = bound.layout.each(getattr(objective, "margin", None), None, "margin")
+    zeros &= pd.isna(margins)
     if zeros.any():
         names = some_columns(bound.layout, np.flatnonzero(zeros.any(0)))
         yield Finding(

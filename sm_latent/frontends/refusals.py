@@ -1,0 +1,142 @@
+"""Refusals of a table whose values a model cannot take. `BoundModel` has them as methods."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._analysis import dependence
+from sm_latent._jax import evaluate, in_batches, indexes_out_of_bounds, stage
+from sm_latent._numbers import as_float
+from sm_latent.data import Row, Table
+from sm_latent.errors import DataError
+from sm_latent.frontends.tracing import any_point, site_terms
+from sm_latent.model import Params
+
+if TYPE_CHECKING:
+    from sm_latent.frontends.binding import BoundModel
+
+_BATCH = 4096  # Rows whose indices are checked at a time.
+_INDEXING = (
+    "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add", "scatter-max",
+    "scatter-min", "scatter-mul",
+)  # fmt: skip
+
+
+def check(bound: "BoundModel", table: Table) -> Table:
+    """The table, unless a row lies outside the support or the model cannot take its covariates."""
+
+    def complaint(row: np.ndarray, column: int) -> str:
+        low, high = bound.ends[:, column]
+        return (
+            bound.columns.complaint(row, column)
+            or f"outside the support [{low:g}, {high:g}]. Correct one or the other."
+        )
+
+    if bound.layout.given:
+        _check_covariates(bound, table)
+    if (bound.units.logged | ~bound.columns.support.real).any():
+        bound.units.check(table)
+        table.refuse(lambda x: bound.columns.outside(as_float(bound.units.encode(x))), complaint)
+    return table
+
+
+def _check_covariates(bound: "BoundModel", table: Table) -> None:
+    """Refuse those that are not whole where the model needs it, or that lie beyond an array."""
+    given, marks = bound.description.covariates, bound.index_faults
+    integer = np.zeros(len(given), bool)
+    for argument in given.arguments:
+        integer[np.array(argument.places)] |= argument.integer
+    complaint = "but the model needs a whole number there."
+    table.refuse(lambda c: integer & (c % 1 != 0), complaint, covariates=True)
+    if not marks:
+        return
+    for start, c in table.chunks(covariates=True):
+        for row in np.flatnonzero(marks(c)):
+            # The covariate to blame is one that mends the row if it is set to zero.
+            mends = ~marks(c[row] * (1 - np.eye(len(given))))
+            blamed = ", ".join(
+                f"{one.key!r} = {one.decode(value).tolist()[0]!r}".removesuffix(".0")
+                for one, value, guilty in zip(given.columns, c[row, :, None], mends, strict=True)
+                if guilty or not mends.any()
+            )
+            raise DataError(
+                f"In row {table.row_labels[start + row]}, the covariate {blamed} indexes beyond "
+                "the end of an array in the model. Codes count from 0, and the array needs an "
+                'entry for each level. To turn other numbers into codes, use `.astype("category")`.'
+            )
+
+
+def index_faults(bound: "BoundModel") -> Callable[[np.ndarray], np.ndarray] | None:
+    """What marks the rows of covariates that index beyond an array, or None if none can.
+
+    JAX clamps an index that is out of range, and says nothing.
+    """
+    *_, c, params = point = any_point(bound.flattened, bound.columns.centre)
+    terms = stage(site_terms(bound.flattened), *point)
+
+    def fails(c: Array) -> Array:
+        return indexes_out_of_bounds(terms, *point[:3], c, params)
+
+    if terms.graph.uses(*_INDEXING) and dependence(fails, c, on=(0,)):
+        return in_batches(fails, _BATCH, c.shape)
+    return None
+
+
+def require_density_at_zeros(
+    bound: "BoundModel", table: Table, margin: np.ndarray | None = None
+) -> None:
+    """Refuse shares of exactly 0 at which ℓ is not finite, unless a `margin` hides them."""
+    _require_density(
+        bound,
+        table,
+        bound.columns.together & (margin is None or np.isnan(margin)),
+        "and the model has no finite density where that share is zero, as with log x or a "
+        "Dirichlet. Use a model that is finite there, such as one of log(x + 0.001). Or fit with "
+        "Implicit(margin=...), which uses the rows whose shares all exceed the margin, and leave "
+        "the rows with zeros out of likelihoods.",
+    )
+
+
+def require_density_on_edges(bound: "BoundModel", table: Table) -> None:
+    """Refuse values on a boundary at which ℓ is not finite, as a likelihood must."""
+    _require_density(
+        bound,
+        table,
+        bound.columns.support.linear,
+        "on the boundary, where the model has no finite density, so the likelihood has no maximum. "
+        "Use a model that is finite there, or score matching, which gives that cell no weight.",
+    )
+
+
+def _require_density(
+    bound: "BoundModel", table: Table, columns: np.ndarray, complaint: str
+) -> None:
+    """In each block of rows, the first that lies on the boundary of each of the `columns` is tried.
+
+    It is at fault if, at some random parameters and latents, ℓ is finite beside it but not on it.
+    """
+    support = bound.columns.support
+
+    def on_edge(rows: np.ndarray) -> np.ndarray:
+        x = bound.encode(rows)
+        return columns & ((x <= as_float(support.lower)) | (x >= as_float(support.upper)))
+
+    for start, rows in table.chunks() if support.bounded[columns].any() else ():
+        edge = on_edge(rows)
+        if len(chosen := start + np.unique(edge.argmax(0)[edge.any(0)])):
+            params, *_, u = bound.trials()
+            each = jax.vmap(partial(_is_lost, bound), (None, None, 0))
+            lost = evaluate(jax.vmap(each, (0, 0, None)), params, u, bound.rows(table, chosen))
+            table.take(chosen[lost.any(0)]).refuse(on_edge, complaint)
+
+
+def _is_lost(bound: "BoundModel", params: Params, u: Array, row: Row) -> Array:
+    """Whether ℓ is finite just inside the support, but not at the row itself."""
+    x, joint = bound.padded(row.x), bound.joint().given(row.c)
+    on, beside = (joint(params, one, u, jnp.ones_like(u)) for one in (x, bound.columns.interior(x)))
+    return jnp.isfinite(beside) & ~jnp.isfinite(on)
