@@ -1,6 +1,6 @@
 """Quantities with their errors: intervals, covariances and Wald's test."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -44,8 +44,8 @@ class Estimates:
     theta: np.ndarray
     moves: sparse.csr_array
     known: np.ndarray
-    notes: list[str]
-    findings: list[Finding] = field(default_factory=list)
+    notes: np.ndarray
+    findings: list[Finding]
 
     @property
     def df(self) -> float:
@@ -73,15 +73,14 @@ class Estimates:
             self.errors, self.monte_carlo
         )
         ends = self.quantities.span(self.theta, self.moves, reach)
-        return np.where(reach == 0, self._centre, ends)
+        return np.where(reach == 0, self.centre, ends)
 
     def test(self, rows: int) -> WaldTest:
         """`wald` for all entries, with the checks that a hypothesis of the user's own needs."""
         found = self.wald(np.arange(len(self.values)))
         if found.note:
             return found
-        moving = np.array(self.notes) != FIXED
-        if not self.quantities.changes_sign(self.theta, self.moves)[moving].all():
+        if not self.quantities.changes_sign(self.theta, self.moves)[self.notes != FIXED].all():
             note = (
                 "a quantity in it cannot change sign, so zero is on the edge of the parameter "
                 "space or beyond it. Fit the smaller model too, and `compare` them"
@@ -99,18 +98,17 @@ class Estimates:
 
         Constraints that repeat others count once. Dependent rows get Hotelling's F for χ².
         """
-        entries = np.atleast_1d(entries)
-        if unknown := {self.notes[one] for one in entries[~self.known[entries]]}:
+        if unknown := set(self.notes[entries[~self.known[entries]]]):
             note = f"a quantity in it has no standard error ({', '.join(sorted(unknown))})"
             return WaldTest(np.nan, len(entries), np.nan, note)
-        fixed = np.array([self.notes[one] == FIXED for one in entries])
-        if fixed.all() or not np.allclose(self._centre[entries[fixed]], 0):
+        fixed = self.notes[entries] == FIXED
+        if fixed.all() or not np.allclose(self.centre[entries[fixed]], 0):
             return WaldTest(np.nan, 0, np.nan, "a quantity in it is fixed, whatever the data")
         entries = entries[~fixed]
         roots = [one for one in (self.sandwich.root, self.sandwich.noise_root) if one.size]
         root = np.hstack([self.slopes[entries] @ one for one in roots])
         scale = np.linalg.norm(root, axis=1).clip(TINY**0.5)
-        axes, z = self._distinct(entries, scale), self._centre[entries] / scale
+        axes, z = self._distinct(entries, scale), self.centre[entries] / scale
         count = axes.shape[1]
         turns, spreads, _ = np.linalg.svd(axes.T / scale @ root, full_matrices=False)
         if count > self.df or (spreads > ROUNDING).sum() < count:
@@ -126,7 +124,8 @@ class Estimates:
         return WaldTest(statistic, count, float(chance))
 
     @property
-    def _centre(self) -> np.ndarray:
+    def centre(self) -> np.ndarray:
+        """The values that the errors belong to."""
         return self.values if self.debiased is None else self.debiased
 
     def _distinct(self, entries: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from sm_latent._jax import stage
+from sm_latent._jax import evaluate, in_batches, stage
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.inference._shared import LAST_DIGITS, ROUNDING
@@ -34,41 +35,34 @@ class Quantities:
         description, self.inputs = bound.description, len(bound.space.owners)
         self.like: dict[Any, Any] = {}
 
-        def entries(own: Params) -> Array:
-            params = description.export(own)
+        def entries(theta: Array) -> Array:
+            params = description.export(bound.space.constrain(theta))
             params = {name: params[name] for name in description.params}
             found = params if function is None else _call(function, params)
             self.like = {name: jax.tree.map(_blank, value) for name, value in found.items()}
-            return jnp.concatenate(
-                [jnp.ravel(leaf) for leaf in jax.tree.leaves(found)], dtype=float
-            )
+            return jnp.concatenate(list(map(jnp.ravel, jax.tree.leaves(found))), dtype=float)
 
-        program, constrain = stage(entries, description.params), bound.space.constrain
-        self._entries = stage(lambda theta: program(constrain(theta)), np.zeros(self.inputs))
+        def with_rates(pair: Array) -> Array:
+            return jnp.stack(jax.jvp(self._entries, (pair[0],), (pair[1],)))
+
+        self._entries = stage(entries, np.zeros(self.inputs))
         self.size = self._entries.shapes.size
         self._tangent = np.random.default_rng(1).normal(size=self.inputs)
         self._batch = int(np.clip(_BATCH_NUMBERS // (self.inputs + self.size), 1, _BATCH))
-        points = np.zeros((self._batch, self.inputs))
-        along = jax.vmap(lambda at, by: jax.jvp(self._entries, (at,), (by,)))
-        self._along = stage(along, points, points)
+        self._along = in_batches(with_rates, self._batch, (2, self.inputs))
 
-    def along(self, points: np.ndarray, tangents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The entries at each point, and their derivatives along each tangent."""
-        points, tangents = np.broadcast_arrays(*np.atleast_2d(points, tangents))
-        found = []
-        for part in self._parts(len(points)):
-            padded = np.zeros((2, self._batch, self.inputs))
-            padded[:, : len(part)] = points[part], tangents[part]
-            found.append(np.array(self._along.run_small(*padded))[:, : len(part)])
-        return tuple(np.concatenate(found, axis=1))
+    def along(self, points: np.ndarray, tangents: ArrayLike) -> np.ndarray:
+        """Two arrays: the entries at each point, and their derivatives along each tangent."""
+        pairs = np.stack(np.broadcast_arrays(np.atleast_2d(points), tangents), 1)
+        return self._along(pairs).swapaxes(0, 1)
 
     def at(self, points: np.ndarray) -> np.ndarray:
-        return self.along(points, np.zeros(self.inputs))[0]
+        return self.along(points, 0)[0]
 
     def slopes(self, theta: np.ndarray, backwards: bool = False) -> sparse.csr_array:
         """The Jacobian, entries × θ. `backwards` is quicker if the entries are much fewer."""
         if backwards:
-            return sparse.csr_array(stage(jax.jacrev(self._entries), theta).run_small(theta))
+            return sparse.csr_array(evaluate(jax.jacrev(self._entries), theta))
         axes = (np.equal.outer(part, np.arange(self.inputs)) for part in self._parts(self.inputs))
         slopes = sparse.vstack([sparse.csr_array(self.along(theta, one)[1]) for one in axes])
         slopes = slopes.T.tocsr()
@@ -82,7 +76,7 @@ class Quantities:
         noise = np.random.default_rng(0).normal(size=(2, self.inputs))
         point = theta + _NUDGE * noise[0] * np.where(theta == 0, 1, theta)
         (values,), (rates,) = self.along(point, marks * noise[1] * np.maximum(np.abs(theta), 1))
-        return ~(np.abs(rates) <= LAST_DIGITS * np.abs(values))
+        return marks.any() & ~(np.abs(rates) <= LAST_DIGITS * np.abs(values))
 
     def constant(self, theta: np.ndarray) -> np.ndarray:
         """Which entries are the same everywhere, as the diagonal of a correlation matrix is."""
@@ -125,7 +119,7 @@ class Quantities:
         return (values > rounding).any(0) & (values < -rounding).any(0)
 
     @cached_property
-    def _far(self) -> tuple[np.ndarray, np.ndarray]:
+    def _far(self) -> np.ndarray:
         """The entries and their derivatives at pairs of opposite points, all over θ-space."""
         points = _FAR[:, None] * np.random.default_rng(2).normal(size=(len(_FAR), self.inputs))
         return self.along(np.vstack([points, -points]), self._tangent)

@@ -49,51 +49,54 @@ def estimate(
             f'{_QUANTITY_LIMIT} entries at a time, as in fit.derive(lambda p: p["W"][0, :5]).'
         )
     theta, values = solution.theta, quantities.at(solution.theta)[0]
-    inside = np.where(solution.at_edge, 0, theta)  # At an edge, slopes are lost in rounding.
-    moved_by = partial(quantities.moved_by, inside)
+    # At an edge, slopes are lost in rounding.
+    moved_by = partial(quantities.moved_by, np.where(solution.at_edge, 0, theta))
     still = ~moved_by(np.ones(len(theta), bool))
-    fixed = still & quantities.constant(theta)
-    reasons = {
-        "at its edge": moved_by(solution.at_edge) & solution.at_edge.any(),
-        "too few rows": ~fixed & (not solution.has_rows_for(solution.free)),
-        "no slope": still,
-    }
-    shrunk = moved_by(solution.sparse) & solution.sparse.any()
-    wanted = ~np.any([*reasons.values()], axis=0)
+    notes = np.where(still & quantities.constant(theta), FIXED, "").astype(object)
+
+    def note(reason: str, marked: np.ndarray | bool = True) -> None:
+        """A quantity keeps the first reason that it is given."""
+        notes[marked & (notes == "")] = reason
+
+    note("at its edge", moved_by(solution.at_edge))
+    note("too few rows", not solution.has_rows_for(solution.free))
+    note("no slope", still)
     found = Sandwich(theta, np.zeros(len(theta), bool), np.zeros((0, 0)), np.zeros(0))
     try:
-        if solution.dense and wanted.any():
+        if solution.dense and "" in notes:
             found = dense()
-            theta = found.theta
     except NotFinite:
-        reasons["not finite"] = wanted
+        note("not finite")
+    theta = found.theta
     jacobian = quantities.slopes(theta, backwards=not solution.dense)
-    broken = ~np.isfinite(values + jacobian.sum(1))
-    reasons["not finite"] = reasons.get("not finite", False) | broken
-    if not found.debiased:
-        reasons = {"L1 penalty": shrunk} | reasons
-    jacobian = _only(jacobian, wanted := ~np.any([*reasons.values()], axis=0))
+    note("not finite", ~np.isfinite(values + jacobian.sum(1)))
+    if not found.debiased:  # This reason goes before the others.
+        notes[moved_by(solution.sparse) & (notes != FIXED)] = "L1 penalty"
 
+    # Quantities that have a note get slopes of zero, whatever theirs were.
+    wanted = notes == ""
+    spread = sparse.eye_array(len(notes), format="csr")[:, wanted]
+    jacobian = spread @ jacobian[wanted]
     slopes, weights = jacobian[:, found.free], np.zeros(len(theta))
     weights[found.free] = found.variances
-    if not solution.dense and wanted.any():
-        try:
+    try:
+        if not solution.dense and "" in notes:
             found = solution.selected(jacobian[wanted].toarray())
-            slopes, weights = sparse.eye_array(len(values), format="csr")[:, wanted], solution.free
-        except NotFinite:
-            reasons["not finite"] = wanted
+            slopes, weights = spread, solution.free
+    except NotFinite:
+        note("not finite")
     shares = slopes**2 * found.variances
-    error = shares @ np.broadcast_to(found.error, shares.shape[1]) / shares.sum(1).clip(TINY)
-    reasons |= found.failures(slopes) | {"too noisy": ~(error <= _USELESS)}
+    error = (shares * found.error).sum(1) / shares.sum(1).clip(TINY)
+    for reason, marked in found.failures(slopes).items():
+        note(reason, marked)
+    note("too noisy", ~(error <= _USELESS))
 
-    names = np.array(entry_names(quantities.like), object)
-    notes, findings = np.where(fixed, FIXED, "").astype(object), list(found.findings)
-    for note, marked in reasons.items():
-        if (marked := marked & (notes == "")).any():
-            notes[marked] = note
-            message = f"No standard errors for {some(names[marked])}: {_EXPLANATIONS[note]}"
-            findings.append(Finding(note, message))
-    known = fixed | (notes == "")
+    names, findings = np.array(entry_names(quantities.like), object), list(found.findings)
+    for reason, why in _EXPLANATIONS.items():
+        if reason in notes:
+            message = f"No standard errors for {some(names[notes == reason])}: {why}"
+            findings.append(Finding(reason, message))
+    known = np.isin(notes, ["", FIXED])
     if (rough := (notes == "") & (error > ROUGH)).any():
         notes[rough] = [f"standard error uncertain by {one:.0%}" for one in error[rough]]
         message = (
@@ -104,7 +107,7 @@ def estimate(
     debiased = np.where(known, quantities.at(theta)[0], np.nan) if found.debiased else None
     moves = _moves(jacobian, weights)
     return Estimates(
-        quantities, values, debiased, found, slopes, theta, moves, known, notes.tolist(), findings
+        quantities, values, debiased, found, slopes, theta, moves, known, notes, findings
     )
 
 
@@ -116,18 +119,21 @@ def stored_estimates(
     covariance, noise = map(np.nan_to_num, (stored["covariance"], stored["monte_carlo"]))
     root, none = root_of(covariance).T, np.zeros(size)
     found = Sandwich(none, np.ones(size, bool), root, none, np.diag(noise))
-    moves = _moves(_only(quantities.slopes(theta), known), solution.free)
+    moves = _moves(quantities.slopes(theta), solution.free)
     values, slopes = quantities.at(theta)[0], sparse.eye_array(size, format="csr")
     findings = [Finding(*pair) for pair in stored["findings"]]
     return Estimates(
-        quantities, values, None, found, slopes, theta, moves, known, stored["notes"], findings
+        quantities,
+        values,
+        None,
+        found,
+        slopes,
+        theta,
+        moves,
+        known,
+        np.array(stored["notes"], object),
+        findings,
     )
-
-
-def _only(slopes: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
-    slopes.data[~np.repeat(rows, np.diff(slopes.indptr))] = 0
-    slopes.eliminate_zeros()
-    return slopes
 
 
 def _moves(slopes: sparse.csr_array, variances: np.ndarray) -> sparse.csr_array:
