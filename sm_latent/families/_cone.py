@@ -5,30 +5,23 @@ half-normal plus noise, which is skew-normal. Third moments find those coordinat
 independent component analysis with skew-normal sources sharpens them.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy.special import log_ndtr
 
-HALF_NORMAL_MEAN = (2 / np.pi) ** 0.5
 _BLUR_LIMITS = 0.1, 1.5  # A source's noise, relative to the scale of its half-normal.
 _SPARE_LOADING = 0.1
 _STEPS = 30, 3  # With up to three sources, and with more, where further steps did not help the fit.
 _ATTEMPTS = 8  # Random starts of the power method. With more sources than this, it has one.
 
 
-class Cone(NamedTuple):
-    """Rows are about `apex` + `loadings` |e₁| + `noise` e₂, for standard normal e₁ and e₂."""
-
-    apex: np.ndarray
-    loadings: np.ndarray
-    noise: np.ndarray
-
-
 def find_cone(
     rows: np.ndarray, latents: int, rng: np.random.Generator, *, free_apex: bool, shared: bool
-) -> Cone:
-    """The cone of complete, standardised rows. Unless `free_apex`, its apex is at zero."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The loadings and the noise of complete, standardised rows.
+
+    The rows are about apex + loadings |e₁| + noise e₂, for standard normal e₁ and e₂. Unless
+    `free_apex`, the apex is at zero.
+    """
     count, width = rows.shape
     mean, rank = rows.mean(axis=0), min(latents, width)
     loadings = _SPARE_LOADING * rng.normal(size=(width, latents))
@@ -44,7 +37,7 @@ def find_cone(
         loadings[:, :rank] = basis @ np.linalg.pinv(unmixing)
         if rank == width:  # No direction holds noise alone, so only the faces' blur shows it.
             noise = noise * np.mean(blur / np.linalg.norm(unmixing @ project * noise, axis=1))
-    return Cone(free_apex * (mean - HALF_NORMAL_MEAN * loadings.sum(axis=1)), loadings, noise)
+    return loadings, noise
 
 
 def _factors(covariance: np.ndarray, rank: int, shared: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -94,31 +87,30 @@ def _faces(
     from scipy.optimize import minimize
 
     size = len(rotation)
+    # Each source is a linear function of these. With a free apex, it has an intercept.
+    if mean is None:
+        rows = np.column_stack([white, np.ones(len(white))])
+        start = np.column_stack([0.65 * rotation, np.full(size, 0.74)])
+    else:
+        rows, start = white + mean, np.copysign(0.65, rotation @ mean)[:, None] * rotation
 
     def cost(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        """The mean of -log p, and its gradient. JAX would take far longer to compile that."""
-        blur, shift, unmixing = np.exp(vector[:size]), vector[size : 2 * size], vector[2 * size :]
-        unmixing = unmixing.reshape(size, size)
-        width = np.sqrt(1 + blur**2)
-        t = (white @ unmixing.T + (shift if mean is None else unmixing @ mean)) / width
-        edge = t / blur
-        log_inside = log_ndtr(edge)
-        hazard = np.exp(-(edge**2) / 2 - log_inside) / np.sqrt(2 * np.pi)
-        slope = (t - hazard / blur) / len(white)
+        """The mean of -log p, and its gradient. JAX would take far longer to compile that.
 
-        value = (t**2 / 2 - log_inside).mean(axis=0) + np.log(width)
-        by_blur = (1 - (slope * t).sum(axis=0)) * (blur / width) ** 2 + (hazard * edge).mean(axis=0)
-        by_shift = slope.sum(axis=0) / width
-        by_unmixing = (slope / width).T @ white - np.linalg.pinv(unmixing).T
-        if mean is not None:
-            by_shift, by_unmixing = 0 * by_shift, by_unmixing + np.outer(by_shift, mean)
-        gradient = np.concatenate([by_blur, by_shift, by_unmixing.ravel()])
-        return value.sum() - np.linalg.slogdet(unmixing)[1], gradient
+        A source over √(1 + τ²) is skew-normal, with the density 2 φ(t) Φ(t / τ).
+        """
+        blur, weights = np.exp(vector[:size]), vector[size:].reshape(size, -1)
+        t = rows @ weights.T
+        log_inside = log_ndtr(t / blur)
+        pull = np.exp(-((t / blur) ** 2) / 2 - log_inside) / np.sqrt(2 * np.pi) / blur
+        by_weights = (t - pull).T @ rows / len(t)
+        by_weights[:, :size] -= np.linalg.pinv(weights[:, :size]).T
+        value = (t**2 / 2 - log_inside).sum() / len(t) - np.linalg.slogdet(weights[:, :size])[1]
+        return value, np.append((pull * t).mean(axis=0), by_weights)
 
-    if mean is not None:
-        rotation = rotation * np.where(rotation @ mean < 0, -1, 1)[:, None]
-    start = np.append(np.repeat([np.log(0.4), HALF_NORMAL_MEAN], size), 0.7 * rotation)
-    limits = [tuple(np.log(_BLUR_LIMITS))] * size + [(None, None)] * (size + size**2)
+    limits = [tuple(np.log(_BLUR_LIMITS))] * size + [(None, None)] * start.size
     options = {"maxiter": _STEPS[size > 3], "ftol": 1e-6}
+    start = np.append(np.full(size, np.log(0.4)), start)
     found = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x
-    return found[2 * size :].reshape(size, size), np.exp(found[:size])
+    blur = np.exp(found[:size])
+    return found[size:].reshape(size, -1)[:, :size] * np.hypot(1, blur)[:, None], blur

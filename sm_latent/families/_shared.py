@@ -10,9 +10,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array
 
+from sm_latent._numbers import Numbers
 from sm_latent.data.units import mean_and_spread
 from sm_latent.density import Density
 from sm_latent.errors import ModelError
@@ -63,15 +63,22 @@ class Form(ABC):
         constraints: dict,
         **fields: Any,
     ) -> Description:
-        """The description, with any other `fields`. `start` serves for restarts too."""
+        """The description, with any other `fields`. `start` serves for restarts too.
+
+        As users see them, the parameters with `constraints` are positive, or positive definite.
+        """
         first = start(self, np.random.default_rng(0))
         plain = describe_log_joint(
             self.log_joint, first, self.unit.shape, latents=latents, constraints=constraints
         )
+
+        def restore(params: Params) -> Params:
+            for name in constraints:
+                _require_positive(name, params[name], matrix=constraints[name].event_dim == 2)
+            return self.restore(params)
+
         fields.setdefault("restart", partial(start, self))
-        return replace(
-            plain, origin=self.origin, export=self.export, restore=self.restore, **fields
-        )
+        return replace(plain, origin=self.origin, export=self.export, restore=restore, **fields)
 
     @property
     def covariance(self) -> np.ndarray:
@@ -96,16 +103,12 @@ def array_module(params: object) -> ModuleType:
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params)) else np
 
 
-def special_module(params: Params) -> ModuleType:
-    """The special functions that go with `array_module`."""
-    return scipy.special if array_module(params) is np else jax.scipy.special
-
-
-def require_positive(params: Params, *names: str) -> None:
+def _require_positive(name: str, value: Numbers, matrix: bool) -> None:
     """Refuse a user's values before a change of units hides what they were."""
-    for name in names:
-        if not isinstance(params[name], jax.Array) and not np.all(params[name] > 0):
-            raise ModelError(f"Parameter {name!r} must be positive, not {params[name]}.")
+    if array_module(value) is np and not np.all(
+        (np.linalg.eigvalsh(value + value.T) if matrix else value) > 0
+    ):
+        raise ModelError(f"Parameter {name!r} must be positive{' definite' * matrix}, not {value}.")
 
 
 def require_family(family: Model, density: object) -> None:

@@ -1,19 +1,21 @@
 """The denoising autoencoder as a density. Equation numbers are those of Vincent (2011)."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 from scipy.special import expit
 
+from sm_latent._jax import evaluate
 from sm_latent._numbers import precision
 from sm_latent._types import Data, PerColumn
-from sm_latent.data import Layout
+from sm_latent.data import Layout, Table
 from sm_latent.density import Density
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Form, require_family, require_positive
+from sm_latent.families._shared import Form, require_family
 from sm_latent.fitting import Fit
 from sm_latent.frontends import Model
 from sm_latent.geometry import softplus
@@ -62,6 +64,7 @@ class DenoisingAutoencoder(Model):
                 "objective=Denoising(sigma)."
             )
 
+    @precision()
     def encode(self, density: Density, x: Data) -> np.ndarray:
         """The hidden activations sigmoid(Wx + b), as rows × hidden.
 
@@ -69,8 +72,11 @@ class DenoisingAutoencoder(Model):
             density: A `Fit` or `Density` of this family.
             x: The rows to encode.
         """
-        return expit(self._read(density, x).inputs)
+        rows, bound = self._read(density, x).rows(), density._bound
+        y = bound.encode(rows) + bound.description.origin  # After any `transform`.
+        return expit(y @ density.params["W"].T + density.params["b"])
 
+    @precision()
     def reconstruct(
         self, density: Density, x: Data, *, sigma: PerColumn | None = None
     ) -> np.ndarray:
@@ -84,20 +90,17 @@ class DenoisingAutoencoder(Model):
             sigma: A number, or one for each column. By default, that of the fit's `Denoising`
                 objective or, if it has none, that of this model's default objective.
         """
-        layer, bound = self._read(density, x), density._bound
+        table, bound = self._read(density, x), density._bound
         if sigma is None:
             objective = density._record.objective if isinstance(density, Fit) else None
             objective = objective if isinstance(objective, Denoising) else self._objective
             relative = isinstance(objective, _RelativeDenoising)
             sigma = objective.sigma * bound.columns.spread if relative else objective.sigma
-        seen = bound.units.encode(layer.rows)
-        context = Context(bound.layout, bound.columns, np.zeros(0), False, lambda: seen)
-        score = (
-            layer.gain * expit(layer.inputs) @ density.params["W"] - layer.offset / layer.variance
-        )
-        clean = seen + context.per_column("sigma", sigma) ** 2 * score
+        variance = positive("sigma", bound.layout.each(sigma, np.nan, "sigma")) ** 2
+        clean = bound.rows(table).x + variance * density._scores(table, seed=0, tolerance=1)
         return bound.units.decode(clean).reshape(-1, *bound.layout.shape)
 
+    @precision()
     def energy(self, density: Density, x: Data) -> np.ndarray:
         """-log p(x) for each row, up to a constant. The likeliest rows have the least.
 
@@ -105,10 +108,9 @@ class DenoisingAutoencoder(Model):
             density: A `Fit` or `Density` of this family.
             x: The rows to score.
         """
-        layer = self._read(density, x)
-        log_volume = np.log(density._bound.units.slope(layer.rows))
-        units = layer.gain * np.logaddexp(0, layer.inputs)
-        return (layer.offset**2 / layer.variance / 2 - log_volume).sum(axis=1) - units.sum(axis=1)
+        rows, bound, none = self._read(density, x).rows(), density._bound, jnp.zeros(0)
+        each = jax.vmap(lambda x: bound.flattened(density._params, x, none, none, none))
+        return -evaluate(each, bound.encode(rows)) - np.log(bound.units.slope(rows)).sum(axis=1)
 
     @property
     def _objective(self) -> Denoising:  # type: ignore[override]
@@ -116,14 +118,9 @@ class DenoisingAutoencoder(Model):
             return _RelativeDenoising(_RELATIVE_NOISE, scale="data")
         return Denoising(self.sigma)
 
-    @precision()
-    def _read(self, density: Density, x: Data) -> "_Layer":
+    def _read(self, density: Density, x: Data) -> Table:
         require_family(self, density)
-        bound, params = density._bound, density.params
-        rows = bound.read(x).rows()
-        y = bound.units.encode(rows) + bound.description.origin  # After any `transform`.
-        gain, variance = _scales(params, self.sigma)
-        return _Layer(rows, y @ params["W"].T + params["b"], y - params["c"], gain, variance)
+        return density._bound.read(x)
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
         form = replace(_Form.of(rows, common=self.sigma is not None), sigma=self.sigma)
@@ -157,22 +154,6 @@ class _RelativeDenoising(Denoising):
         return f"Denoising(sigma={self.sigma} of each column's deviation, scale={self.scale!r})"
 
 
-class _Layer(NamedTuple):
-    """Checked `rows` in log p̃ = -½ Σ offset² / variance + Σ gain softplus(inputs)."""
-
-    rows: np.ndarray
-    inputs: np.ndarray  # Wx + b
-    offset: np.ndarray  # x - c
-    gain: np.ndarray
-    variance: np.ndarray
-
-
-def _scales(params: Params, sigma: float | None) -> tuple:
-    """The gain and the variance, from users' parameters or else from the family's `sigma`."""
-    variance = params.get("sigma", np.full(1, sigma, float)) ** 2
-    return params.get("alpha", 1) / variance.mean(), variance
-
-
 @dataclass(frozen=True)
 class _Form(Form):
     """The model with centred units on standardised columns, where a = Wx + b:
@@ -199,11 +180,11 @@ class _Form(Form):
         return exported
 
     def restore(self, params: Params) -> Params:
-        (gain, variance), W = _scales(params, self.sigma), params["W"]
+        variance = params.get("sigma", np.full(1, self.sigma, float)) ** 2
+        gain, W = params.get("alpha", 1) / variance.mean(), params["W"]
         c = params["c"] - self.origin + variance * (gain * W.T).sum(axis=1) / 2
         restored = {"W": W * self.unit, "b": params["b"] + W @ self.origin, "c": c / self.unit}
         if "alpha" in params:
-            require_positive(params, "alpha", "sigma")
             restored |= {"alpha": gain, "sigma": params["sigma"] / self.unit}
         return restored
 

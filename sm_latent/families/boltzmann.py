@@ -9,7 +9,7 @@ from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import require_count
-from sm_latent.families._shared import Form, array_module, require_positive, special_module
+from sm_latent.families._shared import Form, array_module
 from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -79,7 +79,6 @@ class _Form(Form):
         return {"W": W, "b": centre - W.sum(axis=1) / 2, "c": c, "sigma": sigma}
 
     def restore(self, params: Params) -> Params:
-        require_positive(params, "sigma")
         sigma, centre = params["sigma"], params["b"] + params["W"].sum(axis=1) / 2
         W = params["W"] / sigma[:, None]
         c = params["c"] + (centre / sigma) @ W
@@ -90,4 +89,4 @@ class _Form(Form):
         h = np.array(list(itertools.product((-0.5, 0.5), repeat=len(c))))
         log_weights = h @ c + 0.5 * (h @ (W.T @ W) * h).sum(axis=1)
         volume = xp.log(np.sqrt(2 * np.pi) * params["sigma"] * self.unit).sum()
-        return special_module(params).logsumexp(log_weights) + volume
+        return xp.logaddexp.reduce(log_weights) + volume

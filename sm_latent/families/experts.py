@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Form, array_module, require_positive, special_module
+from sm_latent.families._shared import Form, array_module
 from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -78,7 +80,6 @@ class _Form(Form):
         return {"W": self.whiten @ params["W"], "alpha": params["alpha"], "mean": mean}
 
     def restore(self, params: Params) -> Params:
-        require_positive(params, "alpha")
         mean = (params["mean"] - self.origin) @ self.whiten
         return {"W": self.colour @ params["W"], "alpha": params["alpha"], "mean": mean}
 
@@ -87,5 +88,6 @@ class _Form(Form):
         alpha, xp = params["alpha"], array_module(params)
         if xp is np and alpha.min() <= 0.5:
             raise ModelError(f"Parameter 'alpha' must exceed ½ for a finite normaliser: {alpha}.")
-        each = 0.5 * np.log(2 * np.pi) + special_module(params).gammaln(xp.maximum(alpha - 0.5, 0))
+        special = (scipy if xp is np else jax.scipy).special
+        each = 0.5 * np.log(2 * np.pi) + special.gammaln(xp.maximum(alpha - 0.5, 0))
         return each.sum() - xp.linalg.slogdet(self.whiten @ params["W"])[1]

@@ -8,8 +8,8 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
-from sm_latent.errors import ModelError, require_count
-from sm_latent.families._shared import Form, array_module, require_positive, special_module
+from sm_latent.errors import require_count
+from sm_latent.families._shared import Form, array_module
 from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
 from sm_latent.objectives import Implicit
@@ -89,12 +89,8 @@ class _Form(Form):
         }
 
     def restore(self, params: Params) -> Params:
-        require_positive(params, "gamma")
         colour, xp = self.colour, array_module(params)
-        try:
-            factor = xp.linalg.cholesky(colour @ params["precision"] @ colour.T)
-        except np.linalg.LinAlgError as error:
-            raise ModelError("Parameter 'precision' must be positive definite.") from error
+        factor = xp.linalg.cholesky(colour @ params["precision"] @ colour.T)
         inverse = xp.linalg.inv(factor) @ colour
         return params | {
             "mean": (params["mean"] - self.origin) @ self.whiten,
@@ -115,7 +111,7 @@ class _Form(Form):
         )
         stretch = xp.log(xp.diag(params["precision"])).sum() + np.linalg.slogdet(self.whiten)[1]
         volume = len(F) * np.log(2 * np.pi) / 2 - stretch
-        return special_module(params).logsumexp(log_weights) + volume
+        return xp.logaddexp.reduce(log_weights) + volume
 
 
 def _inputs(params: Params, r: Array) -> Array:

@@ -14,6 +14,7 @@ import pandas as pd
 import scipy
 from jax import Array
 from numpyro.distributions import constraints
+from scipy.spatial.distance import squareform
 
 from sm_latent._numbers import Numbers, precision
 from sm_latent._progress import showing
@@ -45,7 +46,12 @@ class _Graph(Model, ABC):
         """One number for each pair, which is zero if it has no edge."""
 
     @abstractmethod
-    def _labels(self, columns: list) -> dict[str, Any]: ...
+    def labels(self, density: Density) -> dict[str, Any]:
+        """The `labels` with which a summary names entries after columns, as `edges[raf, mek]`.
+
+        Args:
+            density: A `Fit` or `Density` of this family.
+        """
 
     def adjacency(self, density: Density) -> pd.DataFrame:
         """The strength of the edge between each pair of columns, as a symmetric matrix.
@@ -54,8 +60,7 @@ class _Graph(Model, ABC):
             density: A `Fit` or `Density` of this family.
         """
         columns = self._columns(density)
-        upper = _upper_triangle(self._strengths(density.params), len(columns))
-        return pd.DataFrame(upper + upper.T, index=columns, columns=columns)
+        return pd.DataFrame(squareform(self._strengths(density.params)), columns, columns)
 
     @precision()
     def edge_tests(self, fit: Fit) -> pd.DataFrame:
@@ -79,25 +84,17 @@ class _Graph(Model, ABC):
         rows = fit._record.rows
         left = max(rows - self._rows_per_column * len(columns), 1)
         found = replace(found, sandwich=found.sandwich.scaled(rows / left, 1))
-        values = found.values if found.debiased is None else found.debiased
-        places = self._pairs(unflatten(np.arange(len(values)), fit.params))
+        places = self._pairs(unflatten(np.arange(len(found.centre)), fit.params))
         pairs = pd.MultiIndex.from_tuples(combinations(columns, 2), names=["first", "second"])
         table = pd.DataFrame([asdict(found.wald(entries)) for entries in places], pairs)
-        table.insert(0, "strength", self._strengths(unflatten(values, fit.params)))
+        table.insert(0, "strength", self._strengths(unflatten(found.centre, fit.params)))
         q_values = scipy.stats.false_discovery_control(table.p_value.fillna(1))
-        table.insert(4, "q_value", np.where(table.p_value.isna(), np.nan, q_values))
-        if untested := table.p_value.isna().sum():
-            why = table.note[table.p_value.isna()].iloc[0]
-            warn(f"{untested} of {len(table)} edges have no test: {why}.")
+        untested = table.p_value.isna()
+        table.insert(4, "q_value", np.where(untested, np.nan, q_values))
+        if untested.any():
+            why = table.note[untested].iloc[0]
+            warn(f"{untested.sum()} of {len(table)} edges have no test: {why}.")
         return table
-
-    def labels(self, density: Density) -> dict[str, Any]:
-        """The `labels` with which a summary names entries after columns, as `edges[raf, mek]`.
-
-        Args:
-            density: A `Fit` or `Density` of this family.
-        """
-        return self._labels(self._columns(density))
 
     def _columns(self, density: Density) -> list:
         require_family(self, density)
@@ -126,14 +123,15 @@ class TruncatedGaussianGraph(_Graph):
     _rows_per_column = 1  # As in the exact test of a partial correlation.
 
     def _pairs(self, params: Params) -> np.ndarray:
-        return params["edges"][np.triu_indices(len(params["edges"]), 1)][:, None]
+        return squareform(params["edges"], checks=False)[:, None]
 
     def _strengths(self, params: Params) -> np.ndarray:
         roots = np.sqrt(np.abs(params["diagonal"]))
-        return 0.0 - self._pairs({"edges": params["edges"] / np.outer(roots, roots)})[:, 0]
+        return 0.0 - squareform(params["edges"] / np.outer(roots, roots), checks=False)
 
-    def _labels(self, columns: list) -> dict[str, Any]:
-        return dict.fromkeys(("edges", "diagonal", "linear"), columns)
+    def labels(self, density: Density) -> dict[str, Any]:
+        """The columns' names for every axis, as `labels` of a summary."""
+        return dict.fromkeys(("edges", "diagonal", "linear"), self._columns(density))
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
         return _GaussianForm.of(rows).describe(
@@ -190,7 +188,9 @@ class TorusGraph(_Graph):
     def _strengths(self, params: Params) -> np.ndarray:
         return np.linalg.norm(params["edges"], axis=1)
 
-    def _labels(self, columns: list) -> dict[str, Any]:
+    def labels(self, density: Density) -> dict[str, Any]:
+        """The names of the columns, of their pairs and of the terms, as `labels` of a summary."""
+        columns = self._columns(density)
         pairs = [f"{first}, {second}" for first, second in combinations(columns, 2)]
         terms = ["cos(-)", "sin(-)", "cos(+)", "sin(+)"]
         return {"nodes": (columns, ["cos", "sin"]), "edges": (pairs, terms)}

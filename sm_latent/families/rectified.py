@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,11 +11,14 @@ from numpyro.distributions import constraints
 
 from sm_latent.data import Layout
 from sm_latent.errors import ModelError, require_count
-from sm_latent.families._cone import HALF_NORMAL_MEAN, find_cone
-from sm_latent.families._shared import Form, array_module, require_positive
+from sm_latent.families._cone import find_cone
+from sm_latent.families._shared import Form, array_module
 from sm_latent.frontends import Model
 from sm_latent.model import Description, Latent, Params
+from sm_latent.model.description import Known, LatentValue, Peeled
 from sm_latent.objectives import Implicit
+
+_HALF_NORMAL_MEAN = (2 / np.pi) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -57,23 +61,24 @@ class RectifiedGaussian(Model):
         form = _Form.of(rows, centre=self.mean, common=shared)
 
         def start(data: Form, rng: np.random.Generator) -> Params:
-            cone = find_cone(data.rows, self.latents, rng, free_apex=self.mean, shared=shared)
-            sigma = cone.noise[0] if shared else cone.noise
-            params = {"W": cone.loadings, "Sigma": np.eye(self.latents), "sigma": np.array(sigma)}
-            centre = cone.apex + HALF_NORMAL_MEAN * cone.loadings.sum(axis=1)
-            return params | ({"mean": centre} if self.mean else {})
+            W, noise = find_cone(data.rows, self.latents, rng, free_apex=self.mean, shared=shared)
+            params = {"W": W, "Sigma": np.eye(self.latents), "sigma": noise[0] if shared else noise}
+            return params | ({"mean": data.rows.mean(axis=0)} if self.mean else {})
 
         def restart(rng: np.random.Generator) -> Params:
             params = start(replace(form, rows=rng.choice(form.rows, len(form.rows))), rng)
             mixing = np.eye(self.latents) + rng.normal(size=(self.latents,) * 2) / self.latents
             return params | {"W": params["W"] @ mixing}
 
+        latents = {"z": Latent((self.latents,), constraints.positive)}
+        cells = Peeled(np.ones(layout.width, bool), latents, form.integrated, form.completed)
         description = form.describe(
             start,
-            {"z": Latent((self.latents,), constraints.positive)},
+            latents,
             {"Sigma": constraints.corr_cholesky, "sigma": constraints.positive},
             export_latents=lambda params, z: {"z": z["z"] / _covariance(params)[1]},
             restart=restart,
+            known=lambda: Known(leaves=cells, whole=cells),
             log_normaliser=form.log_normaliser if self.latents <= 3 else None,
         )
         # A column's own noise can vanish and take J to -∞. The floor falls away as rows are added.
@@ -90,37 +95,48 @@ class _Form(Form):
     """
 
     def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
-        z, x = latents["z"], x / self.unit
-        if "mean" in params:
-            x = x - params["mean"] + HALF_NORMAL_MEAN * params["W"].sum(axis=1)
-        residual = (x - _times(params["W"], z)) / params["sigma"]
+        z = latents["z"]
+        residual = (x / self.unit - _centre(params, z)) / params["sigma"]
         return -0.5 * ((_times(params["Sigma"].T, z) ** 2).sum() + (residual**2).sum())
+
+    def integrated(
+        self, absent: Array, params: Params, x: Array, latent: LatentValue, c: Array
+    ) -> dict[str, Array]:
+        """The log joint with the `absent` cells integrated out.
+
+        Given z each is an independent normal, whose integral is its peak times √(2π) sigma.
+        """
+        z = latent("z", constraints.positive)
+        peak = jnp.where(absent, self.unit * _centre(params, z), x)
+        widths = np.sqrt(2 * np.pi) * self.unit * params["sigma"]
+        return {"log joint": self.log_joint(params, peak, {"z": z}) + absent @ jnp.log(widths)}
+
+    def completed(
+        self, key: Array, absent: Array, params: Params, x: Array, latents: dict, c: Array
+    ) -> Array:
+        """x with the `absent` cells drawn from those normals."""
+        noise = params["sigma"] * jax.random.normal(key, x.shape)
+        return jnp.where(absent, self.unit * (_centre(params, latents["z"]) + noise), x)
 
     def export(self, params: Params) -> Params:
         Sigma, deviations = _covariance(params)
         W, sigma = self.unit[:, None] * params["W"], params["sigma"] * self._noise_unit(params)
         exported = {"W": W * deviations, "Sigma": Sigma, "sigma": sigma}
         if "mean" in params:
-            centre = self.unit * params["mean"] - HALF_NORMAL_MEAN * W.sum(axis=1)
+            centre = self.unit * params["mean"] - _HALF_NORMAL_MEAN * W.sum(axis=1)
             exported["mean"] = self.origin + centre
         return exported
 
     def restore(self, params: Params) -> Params:
-        require_positive(params, "sigma")
         xp, Sigma = array_module(params), (params["Sigma"] + params["Sigma"].T) / 2
-        try:
-            root = xp.linalg.cholesky(xp.linalg.inv(Sigma))
-        except np.linalg.LinAlgError as error:
-            raise ModelError(
-                f"Parameter 'Sigma' must be positive definite, not {Sigma}."
-            ) from error
+        root = xp.linalg.cholesky(xp.linalg.inv(Sigma))
         lengths = xp.linalg.norm(root, axis=1)
         W = params["W"] / lengths / self.unit[:, None]
         sigma = params["sigma"] / self._noise_unit(params)
         restored = {"W": W, "Sigma": root / lengths[:, None], "sigma": sigma}
         if "mean" in params:
             apex = (params["mean"] - self.origin) / self.unit
-            restored["mean"] = apex + HALF_NORMAL_MEAN * W.sum(axis=1)
+            restored["mean"] = apex + _HALF_NORMAL_MEAN * W.sum(axis=1)
         return restored
 
     def log_normaliser(self, params: Params) -> Array:
@@ -134,6 +150,13 @@ class _Form(Form):
 
     def _noise_unit(self, params: Params) -> np.ndarray:
         return self.unit if np.ndim(params["sigma"]) else self.unit[0]
+
+
+def _centre(params: Params, z: Array) -> Array:
+    """The mean of the standardised columns, given z."""
+    if "mean" in params:
+        return params["mean"] + _times(params["W"], z - _HALF_NORMAL_MEAN)
+    return _times(params["W"], z)
 
 
 def _covariance(params: Params) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.stats import ks_2samp
 from sklearn.decomposition import PCA
 
 import sm_latent as sml
@@ -74,6 +75,21 @@ def test_latents_are_on_the_scale_of_the_reported_parameters():
     reported = density.params
     expected = x + reported["sigma"] ** 2 * exact.rectified_marginal(reported, x).score
     assert relative_error(z @ reported["W"].T, expected - reported["mean"]) < 0.05
+
+
+def test_cells_are_integrated_out_and_drawn_in_closed_form():
+    """With four latents, the normaliser has no closed form of its own."""
+    rng = np.random.default_rng(0)
+    params = {"W": rng.uniform(0, 1, (3, 4)), "sigma": np.array([0.5, 1, 2]), "mean": np.ones(3)}
+    x = 1 + rng.normal(np.abs(rng.normal(size=(4000, 4))) @ params["W"].T, params["sigma"])
+    density = sml.Density(RectifiedGaussian(4), params | {"Sigma": np.eye(4)}, like=x[:300])
+    rows = np.where([[0, 0, 0], [1, 0, 0], [0, 1, 1]], np.nan, x[:3])
+    (found, error), (annealed, noise) = (
+        density.log_prob(rows, method=method, return_error=True) for method in ("auto", "annealing")
+    )
+    assert (np.abs(found - annealed) < 5 * np.hypot(error, noise)).all()
+    draws = density.sample(len(x))
+    assert min(ks_2samp(*pair).pvalue for pair in zip(draws.T, x.T, strict=True)) > 1e-4
 
 
 @pytest.mark.slow
