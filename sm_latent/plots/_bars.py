@@ -13,7 +13,7 @@ from sm_latent.errors import DataError, ModelError, require_count
 from sm_latent.inference.held_out import Rows
 from sm_latent.inference.total_variation import total_variation as distance
 from sm_latent.plots._rows import draws_like
-from sm_latent.plots._style import BLUE, GREEN, MARGIN, axes, verbatim
+from sm_latent.plots._style import BLUE, GREEN, MARGIN, VERBATIM, axes
 
 _ROWS = 2000  # In each sample, by default.
 _BAR = 0.4  # The width of a bar, where pairs of them are 1 apart.
@@ -87,7 +87,7 @@ def total_variation(
         ax.bar(
             places, means, width, align="edge", yerr=spreads, capsize=3, color=colour, label=label
         )
-    ax.set_xticks(places, list(map(str, cases)), **verbatim(cases))
+    ax.set_xticks(places, list(map(str, cases)), **VERBATIM)
     ax.set_ylabel("total variation")
     ax.margins(y=2 * MARGIN)
     ax.legend(frameon=False)

@@ -12,7 +12,7 @@ from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.held_out import Rows
 from sm_latent.plots._regions import OUTLYING, cell_centres, draw_regions, smoothed
-from sm_latent.plots._rows import column_places, complete_rows, labelled, named_sources
+from sm_latent.plots._rows import complete_rows, labelled, named_sources
 from sm_latent.plots._style import MARGIN, axes, name_axes
 
 
@@ -70,7 +70,10 @@ def contours(
 def _pair(bound: BoundModel, columns: Sequence[Hashable]) -> list[int]:
     """The places of two columns whose values fill an area."""
     geometry, layout = bound.columns, bound.layout
-    if not (pair := column_places(layout, columns, 2)):
+    known: dict[Hashable, int] = {i: i for i in range(layout.width)}
+    known |= {label: i for i, label in enumerate(layout.labels or ())}
+    pair = [known[column] for column in columns if column in known]
+    if not len(columns) == len(set(pair)) == 2:
         raise DataError(f"Contours need two `columns` among {layout.names}, not {columns!r}.")
     for column in np.array(pair)[geometry.discrete[pair]]:
         raise ModelError(f"Contours need continuous columns, unlike {layout.describe(column)}.")
@@ -84,12 +87,10 @@ def _pair(bound: BoundModel, columns: Sequence[Hashable]) -> list[int]:
 
 def _side(bound: BoundModel, column: int, values: np.ndarray) -> tuple[float, float, float]:
     """The picture's two ends along a column, and the spread of its values."""
-    units, support = bound.units, bound.columns.support
-    if support.circular[column]:
-        seam = units.seam[column]
+    if np.isfinite(seam := bound.units.seam[column]):
         return seam, seam + 2 * np.pi, min(scipy.stats.circstd(values), 1)
     low, high = np.quantile(values, [OUTLYING, 1 - OUTLYING])
     margin = MARGIN * (high - low)
-    ends = units.decode(np.where(support.circular, 0, [support.lower, support.upper]))[:, column]
+    ends = bound.ends[:, column]
     spread = min(values.std(), scipy.stats.iqr(values, scale="normal") or np.inf)
     return max(low - margin, ends[0]), min(high + margin, ends[1]), spread

@@ -23,9 +23,14 @@ def graph(fit: Density | ArrayLike, *, fdr: float | None = None, ax: Axes | None
         fdr: A false discovery rate, such as 0.05. Only edges that pass `edge_tests` are drawn.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    adjacency = _adjacency(fit)
+    adjacency = _ask(fit, "adjacency") if isinstance(fit, Density) else _symmetric(fit)
     pairs = np.column_stack(np.triu_indices(len(adjacency), 1))
-    edges = adjacency.to_numpy(float)[*pairs.T] if fdr is None else _passing(fit, fdr)
+    edges = adjacency.to_numpy(float)[*pairs.T]
+    if fdr is not None:
+        if not (isinstance(fdr, float | np.floating) and 0 < fdr < 1):
+            raise ModelError(f"`fdr` must lie between 0 and 1, such as 0.05, not {fdr!r}.")
+        tests = _ask(fit, "edge_tests")
+        edges = np.where(tests.q_value <= fdr, tests.strength, 0)
     pairs, edges = pairs[edges != 0], edges[edges != 0]
     angles = np.linspace(0, 2 * np.pi, len(adjacency), endpoint=False)
     nodes = np.column_stack([np.sin(angles), np.cos(angles)])
@@ -45,23 +50,18 @@ def graph(fit: Density | ArrayLike, *, fdr: float | None = None, ax: Axes | None
     return ax
 
 
-def _passing(fit: Density | ArrayLike, fdr: float) -> np.ndarray:
-    """The strength of each edge above the diagonal, or 0 if it does not pass."""
-    if not (isinstance(fdr, float | np.floating) and 0 < fdr < 1):
-        raise ModelError(f"`fdr` must lie between 0 and 1, such as 0.05, not {fdr!r}.")
-    if not (isinstance(fit, Density) and hasattr(fit._bound.model, "edge_tests")):
-        raise ModelError("`fdr` needs the Fit of a graph family, whose edges can be tested.")
-    tests = fit._bound.model.edge_tests(fit)
-    return np.where(tests.q_value <= fdr, tests.strength, 0)
+def _ask(fit: Density | ArrayLike, method: str) -> pd.DataFrame:
+    """What a method of the fit's graph family says of it."""
+    if not (isinstance(fit, Density) and hasattr(fit._bound.model, method)):
+        raise ModelError(
+            "This has no graph family, whose edges can be tested. Pass the Fit of one or, without "
+            "`fdr`, a square matrix of weights."
+        )
+    return getattr(fit._bound.model, method)(fit)
 
 
-def _adjacency(fit: Density | ArrayLike) -> pd.DataFrame:
-    if isinstance(fit, Density):
-        model = fit._bound.model
-        if not hasattr(model, "adjacency"):
-            raise ModelError("This model has no graph. Pass a square matrix of weights instead.")
-        return model.adjacency(fit)
-    frame = pd.DataFrame(fit)
+def _symmetric(matrix: ArrayLike) -> pd.DataFrame:
+    frame = pd.DataFrame(matrix)
     weights = frame.to_numpy(np.float64)
     if weights.shape != weights.T.shape or not np.allclose(
         weights, weights.T, rtol=_SYMMETRY, atol=0

@@ -33,16 +33,12 @@ def history(
         raise ModelError(
             f"This fit did not measure {quantity!r}, only {list(table)}. Exact fits run no sampler."
         )
-    ax = axes(ax)
-
-    def draw(column: str, name: str = "training", colour: str = BLUE) -> None:
-        ax.plot(table[column].dropna(), ".-", markersize=3, color=colour, label=name)
-
-    gained = quantity == "objective" and "likelihood_gain" in table
-    draw("likelihood_gain" if gained else quantity)
-    if quantity == "objective" and not gained and "held_out" in table:
-        draw("held_out", "held out", ORANGE)
+    ax, column, label = axes(ax), str(quantity), quantity.replace("r_hat", "R-hat")
+    if quantity == "objective" and "likelihood_gain" in table:
+        column, label = "likelihood_gain", "log-likelihood gained, a row"
+    ax.plot(table[column].dropna(), ".-", markersize=3, color=BLUE, label="training")
+    if column == "objective" and "held_out" in table:
+        ax.plot(table.held_out.dropna(), ".-", markersize=3, color=ORANGE, label="held out")
         ax.legend(frameon=False)
-    label = "log-likelihood gained, a row" if gained else quantity.replace("r_hat", "R-hat")
     ax.set(xlabel="step", ylabel=label)
     return ax

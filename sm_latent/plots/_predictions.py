@@ -16,17 +16,13 @@ from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.held_out import Rows
 from sm_latent.inference.total_variation import MODEL_DRAWS
 from sm_latent.integrals.views import mean_rows
-from sm_latent.plots._style import GREEN, axes, draw_data, name_axes, verbatim
+from sm_latent.plots._style import GREEN, VERBATIM, axes, draw_data, name_axes
 
 _CURVE, _BINS = 100, 20  # The most places along a curve, and the most bins of pooled rows.
 _BIN_ROWS = 10, 200  # The fewest rows that make a bin, and the most that stand for it.
-_BANDS = {
-    0.95: 0.2,
-    0.5: 0.4,
-}  # The probability within each, whose tails are equal, and its opacity.
+# The probability within each band, whose tails are equal, and its opacity.
+_BANDS = {0.95: 0.2, 0.5: 0.4}
 _BAR = 0.7  # The width of a level's band, where levels are 1 apart.
-_LETTERS = 40  # About as many as fit side by side along a small axis.
-_SLANT = 30  # The degrees by which the names of levels are turned, if they have more.
 
 
 @precision()
@@ -70,32 +66,27 @@ def predictions(
     offsets = found.draws[..., up].reshape(-1, len(bins), size) - mean[:, None]
     places = c[chosen, across].reshape(len(bins), size).mean(1)
 
-    ax, turns = axes(ax), [0.0]
-    if np.isfinite(seam := bound.units.seam[up]):  # A band that leaves the turn comes back in.
+    ax, seen = axes(ax), rows.rows()[:, up]
+    if bound.columns.support.circular[up]:  # Each angle is shown on the turn nearest to the mean.
         offsets, mean = wrap(offsets), np.unwrap(mean)
-        laps = np.add.outer((mean - seam) // (2 * np.pi), [-1, 0, 1])
-        turns = list(-2 * np.pi * np.unique(laps))
-        ax.set_ylim(seam, seam + 2 * np.pi)
-    if not np.isnan(seen := bound.units.turn(rows.rows())[:, up]).all():
+        nearest = np.interp(c[:, across], places, mean)
+        seen = nearest + wrap(seen - nearest)
+    if not np.isnan(seen).all():
         jitter = bool(levels) * rng.uniform(-_BAR, _BAR, len(c)) / 3
         draw_data(ax, np.column_stack([c[:, across] + jitter, seen]))
     apart = levels or len(bins) == 1  # Then each place gets a bar, and no line joins them.
-    for turn in turns:
-        hide = "" if turn == turns[0] else "_"  # Matplotlib leaves such labels out of a legend.
-        for mass, alpha in _BANDS.items():
-            low, high = mean + turn + np.quantile(offsets, [0.5 - mass / 2, 0.5 + mass / 2], (0, 2))
-            style: dict = {"facecolor": GREEN, "alpha": alpha, "label": f"{hide}{mass:.0%} band"}
-            if apart:
-                ax.bar(places, high - low, _BAR, low, **style)
-            else:
-                ax.fill_between(places, low, high, **style)
-        ax.plot(places, mean + turn, "kD" if apart else "k-", label=f"{hide}mean", zorder=3)
+    for mass, alpha in _BANDS.items():
+        low, high = mean + np.quantile(offsets, [0.5 - mass / 2, 0.5 + mass / 2], (0, 2))
+        style: dict = {"facecolor": GREEN, "alpha": alpha, "label": f"{mass:.0%} band"}
+        if apart:
+            ax.bar(places, high - low, _BAR, low, **style)
+        else:
+            ax.fill_between(places, low, high, **style)
+    ax.plot(places, mean, "kD" if apart else "k-", label="mean", zorder=3)
     ax.use_sticky_edges = False
     if levels:
         names = [str(levels[round(code)]) for code in places]
-        crowded = len(names) * max(map(len, names)) > _LETTERS
-        slant: dict = {"rotation": _SLANT, "ha": "right"} if crowded else {}
-        ax.set_xticks(places, names, **slant, **verbatim(names))
+        ax.set_xticks(places, names, **VERBATIM)
     name_axes(ax, covariate_names(layout)[across], layout.names[up])
     ax.legend(frameon=False)
     return ax

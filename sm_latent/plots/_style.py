@@ -1,17 +1,12 @@
 """Colours, axes, points, and labels that appear as they were typed."""
 
-from collections.abc import Iterable
-from functools import cache
-from typing import Any
-
-import matplotlib
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 BLUE, GREEN, ORANGE = "#0072B2", "#009E73", "#D55E00"  # Distinct to colour-blind readers too.
 MARGIN = 0.15  # The room around what is drawn, as a share of its extent.
+VERBATIM: dict = {"parse_math": False, "usetex": False}  # So a `$` in a name is not mathematics.
 _POINTS, _POINT_AREA = 4000, 6  # The most rows that are shown as points, which would else merge.
 
 
@@ -31,8 +26,8 @@ def draw_data(ax: Axes, points: np.ndarray) -> None:
 
 
 def name_axes(ax: Axes, across: str, up: str) -> None:
-    ax.set_xlabel(across, **verbatim([across]))
-    ax.set_ylabel(up, **verbatim([up]))
+    ax.set_xlabel(across, **VERBATIM)
+    ax.set_ylabel(up, **VERBATIM)
 
 
 def name_point(
@@ -49,27 +44,5 @@ def name_point(
         ha=("center", "left", "right")[across],
         va=("center", "bottom", "top")[up],
         size=size,
-        **verbatim([name]),
+        **VERBATIM,
     )
-
-
-def verbatim(labels: Iterable[object]) -> dict[str, Any]:
-    """Text options under which `$` is not mathematics, and installed fonts supply rare letters."""
-    families = list(matplotlib.rcParams["font.family"])
-    lacking = {ord(letter) for label in labels for letter in str(label) if letter.isprintable()}
-    lacking -= _letters(font_manager.findfont(font_manager.FontProperties()))
-    for font in font_manager.fontManager.ttflist:
-        if not lacking:
-            break
-        if "Last Resort" not in font.name and lacking & _letters(font.fname):
-            families.append(font.name)
-            lacking -= _letters(font.fname)
-    return {"parse_math": False, "usetex": False, "fontfamily": families}
-
-
-@cache
-def _letters(path: str) -> frozenset[int]:
-    try:
-        return frozenset(font_manager.get_font(path).get_charmap())
-    except (OSError, RuntimeError):  # Matplotlib's list of fonts may be out of date.
-        return frozenset()
