@@ -8,9 +8,10 @@ import numpy as np
 from sm_latent._linear import triangle
 from sm_latent.estimating.batch import GROUPS
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.problem import Drawn, Problem
+from sm_latent.estimating.problem import Problem
 from sm_latent.estimating.stats import Roots, Stats
 from sm_latent.estimating.store import Update
+from sm_latent.estimating.terms import Drawn
 
 _PAIRED_ROWS, _PAIRED_CELLS = 2048, 1 << 22  # The most that are kept of the first rows' terms.
 _SKETCH = 16  # Random sums of rows that stand for a root. They give a deviation to a fifth.
@@ -28,8 +29,8 @@ class Halves(NamedTuple):
     scores: np.ndarray
     rows: np.ndarray  # Their positions in the table.
     problem: Problem
-    drawn: Drawn
-    health: np.ndarray | None = None
+    drawn: Drawn  # At the last visit.
+    health: tuple = ()  # Of the chains, if there are any, in the order of `Info`.
     update: Update = ()
 
 

@@ -3,40 +3,36 @@
 A row then costs what its own holes call for. Complete rows make one part.
 """
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from sm_latent._numbers import as_float, float_type, random_key
 from sm_latent.data import Row
-from sm_latent.errors import ModelError
 from sm_latent.estimating import store
-from sm_latent.estimating.batch import GROUPS, Batch, compile_ahead, evaluate, quieter_still
+from sm_latent.estimating.batch import GROUPS, Batch, Terms, Visit, differentiate, draw
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.moments import Halves
-from sm_latent.estimating.problem import Linear, Problem
+from sm_latent.estimating.problem import CHAINS, Linear, Problem
 from sm_latent.estimating.stats import Request
 from sm_latent.frontends import BoundModel
-from sm_latent.integrals import Integrand, Integrands, Nodes, Shape, shapes
+from sm_latent.integrals import Integrands, Nodes, Shape, shapes
 from sm_latent.integrals.integrand import take
-from sm_latent.integrals.placing import PARTICLES, Rule, are_worn, particles
+from sm_latent.integrals.placing import Rule, are_worn, particles
 from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model.discrete import MAX_STATES
-from sm_latent.posterior import Engine, Quadrature
 from sm_latent.posterior.agreement import Agreement
 from sm_latent.posterior.chains import Chains, warmed
-from sm_latent.posterior.refinement import probe_count
 
-_BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time,
-_ROW_NUMBERS = 1 << 27  # and a problem is refused if one row would need more than these.
+_BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time.
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
 _MANY_BATCHES = 128  # Rather than have more, random batches grow too, which spares the host.
-_TRIAL = 8, 4  # A long measurement spends one visit in 8 on choosing its estimate, if that gives 4.
 
 
 class Method(NamedTuple):
@@ -51,18 +47,15 @@ class Method(NamedTuple):
     drawn: bool = False
 
 
-CHAINS = Rule(modes=0)
-
-
 def sort_rows(bound: BoundModel, x: np.ndarray, nodes: bool) -> tuple[list[Shape], np.ndarray]:
     """The shapes of these rows' unknowns, and each row's place among them.
 
     Those that can have `nodes` keep their own numbers of holes. For chains, all have as many.
     """
-    holes, size = np.isnan(x), len(bound.flattened.blank[0])
+    holes = (np.isnan(x) & bound.filled).sum(1)
     summed = bound.gaps().count(x) <= MAX_STATES
-    chained = summed & (holes & bound.filled).any(1)
-    chained &= (size + (holes & bound.filled).sum(1) > MOST_AXES) | (not nodes)
+    ruled = nodes & (len(bound.flattened.blank[0]) + holes <= MOST_AXES)
+    chained = summed & (holes > 0) & ~ruled
     return shapes(bound, np.where(chained[:, None] & bound.filled, np.nan, x), summed)
 
 
@@ -74,60 +67,27 @@ class Part:
     """
 
     problem: Problem
-    bound: BoundModel
-    shape: Shape
-    method: Method
-    devices: Devices
     responses: int
     size: int
+    bound: BoundModel
+    method: Method
+    devices: Devices
     rows_at: Callable[[np.ndarray], Row]
     order: np.ndarray
 
-    @classmethod
-    def of(
-        cls,
-        problem: Problem,
-        bound: BoundModel,
-        shape: Shape,
-        method: Method,
-        devices: Devices,
-        responses: int,
-        count: int,
-    ) -> "Part":
-        """One that has no rows yet, whose batches suit `count` of them."""
-        engine, size = problem.engine, bound.joint().size
-        ruled = has_rule(engine, method) and 0 < shape.continuous <= MOST_AXES
-        if shape.discrete or ruled:
-            problem = problem.on(bound, bound.joint(), Integrand.of(bound, shape), method.rule)
-            points = (
-                method.rule.modes * method.rule.count(max(shape.continuous, 1)) ** shape.continuous
-            )
-            points = PARTICLES if shape.discrete else points * shape.states
-        else:
-            problem = problem.on(bound, bound.joint(shape.continuous > size, shape.states))
-            points = engine.chains * engine.draws if problem.sampled else 1
-        joint = problem.joint
-        if problem.sampled and points * joint.cost > _ROW_NUMBERS:
-            raise ModelError(
-                f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
-                "this model. Use fewer `draws` or `chains`: `fit` averages noise away by itself."
-            )
-        points += problem.sampled and probe_count(joint)
-        if problem.curved and not joint.split:  # A pass for each column.
-            points += bound.layout.width * (not joint.size or not joint.uniform_curvature)
-        numbers = len(bound.space.owners) * (1 + responses) // 4 + points * joint.cost
-        size = batch_size(numbers, problem.exact, count, devices)
-        return cls(
-            problem, bound, shape, method, devices, responses, size, NotImplemented, np.zeros(0)
-        )
-
     def places(self, request: Request, total: int, batch: int) -> list[np.ndarray]:
-        """Those of each batch, for a request on a table of `total` rows and mini-batches of `batch`."""
+        """Those of each batch that serves a request, to which each part gives its share of rows.
+
+        The table has `total` rows, and a mini-batch has `batch` of them.
+        """
         places = np.arange(-(-len(self.order) * min(request.rows, total) // total))
-        if request.batch >= 0:  # The batches' borders shift from pass to pass.
+        if request.batch >= 0:  # The mini-batches' borders shift from pass to pass.
             count = -(-request.rows // batch)
             turn, number = divmod(request.batch, count)
             places = np.array_split(np.roll(places, turn * (self.size // 3)), count)[number]
+        return self._batches(places)
+
+    def _batches(self, places: np.ndarray) -> list[np.ndarray]:
         return [places[start : start + self.size] for start in range(0, len(places), self.size)]
 
     def batch(
@@ -139,25 +99,27 @@ class Part:
     ) -> tuple[Batch, Chains | None]:
         """The rows at `places` and their chains, padded with repeats and put on the devices."""
         padded = np.resize(places, self.size)
+        positions = self.order[padded]
         batch = Batch(
-            self.rows_at(self.order[padded]),
+            self.rows_at(positions),
             as_float(np.arange(self.size) < len(places)),
-            self.signs(places) if by_row else None,
+            self._signs(places) if by_row else None,
             take(self._particles, padded),
-            normaliser and as_float(take(normaliser, self.order[padded] % len(normaliser.values))),
+            # A normaliser has an entry for each row of the table, or one for all.
+            normaliser and as_float(take(normaliser, positions % len(normaliser.values))),
         )
         if chains is not None:
             chains = store.take(chains, store.slots(self.problem, padded))
             chains = chains._replace(rows=self.devices.place(chains.rows))
         return self.devices.place(batch), chains
 
-    def signs(self, places: np.ndarray) -> np.ndarray:
-        """A batch's `signs`. A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
+    def _signs(self, places: np.ndarray) -> np.ndarray:
+        """A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
         width, count = self.problem.directions, self.responses
         signs = np.random.default_rng(places[0]).choice([-1, 1], (self.size, count, width))
         return as_float(signs * (np.eye(width) if count == width else 1 / np.sqrt(count)))
 
-    def tuned_chains(self, theta: np.ndarray, key: np.ndarray, rows: int = 0) -> Chains | None:
+    def tuned_chains(self, theta: np.ndarray, key: np.ndarray, rows: int) -> Chains | None:
         """New chains for so many rows, with the tuning at which one batch's warm-up arrives."""
         if not (len(self.order) and (chains := store.new_store(self.problem, rows))):
             return None
@@ -170,40 +132,49 @@ class Part:
         params = problem.constrain.run_small(as_float(theta))
         return batch, warmed(problem.joint, problem.engine, params, points, key)
 
-    def finer(self, theta: np.ndarray, total: int, batches: int | None = None) -> Method:
-        """The method that its rows, or those of its first `batches`, need at θ."""
-        method, integrand = self.method, self.problem.integrand
-        for places in self._pieces()[:batches] if integrand else ():
-            rows = self._integrands(theta, places)
+    def needs(self, theta: np.ndarray, total: int, batches: int | None) -> tuple[int, int, bool]:
+        """What its first `batches` need at θ: a rule's level and modes, and whether new particles.
+
+        The rule is `CHAINS` if none is fine enough for a table of `total` rows.
+        """
+        rule = self.method.rule
+        for places, rows in itertools.islice(self._integrands(theta), batches):
             if self._particles:
                 if are_worn(rows, take(self._particles, places)):
-                    return method._replace(anchor=theta)
-            elif rule := method.rule.needed(rows, total):
-                method = method._replace(rule=rule)
-            else:
-                return method._replace(rule=CHAINS)
-        return method
+                    return *rule, True
+            elif (rule := rule.needed(rows, total) or CHAINS) == CHAINS:
+                break
+        return *rule, False
 
-    def _pieces(self) -> list[np.ndarray]:
-        return self.places(Request(None, len(self.order)), max(len(self.order), 1), 1)
-
-    def _integrands(self, theta: np.ndarray, places: np.ndarray) -> Integrands:
-        assert self.problem.integrand
-        params, rows = as_float(self.bound.space.params(theta)), self.rows_at(self.order[places])
-        return Integrands.of(self.bound, self.problem.integrand, params, rows)
+    def _integrands(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, Integrands]]:
+        """The places and the integrands of each batch, if its rows have nodes."""
+        if integrand := self.problem.integrand:
+            params = as_float(self.bound.space.params(theta))
+            for places in self._batches(np.arange(len(self.order))):
+                rows = self.rows_at(self.order[places])
+                yield places, Integrands.of(self.bound, integrand, params, rows)
 
     @cached_property
     def _particles(self) -> Nodes | None:
         """They stay the same for a whole stage, so that its loss is a plain function of θ."""
-        if not (self.shape.discrete and len(self.order)):
+        if not (self.problem.shape.discrete and len(self.order)):
             return None
         rng = np.random.default_rng(0)
-        found = [
-            particles(rng, self._integrands(self.method.anchor, one)) for one in self._pieces()
-        ]
+        found = [particles(rng, rows) for _, rows in self._integrands(self.method.anchor)]
         return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
-    def visit(
+    def visits(
+        self, theta: np.ndarray, batch: Batch, chains: Chains | None, key: np.ndarray, warm_up: int
+    ) -> Iterator[Visit]:
+        """One visit to a batch after another, without end. The first has the `warm_up`."""
+        for index in itertools.count():
+            settings = random_key(*key, index), index == 0, (index == 0) * warm_up
+            drawn, chains, health = draw(self.problem, theta, batch, chains, *settings)
+            if self.problem.integrand and not self.problem.noisy:  # The same nodes serve again.
+                batch = batch._replace(nodes=drawn.draws)
+            yield drawn, chains, health
+
+    def measure(
         self,
         request: Request,
         chains: Chains | None,
@@ -212,47 +183,32 @@ class Part:
         key: np.ndarray,
         places: np.ndarray,
     ) -> Halves:
-        """One batch, after all of its visits."""
-        problem, by_row = self.problem, request.by_row
-        batch, own = self.batch(places, chains, by_row, normaliser)
-        rows, points = len(places), len(places) * problem.probes_per_row
+        """The terms of one batch, as means over each half of its visits."""
+        problem, slots = self.problem, store.slots(self.problem, places)
+        batch, own = self.batch(places, chains, request.by_row, normaliser)
         # Two visits show the rounding of exact rows, and more would show nothing.
-        visits = min(request.visits, 2) if problem.exact else request.visits
-        thetas = as_float([request.theta, nudged(request.theta)])
-        halves = np.arange(visits) * 2 // visits
-        sums: list[list[Any]] = [[0.0] * 4] * (halves[-1] + 1)
-        agreement, health, still = Agreement(), np.zeros(2), False
-        trial = [random_key(*key, index, 1) for index in range(visits // _TRIAL[0])]
-        if own is not None and problem.motion and len(trial) >= _TRIAL[1]:
-            still = quieter_still(problem, thetas[0], batch, own, trial)
-        with ThreadPoolExecutor(1) as thread:
-            if own is not None and own.tuning.untried and not places[0]:
-                self.devices.submit(thread, partial(compile_ahead, problem, thetas[0], batch, own))
-            for index, half in enumerate(halves):
-                settings = random_key(*key, index), index == 0, (index == 0) * warm_up
-                terms, own, report = evaluate(problem, thetas[half], batch, own, *settings, still)
-                if problem.integrand and not problem.noisy:  # The same nodes serve again.
-                    batch = batch._replace(nodes=terms.drawn.draws)
-                share = 1 / (halves == half).sum()
-                sums[half] = [
-                    a + share * np.asarray(b, float)
-                    for a, b in zip(sums[half], terms, strict=False)
-                ]
-                if report is not None:
-                    health += [np.asarray(one)[:points].mean() / visits for one in report]
-                    agreement = agreement.add(np.asarray(terms.drawn.draws.epsilon)[:points])
-        losses, gradients, responses, scores = (np.stack(one) for one in zip(*sums, strict=True))
-        means = losses[:, :rows], gradients[:, :rows] if by_row else gradients, responses[:, :rows]
-        found = Halves(*means, scores[:, :rows], self.order[places], problem, terms.drawn)
-        if own is None or chains is None:
+        count = min(request.visits, 2) if problem.exact else request.visits
+        thetas = as_float([request.theta, _nudged(request.theta)])
+        stream = self.visits(thetas[0], batch, own, key, warm_up)
+        halves = np.arange(count) * 2 // count  # The half that each visit is in.
+        means: dict[int, list] = defaultdict(lambda: [0.0] * len(Terms._fields))
+        agreement, rates = Agreement(), []
+        for half in halves:
+            drawn, own, health = next(stream)
+            for place, term in enumerate(differentiate(problem, thetas[half], drawn, batch.signs)):
+                means[half][place] += np.asarray(term, float) / (halves == half).sum()
+            if health:
+                rates.append([np.asarray(one)[: len(slots)].mean() for one in health])
+                agreement = agreement.add(np.asarray(drawn.draws.epsilon)[: len(slots)])
+        losses, gradients, responses, scores = map(np.stack, zip(*means.values(), strict=True))
+        real = np.s_[:, : len(places)]  # Padding adds nothing to a group's gradient.
+        gradients = gradients[real] if request.by_row else gradients
+        terms = losses[real], gradients, responses[real], scores[real]
+        found = Halves(*terms, self.order[places], problem, drawn)
+        if chains is None:
             return found
-        slots = store.slots(problem, places)
         update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []
-        return found._replace(health=np.append(health, agreement.pooled_r_hat), update=update)
-
-
-def has_rule(engine: Engine, method: Method) -> bool:
-    return isinstance(engine, Quadrature) and method.rule != CHAINS
+        return found._replace(health=(*np.mean(rates, 0), agreement.pooled_r_hat), update=update)
 
 
 def batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
@@ -262,11 +218,14 @@ def batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
     share = -(-rows // devices.processes)
     count = -(-share // most)
     size = -(-share // (count + count % 2 * (count > 1)))  # Batches run in pairs.
-    step = 2 ** max(size.bit_length() - 3, 0)  # Tables of like lengths share compiled code.
-    return devices.round_up(-(-size // step) * step, GROUPS)
+    # With only a few sizes, tables of like lengths share compiled code. Each device then gets
+    # whole groups.
+    for step in (2 ** max(size.bit_length() - 3, 0), GROUPS * devices.local):
+        size += -size % step
+    return size
 
 
-def nudged(theta: np.ndarray) -> np.ndarray:
+def _nudged(theta: np.ndarray) -> np.ndarray:
     """θ with its last bit changed. The second half is taken there, so rounding shows as noise."""
     signs = np.random.default_rng(0).choice([-1, 1], len(theta))
     return theta * (1 + signs * np.finfo(float_type()).eps)

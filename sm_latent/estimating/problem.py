@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,27 +11,29 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import Program, stage
-from sm_latent._numbers import as_float, change, numbered_keys, random_key, static
+from sm_latent._numbers import as_float, numbered_keys, random_key, static
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
-from sm_latent.integrals import Integrand, Integrands, Nodes
-from sm_latent.integrals.placing import Rule
+from sm_latent.integrals import Integrand, Integrands, Nodes, Shape
+from sm_latent.integrals.placing import PARTICLES, Rule
 from sm_latent.integrals.rule import MOST_AXES
-from sm_latent.model import Joint, Params
+from sm_latent.model import Params
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe
-from sm_latent.objectives.base import Loss, implicit_loss, residuals
-from sm_latent.objectives.likelihood import control_loss, fisher_residuals
+from sm_latent.objectives.base import Loss, implicit_loss
+from sm_latent.objectives.likelihood import control_loss
 from sm_latent.posterior import HMC, Engine, Enumerate, Quadrature
-from sm_latent.posterior.bend import FAR, STRAIGHT, log_curvature
-from sm_latent.posterior.chains import Draws
-from sm_latent.posterior.marginals import marginal_of
 from sm_latent.posterior.motion import Motion, choose_motion
+from sm_latent.posterior.refinement import probe_count
 from sm_latent.posterior.rough import RoughLosses
+
+CHAINS = Rule(modes=0)  # In place of a rule, where none is fine enough.
+_ROW_NUMBERS = 1 << 27  # Chains are refused if one row would compute more numbers than these.
 
 
 def choose_objective(bound: BoundModel, given: Objective | None) -> Objective:
+    """The one that is `given`, or else the model's own, or else the first that has no bias."""
     default = Likelihood() if biases_neighbours(bound) else Implicit()
     objective = given or bound.model._objective or default
     if not isinstance(objective, Objective):
@@ -51,6 +52,7 @@ def biases_neighbours(bound: BoundModel) -> bool:
 def choose_engine(
     bound: BoundModel, given: Engine | None, objective: Objective, incomplete: bool
 ) -> Engine:
+    """The one that is `given`, once it is known to suit the model, or else the default."""
     discrete, sampled = bound.flattened.discrete, bound.flattened.continuous
     size = len(bound.flattened.blank[0])
     if given is None:
@@ -77,6 +79,7 @@ def choose_engine(
 
 
 def context_of(bound: BoundModel, table: Table) -> Context:
+    """What an objective may know of the data."""
     origin = np.broadcast_to(bound.description.origin, bound.layout.width)
     return Context(
         bound.layout, bound.columns, origin, table.incomplete, lambda: bound.rows(table).x
@@ -86,40 +89,26 @@ def context_of(bound: BoundModel, table: Table) -> Context:
 class Linear(NamedTuple):
     """A row's log Z, and then the means of some first columns, to first order about one θ.
 
-    `slopes` has a line for each of `values`, and `deviations` are those of the columns.
+    `gradients` has a line for each of `values`, and `deviations` are those of the columns.
     """
 
     values: Any
-    slopes: Any
+    gradients: Any
     deviations: Any
-
-
-class Drawn(NamedTuple):
-    """A batch with all that is random in it drawn, which makes its loss a plain function of θ.
-
-    Probes and draws have the axes (rows, probes of a row, …). Padding has a weight of 0.
-    """
-
-    probes: Probe
-    draws: Any  # `Draws`, `Nodes` or None.
-    c: Any
-    weights: Any
-    normaliser: Linear | None
-    bend: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
-    """`probes(key, x)` gives the stacked probes of a row, and `constrain(θ)` the parameters.
+    """What is compiled for rows of one `shape`: all that their loss needs but θ and themselves.
 
-    With an `integrand`, a row has nodes in place of chains, and `place` finds them.
+    `probes(key, x)` gives the stacked probes of a row, and `constrain(θ)` the parameters. With an
+    `integrand`, a row has nodes in place of chains, and `place` finds them. Static fields are part
+    of the compiled code, so they hold only what changes that code.
     """
 
-    joint: Joint
     constrain: Program
     probes: Program
-    probes_per_row: int = static()
     loss: Loss = static()
     engine: Engine = static()
     random: bool = static()  # Whether two visits give a row different probes,
@@ -131,6 +120,9 @@ class Problem:
     likelihood: bool = static()
     moments: Program | None = None  # `Known.moments`,
     columns: int = static(default=0)  # and the number of columns that they or a `Linear` cover.
+    # The rest are set by `on`.
+    joint: Any = None  # A `Joint`.
+    shape: Any = static(default=None)  # A `Shape`.
     integrand: Integrand | None = None
     place: Callable[[Params, Row], Nodes] | None = static(default=None)
     motion: Motion = static(default=Motion.NOTHING)
@@ -138,27 +130,23 @@ class Problem:
 
     @classmethod
     def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
-        """It must then be put `on` a joint."""
-        context, margin = context_of(bound, table), getattr(objective, "margin", None)
-        probes, count = objective._probes(context), 0
+        """What all the rows of a table share. It must then be put `on` those of one shape."""
+        context, row, moments = context_of(bound, table), _first_row(bound), None
+        probes = objective._probes(context)
 
         def stacked(key: Array, x: Array) -> Probe:
-            nonlocal count
-            count = len(each := probes(key, x))
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *each)
+            return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *probes(key, x))
 
-        row, moments = _first_row(bound), None
         program = stage(stacked, jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)), row.x)
-        bound.require_density_at_zeros(table, context.distances("margin", margin))
+        margin = context.distances("margin", getattr(objective, "margin", None))
+        bound.require_density_at_zeros(table, margin)
         if likelihood := isinstance(objective, Likelihood):
             bound.require_density_on_edges(table)
             if bound.known.moments:
                 moments = stage(bound.known.moments, bound.description.params, *row)
         return cls(
-            joint=None,  # type: ignore[arg-type]
             constrain=bound.space.constrain,
             probes=program,
-            probes_per_row=count,
             loss=objective._loss,
             engine=engine,
             random=objective._random,
@@ -172,24 +160,49 @@ class Problem:
             columns=len(row.x) if moments else 0,
         )
 
-    def on(
-        self,
-        bound: BoundModel,
-        joint: Joint,
-        integrand: Integrand | None = None,
-        rule: Rule = Rule(),  # noqa: B008
-    ) -> "Problem":
-        """For rows with this joint, whose unknowns have chains unless there is an `integrand`."""
+    def on(self, bound: BoundModel, shape: Shape, rule: Rule) -> "Problem":
+        """For rows whose unknowns have this shape.
 
-        def place(params: Params, rows: Row) -> Nodes:
-            return rule.place(Integrands.of(bound, integrand, params, rows))  # type: ignore[arg-type]
+        Discrete holes that are too many to sum get particles, which serve as nodes. Continuous
+        unknowns get the nodes of the `rule` if they are few, and chains if not.
+        """
+        joint = bound.joint()
+        if shape.discrete or (self.has_nodes(rule) and 0 < shape.continuous <= MOST_AXES):
+            integrand = Integrand.of(bound, shape)
 
-        if integrand:
-            return replace(self, joint=joint, integrand=integrand, place=place)
+            def place(params: Params, rows: Row) -> Nodes:
+                return rule.place(Integrands.of(bound, integrand, params, rows))
+
+            return replace(self, joint=joint, shape=shape, integrand=integrand, place=place)
+        joint, engine = bound.joint(shape.continuous > joint.size, shape.states), self.engine
         if joint.size and self.neighbours and not self.likelihood:
             raise ModelError(NEEDS_LIKELIHOOD)
+        if joint.size and engine.chains * engine.draws * joint.cost > _ROW_NUMBERS:
+            raise ModelError(
+                f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
+                "this model. Use fewer `draws` or `chains`: `fit` averages noise away by itself."
+            )
         start = as_float(bound.description.params), _first_row(bound)
-        return replace(self, joint=joint, motion=choose_motion(joint, *start, self.engine.frame))
+        return replace(
+            self, joint=joint, shape=shape, motion=choose_motion(joint, *start, engine.frame)
+        )
+
+    def has_nodes(self, rule: Rule) -> bool:
+        """Whether rows with few continuous unknowns get the nodes of this rule."""
+        return isinstance(self.engine, Quadrature) and rule != CHAINS
+
+    def cost(self, rule: Rule) -> int:
+        """Roughly how many numbers a visit to one row computes, from the points where it takes ℓ."""
+        joint, shape, points = self.joint, self.shape, 1
+        if self.sampled:
+            points = self.engine.chains * self.engine.draws + probe_count(joint)
+        elif shape.discrete:
+            points = PARTICLES
+        elif self.integrand:
+            points = rule.modes * rule.count(shape.continuous) ** shape.continuous * shape.states
+        if self.curved and not joint.split:  # A pass for each column.
+            points += len(self.continuous)
+        return points * joint.cost
 
     def stripped(self) -> "Problem":
         """Draws are differentiated alike whoever made them, so all engines share compiled code."""
@@ -199,6 +212,10 @@ class Problem:
         """In place of the likelihood, a loss whose gradient has mean zero under the model."""
         loss = control_loss if self.sampled and self.neighbours else implicit_loss
         return replace(self, loss=loss, likelihood=False)
+
+    @property
+    def probes_per_row(self) -> int:
+        return len(self.probes.shapes.point)
 
     @property
     def sampled(self) -> bool:
@@ -229,62 +246,6 @@ class Problem:
             return False
         theta = as_float(np.zeros(len(bound.floor)))
         return not dependence(response, theta, _first_row(bound), theta, on=(0,))
-
-    def row_terms(
-        self, theta: Array, bend: Array, row: Drawn, scores: bool = False, order: int = 1
-    ) -> Array:
-        """One row's loss and then, with `scores`, its residuals.
-
-        Their derivatives in θ are unbiased up to `order`, but that log Z has only its first.
-        """
-        params, known = self.constrain(theta), row.normaliser
-
-        def at(probe: Probe, draws: Draws | Nodes | None) -> Array:
-            joint = self.integrand.summed(draws) if self.integrand else self.joint  # type: ignore[arg-type]
-            own = draws if isinstance(draws, Draws) else None
-            marginal = marginal_of(
-                joint.given(row.c), params, probe.point, own, bend, self.motion, order
-            )
-            loss, moments = self.loss(marginal, probe), jnp.zeros((3, 0))
-            if self.likelihood and known:
-                log_z, means = jnp.split(known.values + known.slopes @ change(theta), [1])
-                offsets = probe.point[: len(means)] - means
-                loss, moments = (
-                    loss + log_z[0],
-                    (means, known.deviations, offsets / known.deviations),
-                )
-            if not scores:
-                return loss[None]
-            if not self.likelihood:
-                return jnp.append(loss, residuals(marginal, probe, np.array(self.continuous, int)))
-            if self.moments:
-                moments = self.moments(params, probe.point, row.c)
-            return jnp.append(loss, fisher_residuals(loss, *moments))
-
-        if self.probes_per_row == 1:  # An axis of one would slow both tracing and matrix products.
-            return at(*jax.tree.map(lambda leaf: leaf[0], (row.probes, row.draws)))
-        return jax.vmap(at)(row.probes, row.draws).mean(0)
-
-    def moving_bend(self, theta: Array, batch: Drawn) -> Callable[[Array], Array]:
-        """The batch's bend as a function of θ, which keeps up with the latents' scale.
-
-        A change of θ that only rescales a latent then leaves the draws' weights unchanged.
-        """
-        if not (self.sampled and any(self.joint.bent) and self.motion == Motion.DRAWS):
-            return lambda _: batch.bend
-        theta, joint = jax.lax.stop_gradient(theta), self.joint.given(batch.c[0])
-        x, mean = batch.probes.point[0, 0], batch.draws.frame.mean[0, 0]
-
-        def log_width(theta: Array, axis: Array) -> Array:
-            log_density = partial(joint, self.constrain(theta), x)
-            curvature = log_curvature(
-                np.array(joint.bent), log_density, mean, batch.bend, axis, FAR
-            )
-            return -jnp.log(jnp.maximum(curvature, STRAIGHT)) / 2
-
-        rates = jax.vmap(jax.grad(log_width), (None, 0))(theta, jnp.eye(self.joint.size))
-        rates = jnp.where(jnp.isfinite(rates), rates, 0)
-        return lambda moved: batch.bend * (1 + rates @ (moved - theta))
 
 
 def _first_row(bound: BoundModel) -> Row:

@@ -1,29 +1,31 @@
-"""An objective on a table: measurements that stream its rows in batches, part by part."""
+"""An objective on a table: measurements that stream its rows in batches, part by part.
+
+A `Sweep` sorts the rows into `Part`s, runs their batches, and adds the normaliser's share if the
+objective is a likelihood. Its Hessians and other matrices are in `curvature.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.tree_util import Partial
-from scipy.sparse.linalg import LinearOperator
 
 from sm_latent._linear import root_of
 from sm_latent._numbers import as_float, random_key
-from sm_latent._progress import counted
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
-from sm_latent.estimating import store
-from sm_latent.estimating.batch import draw, hessian_products, pooled_loss, slopes
+from sm_latent.estimating import curvature, store
+from sm_latent.estimating.batch import pooled_loss
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.moments import Halves, Moments
-from sm_latent.estimating.normaliser import Blocked, ClosedForm, Normaliser, Pool, Summed
-from sm_latent.estimating.part import CHAINS, Method, Part, batch_size, has_rule, sort_rows
-from sm_latent.estimating.particles import LEAST, Particles
-from sm_latent.estimating.problem import Drawn, Linear, Problem
-from sm_latent.estimating.stats import Info, Products, Request, Stats
+from sm_latent.estimating.normaliser import Blocked, ClosedForm, Measured, Normaliser, Pool, Summed
+from sm_latent.estimating.part import Method, Part, batch_size, sort_rows
+from sm_latent.estimating.particles import Particles
+from sm_latent.estimating.problem import CHAINS, Linear, Problem
+from sm_latent.estimating.stats import Info, Request, Stats
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals import Shape
 from sm_latent.integrals.integrand import take
@@ -35,10 +37,8 @@ from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import WARM_UP, Chains
 from sm_latent.posterior.rough import choose_rough_losses
 
-_T = TypeVar("_T")
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _ROUGH_ARRAYS = 16  # The rough loss computes about this many for each column and each latent.
-_PRODUCTS, _BLOCK = 8, 256  # Vectors that the Hessian multiplies in one call, and in one pass.
 # The Gauss-Newton matrix takes a response for each of a row's directions, or up to 16 random ones.
 # A sweep holds it as a matrix while that costs no more than so many parameters do with one of them.
 DENSE_PARAMETERS, _MOST_RESPONSES = 2000, 16
@@ -51,7 +51,8 @@ _SECANT = 0.04  # A standard error of 600 rows. Longer ones bend, and shorter on
 class Carried(NamedTuple):
     """What one measurement hands to the next: each part's chains, and the normaliser's particles.
 
-    A likelihood that is not exact is the integral of its gradient along the path, whose end is here.
+    A likelihood that is not exact is the integral of its gradient along the search's path. The
+    last three fields are the end of that path.
     """
 
     chains: list[Chains | None]
@@ -65,7 +66,7 @@ class Carried(NamedTuple):
 class Sweep:
     """`count` is the number of rows over all processes. A `dense` sweep measures whole matrices.
 
-    `general` is the problem before it is given a part's joint.
+    `general` is the problem before it is put on a part's rows. `controlled` is as in `Particles`.
     """
 
     general: Problem
@@ -79,7 +80,15 @@ class Sweep:
     seed: int
     drawn_rows: Row | None = None  # They stand in for the table, in their own order.
     normalised: bool = True  # False leaves the normaliser out of a likelihood.
-    _blanks: dict[Shape, Part] = field(default_factory=dict)
+    # For each shape, the first three fields of its part. They fix the compiled code, so copies of
+    # a sweep on other rows share them.
+    _code: dict[Shape, tuple[Problem, int, int]] = field(default_factory=dict)
+
+    hessian = curvature.hessian
+    hessians = curvature.hessians
+    hessian_cost = curvature.hessian_cost
+    rows_hessian = curvature.rows_hessian
+    outer_products = curvature.outer_products
 
     @classmethod
     def of(
@@ -94,54 +103,51 @@ class Sweep:
         dense: bool = False,
         controlled: bool = False,
     ) -> "Sweep":
-        """It is `dense` if that is asked for, or is cheap enough for every step of a search.
-
-        `controlled` is as in `Particles`.
-        """
+        """It is `dense` if that is asked for, or is cheap enough for every step of a search."""
         method = method or Method(bound.space.free(bound.description.params))
         general, devices = Problem.of(bound, table, objective, engine), devices or Devices()
-        count, entries = int(devices.total(len(table))), len(bound.space.owners)
-        sweep = cls(general, bound, table, count, method, devices, dense, controlled, seed)
-        if sweep.normaliser:
-            general = replace(general, columns=sweep.normaliser.moments)
-            if not isinstance(sweep.normaliser, ClosedForm) and entries > DENSE_PARAMETERS:
+        count, entries = devices.total(len(table)), len(method.anchor)
+        sweep = cls(general, bound, table, int(count), method, devices, dense, controlled, seed)
+        if normaliser := sweep.normaliser:
+            sweep = replace(sweep, general=replace(general, columns=normaliser.moments))
+            if not isinstance(normaliser, ClosedForm) and entries > DENSE_PARAMETERS:
                 raise ModelError(
-                    f"Likelihood is limited to {DENSE_PARAMETERS:,} parameters unless the normaliser "
-                    f"is known, and this model has {entries:,}. Use score matching, or write the "
-                    "model with proper distributions."
+                    f"Likelihood is limited to {DENSE_PARAMETERS:,} parameters unless the "
+                    f"normaliser is known, and this model has {entries:,}. Use score matching, or "
+                    "write the model with proper distributions."
                 )
-        cheap = entries**2 * min(general.directions, _MOST_RESPONSES) <= DENSE_PARAMETERS**2
-        return replace(sweep, general=general, dense=dense or cheap or method.drawn)
+        return replace(sweep, dense=dense or sweep._cheap or method.drawn)
 
     @classmethod
     def at(cls, theta: np.ndarray, *given: Any, dense: bool = False) -> "Sweep":
-        """The same, by the most exact method that serves at θ."""
-        sweep = cls.of(*given, method=Method(theta), dense=dense)  # type: ignore[misc]
+        """The same from the first five arguments, by the most exact method that serves at θ."""
+        by = partial(cls.of, *given, dense=dense)
+        sweep = by(method=Method(theta))
         try:
-            sweep._normaliser(Request(theta, sweep.count), Pool.empty(), random_key(0))
+            sweep.log_normaliser(Request(theta, sweep.count), random_key(0))
         except Blocked:
-            sweep = cls.of(*given, method=Method(theta, drawn=True))  # type: ignore[misc]
+            sweep = by(method=Method(theta, drawn=True))
         return sweep.by(sweep.finer(theta))
 
     def by(self, method: Method) -> "Sweep":
         """With another rule or anchor."""
         same = method.rule == self.method.rule and np.array_equal(method.anchor, self.method.anchor)
-        return self if same else replace(self, method=method, _blanks={})
+        return self if same else replace(self, method=method, _code={})
 
     def traceable(self) -> Problem:
         """One problem for all the rows, whose draws need nothing of the host.
 
         No error is measured there, so its rule has at least four times the usual nodes.
         """
-        shape = Shape(*np.max([part.shape for part in self.parts], axis=0).tolist())
+        shape = Shape(*np.max([part.problem.shape for part in self.parts], axis=0).tolist())
         if self.normaliser or shape.discrete:
             raise ModelError(
                 "Stepper cannot use Likelihood() unless the model is made of proper distributions, "
-                f"nor rows whose missing cells can be filled in over {MAX_STATES:,} ways. Use `fit`."
+                f"nor rows whose missing cells can be filled in over {MAX_STATES:,} ways. "
+                "Use `fit`."
             )
         level, modes = self.method.rule
-        method = self.method._replace(rule=Rule(max(level, 2)) if modes == 1 else CHAINS)
-        return Part.of(self.general, self._model, shape, method, self.devices, 1, 1).problem
+        return self.general.on(self._model, shape, Rule(max(level, 2)) if modes == 1 else CHAINS)
 
     def on(self, table: Table) -> "Sweep":
         """The same compiled code, on other rows in this process alone."""
@@ -163,43 +169,47 @@ class Sweep:
         order = np.random.default_rng(random_key(self.seed)).permutation(len(self.table))
         if not self.table.incomplete:
             return [self._part(complete, order)]
+        # Only the distinct patterns of holes are sorted, and a long table's are held as bits.
         sample = self.bound.sample.rows()
-        packed = [
-            np.packbits(np.isnan(x), axis=1) for x in (sample, *(x for _, x in self.table.chunks()))
-        ]
-        patterns, which = np.unique(np.vstack(packed), axis=0, return_inverse=True)
-        holes = np.unpackbits(patterns, axis=1, count=sample.shape[1])
-        found, kinds = sort_rows(self._model, np.where(holes, np.nan, 0), self._ruled)
+        chunks = [np.packbits(np.isnan(x), 1) for _, x in chain([(0, sample)], self.table.chunks())]
+        patterns, which = np.unique(np.vstack(chunks), axis=0, return_inverse=True)
+        x = np.where(np.unpackbits(patterns, 1, sample.shape[1]), np.nan, 0)
+        shapes, kinds = sort_rows(self._model, x, self.general.has_nodes(self.method.rule))
         shared, own = np.split(kinds[which], [len(sample)])
-        ranked = np.argsort(-np.bincount(shared, minlength=len(found)), kind="stable")
-        return [self._part(found[kind], order[own[order] == kind]) for kind in ranked]
-
-    @property
-    def _ruled(self) -> bool:
-        return has_rule(self.general.engine, self.method)
+        ranked = np.argsort(-np.bincount(shared, minlength=len(shapes)), kind="stable")
+        return [self._part(shapes[kind], order[own[order] == kind]) for kind in ranked]
 
     @property
     def _model(self) -> BoundModel:
+        """If there are holes, the model without the leaves that a row may lack at no cost."""
         holed = self.bound.sample.incomplete or self.table.incomplete
         return self.bound.leafless if holed else self.bound
 
+    @property
+    def _cheap(self) -> bool:
+        """Whether a whole Gauss-Newton matrix costs little enough for every step."""
+        responses = min(self.general.directions, _MOST_RESPONSES)
+        return len(self.method.anchor) ** 2 * responses <= DENSE_PARAMETERS**2
+
     def _part(self, shape: Shape, order: np.ndarray) -> Part:
-        if shape not in self._blanks:
-            entries, width = len(self.bound.space.owners), self.general.directions
-            cheap = entries**2 * min(width, _MOST_RESPONSES) <= DENSE_PARAMETERS**2
-            responses = min(-(-_COVER[cheap] * entries // self.count), width) if self.dense else 1
-            noiseless = self._ruled or not shape.continuous
-            if cheap and noiseless and not self.general.random and width <= _EXACT_WIDTH:
+        """The rows at the positions `order`, which all have this shape."""
+        if shape not in self._code:
+            problem = self.general.on(self._model, shape, self.method.rule)
+            entries, width = len(self.method.anchor), problem.directions
+            responses = (
+                min(-(-_COVER[self._cheap] * entries // self.count), width) if self.dense else 1
+            )
+            if self._cheap and problem.exact and width <= _EXACT_WIDTH:
                 responses = width
-            count = self.count if not self._blanks else len(order) * self.devices.processes
-            settings = self.method, self.devices, responses, max(count, 1)
-            self._blanks[shape] = Part.of(self.general, self._model, shape, *settings)
-        rows_at = (
-            partial(take, self.drawn_rows)
-            if self.drawn_rows
-            else partial(self.bound.rows, self.table)
-        )
-        return replace(self._blanks[shape], devices=self.devices, rows_at=rows_at, order=order)
+            numbers = entries * (1 + responses) // 4 + problem.cost(self.method.rule)
+            # All processes must agree on the batches of the first part.
+            rows = len(order) * self.devices.processes if self._code else self.count
+            size = batch_size(numbers, problem.exact, max(rows, 1), self.devices)
+            self._code[shape] = problem, responses, size
+        rows_at = partial(self.bound.rows, self.table)
+        if self.drawn_rows:
+            rows_at = partial(take, self.drawn_rows)
+        return Part(*self._code[shape], self._model, self.method, self.devices, rows_at, order)
 
     @cached_property
     def normaliser(self) -> Normaliser | None:
@@ -214,10 +224,12 @@ class Sweep:
 
     @property
     def problem(self) -> Problem:
+        """That of the first part."""
         return self.parts[0].problem
 
     @property
     def size(self) -> int:
+        """The rows in a batch of the first part."""
         return self.parts[0].size
 
     @cached_property
@@ -252,17 +264,15 @@ class Sweep:
             return None
         numbers = _ROUGH_ARRAYS * (self.bound.layout.width + joint.size)
         size = batch_size(numbers, True, self.count, self.devices)
-        part = replace(self.parts[0], problem=replace(problem, rough=losses), size=size)
-        return replace(self, _blanks={part.shape: part})
+        return replace(self, _code={problem.shape: (replace(problem, rough=losses), 1, size)})
 
     def finer(self, theta: np.ndarray, batches: int | None = None) -> Method:
         """The method that the rows need at θ. It is this sweep's own if that is fine enough."""
-        found = [part.finer(theta, self.count, batches) for part in self.parts]
-        wishes = [(*one.rule, one.rule == CHAINS, one.anchor is theta) for one in found]
-        level, modes, chains, worn = (
-            np.vstack(self.devices.gather(np.array(wishes))).max(0).tolist()
+        needs = self.devices.join(
+            np.array([one.needs(theta, self.count, batches) for one in self.parts])
         )
-        rule = CHAINS if chains else Rule(level, modes)
+        level, modes, worn = needs.max(0).tolist()
+        rule = Rule(level, modes) if needs[:, 1].all() else CHAINS  # That has no modes.
         return self.method._replace(anchor=theta if worn else self.method.anchor, rule=rule)
 
     def reach(self, theta: np.ndarray) -> np.ndarray:
@@ -274,6 +284,7 @@ class Sweep:
         return np.where(self.bound.space.bounded, 1, 2 * np.maximum(np.abs(theta), magnitude))
 
     def new_state(self) -> Carried:
+        """With chains that have never been visited."""
         return Carried([store.new_store(part.problem, len(part.order)) for part in self.parts])
 
     def tuned_state(self, theta: np.ndarray, key: np.ndarray, kept: bool = False) -> Carried:
@@ -293,7 +304,7 @@ class Sweep:
             stats, _, info = self.rough.measure(request._replace(visits=1), Carried([None]), key)
             return stats, lambda: state, info
         try:
-            linear, noise, pool = self._normaliser(request, state.pool, key)
+            linear, noise, pool = self.log_normaliser(request, key, state.pool)
         except Blocked:
             return Stats(gradient=np.nan * request.theta), lambda: state, Info()
         moments, health, drawn = Moments(request.by_row, self.dense), [], []
@@ -302,49 +313,57 @@ class Sweep:
             for found in self.halves(request, state.chains, key, linear, warm_up):
                 moments.add(found)
                 updates[id(found.problem)] += found.update
-                health += [found.health] * (found.health is not None)
-                drawn += [(found.problem.stripped(), found.drawn)] * (request.batch >= 0)
-            stats = moments.stats(self.devices)._replace(visits=request.visits)
-        stats = stats._replace(objective=Partial(pooled_loss, drawn) if drawn else None)
+                if found.health:
+                    health.append(found.health)
+                if request.batch >= 0:  # A line search may want this mini-batch's loss again.
+                    drawn.append((found.problem.stripped(), found.drawn))
+            stats = moments.stats(self.devices)
+        stats = stats._replace(
+            visits=request.visits, objective=Partial(pooled_loss, drawn) if drawn else None
+        )
         if np.any(noise) and stats.finite:
             stats = _with_noise(stats, noise)
         after = state._replace(pool=pool)
         if self.general.likelihood and not self.exact and request.batch < 0:
+            # Draws give no value of log p̃, so its gradient is integrated by the trapezoid rule.
             step = request.theta - state.theta if state.theta.size else state.theta
             loss = state.loss + (state.gradient + stats.gradient[: len(step)]) @ step / 2
             stats = stats._replace(loss=loss, losses=np.zeros(0))
-            after = after._replace(theta=request.theta, gradient=stats.gradient, loss=loss)
+            after = Carried(state.chains, pool, request.theta, stats.gradient, loss)
 
         def commit() -> Carried:
             return after._replace(chains=[*map(store.commit, state.chains, updates.values())])
 
-        return stats, commit, Info(stats.loss, *np.mean(health or [[np.nan] * 3], axis=0))
+        return stats, commit, Info(stats.loss, *map(np.mean, zip(*health, strict=True)))
 
     def obstacle(self, request: Request, key: np.ndarray) -> str:
         """Why the objective cannot be measured at the requested θ, or nothing."""
         try:
-            self._normaliser(request, Pool.empty(), key)
+            self.log_normaliser(request, key)
         except Blocked as reason:
             return str(reason)
         finite = self.measure(request, self.new_state(), key)[0].finite
         return "" if finite else "its gradient is not finite there"
 
-    def _normaliser(
-        self, request: Request, pool: Pool, key: np.ndarray
-    ) -> tuple[Linear | None, Any, Pool]:
-        """What `Measured` has, with the noise of the sum over all processes' rows."""
+    def log_normaliser(
+        self, request: Request, key: np.ndarray, pool: Pool = Pool.empty()
+    ) -> Measured:  # noqa: B008
+        """log Z about the requested θ, with the noise of the sum over all processes' rows.
+
+        If any process is `Blocked`, all are, so that none is left waiting for it.
+        """
+        found, why = Measured(None, 0.0, pool), ""  # type: ignore[arg-type]
         if not self.normaliser:
-            return None, 0.0, pool
-        found, why, key = None, "", self._key(key, self.count)
+            return found
         try:
             with np.errstate(all="ignore"):
-                found = self.normaliser.measure(self, request.theta, request.visits, pool, key)
+                own = self._key(key, self.count)
+                found = self.normaliser.measure(self, request.theta, request.visits, pool, own)
         except Blocked as reason:
             why = str(reason)
-        if why := max(map(str, self.devices.gather(np.array(why)))):  # No process is left waiting.
+        if why := max(map(str, self.devices.gather(np.array(why)))):
             raise Blocked(why)
-        assert found
-        return found.linear, self.devices.total(found.noise * len(self.table) ** 2), found.pool
+        return found._replace(noise=self.devices.total(found.noise * len(self.table) ** 2))
 
     def halves(
         self,
@@ -356,17 +375,18 @@ class Sweep:
     ) -> Iterator[Halves]:
         """Each batch in turn, after all of its visits."""
 
-        def visit(index: int, key: np.ndarray, places: np.ndarray) -> Halves:
-            return self.parts[index].visit(request, chains[index], normaliser, warm_up, key, places)
+        def work(index: int, key: np.ndarray, places: np.ndarray) -> Halves:
+            return self.parts[index].measure(
+                request, chains[index], normaliser, warm_up, key, places
+            )
 
-        return self._each_batch("visit", visit, request, key)
+        return self.each_batch("terms", work, request, key)
 
     def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
         """Each batch's terms of the objective, on chains that are not kept."""
-        normaliser = self._normaliser(request, Pool.empty(), key)[0]
-        return self.halves(
-            request, self.tuned_state(request.theta, key).chains, key, normaliser, WARM_UP
-        )
+        linear = self.log_normaliser(request, key).linear
+        chains = self.tuned_state(request.theta, key).chains
+        return self.halves(request, chains, key, linear, WARM_UP)
 
     def row_gradients(
         self, theta: np.ndarray, visits: int, key: np.ndarray, basis: np.ndarray
@@ -378,155 +398,23 @@ class Sweep:
                 found[:, batch.rows] = batch.gradients @ basis
         return found
 
-    def hessians(self, theta: np.ndarray, basis: np.ndarray, key: np.ndarray) -> list[np.ndarray]:
-        """The Hessian between the columns of `basis` or, if it is sampled, two draws of it.
-
-        Products along a basis that whitens it keep their digits when parameters are collinear.
-        """
-        found = []
-        for own in (random_key(*key, number) for number in range(2 - self.exact)):
-            if isinstance(self.normaliser, Particles):
-                part = self.normaliser.hessian(self, theta, basis, own)
-                found.append(
-                    part + self.unnormalised().rows_hessian(theta, basis, own, self.secant)
-                )
-            else:
-                found.append(self.rows_hessian(theta, basis, own, self.secant))
-        return found
-
-    def hessian_cost(self, columns: int) -> float:
-        """That of one of those, in visits to a row. Two products cost about as much as a visit."""
-        rows = self.count + isinstance(self.normaliser, Particles) * LEAST
-        return rows * columns * (2 if self.general.likelihood else 0.5)
-
-    def rows_hessian(
-        self,
-        theta: np.ndarray,
-        basis: np.ndarray,
-        key: np.ndarray,
-        secant: float,
-        weights: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """One of those, with no particles. Secants may have `weights` for the rows.
-
-        They have the same random numbers at both ends. The rows' Hessian and the normaliser's may
-        nearly cancel, so both are taken in the same way.
-        """
-        request = Request(theta, self.count, 1, by_row=True)
-        if not secant:
-            hessian = self.hessian(request, key)
-            blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
-            parts = [basis.T @ (hessian @ one) for one in counted(blocks, "block") if one.size]
-            return np.hstack(parts or [np.zeros((0, 0))])
-        state = self.tuned_state(theta, key, kept=True)
-        chains = self.measure(request, state, random_key(*key), WARM_UP)[1]().chains
-        weights = np.ones(self.count) if weights is None else weights
-
-        def gradient(theta: np.ndarray) -> np.ndarray:
-            moved = request._replace(theta=theta)
-            batches = self.halves(moved, chains, key, self._normaliser(moved, state.pool, key)[0])
-            return sum(weights[one.rows] @ np.nan_to_num(one.gradients[0]) for one in batches)
-
-        steps = counted(secant * basis.T, "direction")
-        changes = [gradient(theta + step) - gradient(theta - step) for step in steps]
-        return np.reshape(changes, basis.T.shape) @ basis / (2 * secant * self.count)
-
-    def hessian(self, request: Request, key: np.ndarray) -> LinearOperator:
-        """The mean Hessian in θ from one visit to each row, which every product repeats."""
-        if self.secant:
-            raise ModelError(
-                "This likelihood has too many parameters for standard errors, as its latents are "
-                "sampled or its density has a kink."
-            )
-        theta, size = as_float(request.theta), len(request.theta)
-        chains = self.tuned_state(theta, key).chains
-
-        def of_batch(vectors: np.ndarray, index: int, key: np.ndarray, places: np.ndarray) -> Any:
-            problem, (batch, own) = (
-                self.parts[index].problem,
-                self.parts[index].batch(places, chains[index]),
-            )
-            drawn = draw(problem, theta, batch, own, key, True, WARM_UP)[0]
-            width = 1 if len(vectors) == 1 < size else _PRODUCTS
-            blocks = as_float(np.resize(vectors, (-(-len(vectors) // width), width, size)))
-            products = [hessian_products(problem, theta, drawn, block) for block in blocks]
-            return len(places) * np.concatenate(products, dtype=float)[: len(vectors)], len(places)
-
-        def times(vectors: np.ndarray) -> np.ndarray:
-            vectors = vectors.reshape(size, -1).T
-            found = self._mean("hessian", partial(of_batch, vectors), request, key)
-            return (found + (self.normaliser.products(theta, vectors) if self.normaliser else 0)).T
-
-        return LinearOperator((size, size), times, matmat=times, dtype=float)
-
-    def outer_products(self, request: Request, of_v: float, of_c: float) -> Products:
-        """The sum of these multiples of V and C, which are the rough loss's if there is one.
-
-        Each product repeats the same draws, which are kept while there is room.
-        """
-        sweep, theta, key = self.rough or self, as_float(request.theta), random_key(0)
-        chains, kept = sweep.tuned_state(theta, key).chains, dict[tuple[int, int], list[Drawn]]()
-        normaliser = self._normaliser(request, Pool.empty(), key)[0]
-
-        def visits(index: int, key: np.ndarray, places: np.ndarray) -> list[Drawn]:
-            part, found = sweep.parts[index], []
-            batch, own = part.batch(places, chains[index], normaliser=normaliser)
-            for number in range(1 if part.problem.exact else request.visits):
-                settings = random_key(*key, number), number == 0, (number == 0) * WARM_UP
-                drawn, own, _ = draw(part.problem, theta, batch, own, *settings)
-                found.append(drawn)
-            if len(kept) * sum(leaf.nbytes for leaf in jax.tree.leaves(found)) < store.BUDGET:
-                kept[index, places[0]] = found
-            return found
-
-        def of_batch(vector: np.ndarray, index: int, key: np.ndarray, places: np.ndarray) -> Any:
-            drawn = kept.get((index, places[0])) or visits(index, key, places)
-            problem, rows = sweep.parts[index].problem, len(places)
-
-            def mean(vector: np.ndarray, backwards: bool) -> np.ndarray:
-                found = [slopes(problem, theta, one, vector, of_v > 0, backwards) for one in drawn]
-                return np.mean(found, 0, float)
-
-            changes = mean(vector, False)
-            changes[rows:] = 0
-            shares = of_c * changes
-            if of_v:
-                shares[:rows, 0] = of_v * (changes[:rows, 0] - changes[:rows, 0].mean())
-            return mean(as_float(shares), True), rows
-
-        name = f"outer products {of_v > 0}"
-        return lambda vector: sweep._mean(name, partial(of_batch, as_float(vector)), request, key)
-
-    def _mean(
-        self, program: str, work: Callable[..., tuple[Any, int]], request: Request, key: np.ndarray
-    ) -> np.ndarray:
-        """The mean over the requested rows, of `work` that gives a batch's sum and its rows."""
-        total, rows = 0.0, 0
-        for part, count in self._each_batch(program, work, request, key):
-            total, rows = total + part, rows + count
-        return np.divide(*self.devices.total((total, rows)))
-
-    def _each_batch(
-        self,
-        program: str,
-        work: Callable[[int, np.ndarray, np.ndarray], _T],
-        request: Request,
-        key: np.ndarray,
-    ) -> Iterator[_T]:
-        """`work` on each batch's part, key and places. One is too small to share between cores.
+    def each_batch(
+        self, program: str, work: Callable, request: Request, key: np.ndarray
+    ) -> Iterator:
+        """The result of `work` on the index of each batch's part, its key and its places.
 
         `program` names the code that the work compiles on a part's first batch.
         """
         for index, part in enumerate(self.parts):
             batches = part.places(request, self.count, self.size * self.devices.processes)
-            tasks = [
+            tasks: list[Callable] = [
                 partial(work, index, self._key(key, index, number), places)
                 for number, places in enumerate(batches)
             ]
-            kind = program, request.by_row, id(part.problem)
-            yield from self.devices.side_by_side(tasks, kind)
+            yield from self.devices.side_by_side(tasks, (program, request.by_row, id(part.problem)))
 
     def _key(self, key: np.ndarray, *numbers: int) -> np.ndarray:
+        """One that no other process has."""
         return random_key(*key, self.devices.index, *numbers)
 
 

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,15 +57,15 @@ class DiscreteSum:
         return jnp.asarray(self.states)[state] + on * self.units
 
     def _sum_units(self, log_weight: LogWeight, h: Array | np.ndarray) -> tuple[Array, Array]:
+        """The log of the sum over the units at one state of the rest, and each unit's δ."""
         h = jnp.asarray(h)
         if not self.units.any():
             return log_weight(h), jnp.zeros_like(h)
         off, gains = self._gains(log_weight, h)
-        return off + (
-            softplus(gains) if self.units.all() else softplus(gains) * self.units
-        ).sum(), gains
+        return off + (softplus(gains) * self.units).sum(), gains
 
     def _gains(self, log_weight: LogWeight, h: Array) -> tuple[Array, Array]:
+        """ℓ with all units off, and each δ."""
         if self.linear:
             middle, gains = jax.value_and_grad(log_weight)(h + self.units / 2)
             return middle - (gains * self.units).sum() / 2, gains
@@ -83,12 +82,10 @@ def plan_sum(model: Flattened, trials: Trials) -> DiscreteSum:
         (n for n in latents if is_binary(latents[n].support)), key=lambda n: -latents[n].size
     )
 
-    plan = DiscreteSum(np.zeros((1, len(ranges))), np.zeros(len(ranges), bool))
-    groups = [binary, *([name] for name in binary if len(binary) > 1)] if binary else []
-    for group in groups:
-        if proven := _prove(model, np.isin(owners, group), plan.states[0], trials):
-            plan = proven
-            break
+    # The units are all the binary latents if that can be proven, and else the largest that can.
+    groups = [binary, *([name] for name in binary if len(binary) > 1)]
+    proofs = (_prove(model, np.isin(owners, group), trials) for group in groups if group)
+    plan = next(filter(None, proofs), DiscreteSum(np.zeros(0), np.zeros(len(owners), bool)))
 
     listed = [range(1) if unit else values for unit, values in zip(plan.units, ranges, strict=True)]
     if (count := math.prod(map(len, listed))) > MAX_STATES:
@@ -117,27 +114,28 @@ def _ranges(name: str, latent: Latent) -> list[range]:
     return [range(int(low), int(high) + 1) for low, high in zip(*ends, strict=True)]
 
 
-def _prove(
-    model: Flattened, units: np.ndarray, state: np.ndarray, trials: Trials
-) -> DiscreteSum | None:
-    """The closed form for the `units`, if they cannot interact whatever else is given."""
+def _prove(model: Flattened, units: np.ndarray, trials: Trials) -> DiscreteSum | None:
+    """The closed form for the `units`, if they cannot interact whatever else is given.
+
+    Its `states` are left to the caller.
+    """
 
     def log_joint(h: Array, params: Params, x: Array, c: Array, u: Array) -> Array:
         return model.given(c)(params, x, u, jnp.ones_like(u), h)
 
     points = trials()
-    one = jax.tree.map(lambda leaf: leaf[0], points)
-    found = structure(log_joint, as_float(state), units, *one)
-    if found.form <= Form.LINEAR:
-        return DiscreteSum(state[None], units)
+    first = jax.tree.map(lambda leaf: leaf[0], points)
+    found = structure(log_joint, as_float(0 * units), units, *first)
     for form in (Form.LINEAR, Form.ADDITIVE):
-        plan = DiscreteSum(state[None], units, linear=form == Form.LINEAR)
-        if found.irrational <= form and _rational_terms_cancel(plan, log_joint, points):
+        plan = DiscreteSum(np.zeros(0), units, linear=form == Form.LINEAR)
+        if found.form <= Form.LINEAR or (
+            found.irrational <= form and _rational_terms_cancel(plan, log_joint, points)
+        ):
             return plan
     return None
 
 
-def _rational_terms_cancel(plan: DiscreteSum, log_joint: Callable[..., Array], points: Any) -> bool:
+def _rational_terms_cancel(plan: DiscreteSum, log_joint: Callable, points: tuple) -> bool:
     """Whether the units' gains predict ℓ to double precision, at real values of h.
 
     An identity between rational functions holds everywhere or almost nowhere. It is tried at the
@@ -147,7 +145,7 @@ def _rational_terms_cancel(plan: DiscreteSum, log_joint: Callable[..., Array], p
     points = jax.tree.map(lambda leaf: np.r_[leaf, rng.uniform(0.3, 0.9, leaf.shape)], points)
     sizes = np.exp(0.1 * rng.normal(size=(len(points[1]), len(plan.units))))
 
-    def error(size: Array, *point: Any) -> Array:
+    def error(size: Array, *point: Params | Array) -> Array:
         def log_weight(h: Array) -> Array:
             return log_joint(size * h, *point)
 

@@ -45,6 +45,7 @@ class GapSum:
         return rows, jnp.where(index < bases.prod(), 0.0, -jnp.inf)
 
     def log_sum(self, log_density: LogDensity, x: Array) -> Array:
+        """With one state it adds no operation, so the model's structure can still be read."""
         if self.states == 1:
             return log_density(x)
         rows, log_weights = self.completions(x)
@@ -52,7 +53,5 @@ class GapSum:
 
     def draw(self, key: Array, log_density: LogDensity, x: Array) -> Array:
         """x, with one exact draw in its holes."""
-        if self.states == 1:
-            return x
         rows, log_weights = self.completions(x)
         return rows[jax.random.categorical(key, jax.vmap(log_density)(rows) + log_weights)]

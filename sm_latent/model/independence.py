@@ -3,8 +3,6 @@
 Each is then summed by itself, so any number of them cost no more than their values do.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,29 +28,26 @@ def independent_cells(model: Flattened, columns: Columns) -> Peeled | None:
     steps, lengths = np.arange(columns.reach[own].max()), columns.reach[own, None]
     values = columns.support.lower[own, None] + steps % lengths
 
-    def table(params: Params, x: Array, latent: LatentValue, c: Array) -> tuple[Array, Array]:
+    def table(params: Params, x: Array, z: Params, c: Array) -> tuple[Array, Array]:
         """ℓ at x, and ℓ with each of those cells at each of its values."""
 
-        def at(place: Array, value: Array) -> Array:
-            changed = jnp.where(np.arange(len(x)) == place, value, x)
-            return jnp.asarray(sum(description.terms(params, changed, latent, c).values()))
+        def at(x: Array) -> Array:
+            return jnp.asarray(
+                sum(description.terms(params, x, lambda name, _: z[name], c).values())
+            )
 
-        each = jax.vmap(jax.vmap(at, (None, 0)))(places, values)
-        return at(-1, 0), jnp.where(steps < lengths, each, -jnp.inf)  # type: ignore[arg-type]
+        changed = jnp.where(places[:, None, None] == np.arange(len(x)), values[..., None], x)
+        return at(x), jnp.where(steps < lengths, jax.vmap(jax.vmap(at))(changed), -jnp.inf)
 
     def terms(absent: Array, params: Params, x: Array, latent: LatentValue, c: Array) -> dict:
         # The latents' values are the same in every term, and must not be traced within a `vmap`.
         z = {name: latent(name, one.support) for name, one in description.latents.items()}
-        here, each = table(params, x, partial(_from, z), c)
+        here, each = table(params, x, z, c)
         gains = jax.nn.logsumexp(each, 1) - here
         return {"log joint": here + jnp.where(absent[places], gains, 0).sum()}
 
     def draw(key: Array, absent: Array, params: Params, x: Array, z: Params, c: Array) -> Array:
-        chosen = jax.random.categorical(key, table(params, x, partial(_from, z), c)[1])
+        chosen = jax.random.categorical(key, table(params, x, z, c)[1])
         return x.at[places].set(jnp.where(absent[places], values[:, 0] + chosen, x[places]))
 
     return Peeled(own, description.latents, terms, draw)
-
-
-def _from(z: Params, name: str, _: object) -> Array:
-    return z[name]

@@ -67,15 +67,8 @@ LINEAR = {"cumsum", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "s
 # These keep the terms of a sum as they are.
 _REGROUPING = {*SUMS, *MOVES, "reduce_sum"}
 _RATIONAL = _REGROUPING | {
-    "cumsum",
-    "div",
-    "dot_general",
-    "integer_pow",
-    "mul",
-    "pad",
-    "square",
-    "tile",
-}
+    "cumsum", "div", "dot_general", "integer_pow", "mul", "pad", "square", "tile",
+}  # fmt: skip
 
 
 class _Cells(NamedTuple):
@@ -100,12 +93,12 @@ class _Cells(NamedTuple):
         return _Cells(*map(np.maximum, self, other))
 
     def times(self, other: "_Cells") -> "_Cells":
-        return self.plus(other).bent(where=(self.form > 0) & (other.form > 0))
+        return self.plus(other).curved(where=(self.form > 0) & (other.form > 0))
 
     def sum(self, axes: Shape | int | None = None) -> "_Cells":
         return self.map(lambda part: part.max(axes, initial=0))
 
-    def bent(self, where: np.ndarray | bool = True) -> "_Cells":
+    def curved(self, where: np.ndarray | bool = True) -> "_Cells":
         """After any function of each number."""
         form = np.where(_FAR - self.back == self.stop - 1, Form.ADDITIVE, Form.COUPLED)
         return self._replace(form=np.where(where & (self.form > 0), form, self.form))
@@ -118,51 +111,48 @@ class _Known(NamedTuple):
     fixed: bool = True  # Whether it depends on no argument at all.
     guard: bool = False  # Whether it is a test that some numbers are finite.
 
+    @property
+    def ends(self) -> np.ndarray:
+        """A line with the first entry that each number involves, and one with the `stop`."""
+        _, back, stop = self.cells or _Cells.constant((0,))
+        return np.reshape([_FAR - back, stop], (2, -1))
+
 
 def structure(function: Callable, v: np.ndarray, entries: np.ndarray, *args: object) -> Structure:
     """The structure of the number `function(v, *args)` in the `entries` of v that a mask marks."""
-    found = _analyse(function, v, np.where(entries, np.arange(len(v)), -1), *args)[0][0]
+    found = _analyse(function, v, np.where(entries, np.arange(len(v)), -1), *args)
     return Structure(_form(found.cells), Form(found.irrational))
 
 
 def is_additive(function: Callable, v: np.ndarray, labels: np.ndarray, *args: object) -> bool:
     """Whether each term of the number `function(v, *args)` involves entries of one label only."""
-    return _form(_analyse(function, v, labels, *args)[0][0].cells) < Form.COUPLED
+    return _form(_analyse(function, v, labels, *args).cells) < Form.COUPLED
 
 
-def spans(
-    function: Callable[..., dict[str, Any]], v: np.ndarray, *args: object
-) -> dict[str, list[slice]]:
-    """For each number of `function(v, *args)` that involves v, a slice of v with all it does."""
-    found, tree = _analyse(function, v, np.arange(len(v)), *args)
-    ends = (one.cells or _Cells.constant((0,)) for one in found)
-    return tree.unflatten(
-        [slice(_FAR - a, b) for a, b in zip(one.back.flat, one.stop.flat, strict=True) if b]
-        for one in ends
-    )
+def spans(function: Callable, v: np.ndarray, *args: object) -> dict[str, list[slice]]:
+    """For each number in the dict `function(v, *args)` that involves v, a slice with all it does."""
+    found = _analyse(function, v, np.arange(len(v)), *args)
+    return {name: [slice(*ends) for ends in one.ends.T if ends[1]] for name, one in found.items()}
 
 
-def involved(
-    function: Callable[..., Any], v: np.ndarray, labels: np.ndarray, *args: object
-) -> np.ndarray:
+def involved(function: Callable, v: np.ndarray, labels: np.ndarray, *args: object) -> np.ndarray:
     """The least label in each number of the vector `function(v, *args)`, and one past the greatest.
 
     The second is 0 for a number that involves none, as not all of them may.
     """
-    cells = _analyse(function, v, labels, *args)[0][0].cells
-    assert cells
-    return np.stack([_FAR - cells.back, cells.stop])
+    return _analyse(function, v, labels, *args).ends
 
 
-def _analyse(
-    function: Callable, v: np.ndarray, labels: np.ndarray, *args: object
-) -> tuple[list[_Known], Any]:
-    """Entries with one label count as one entry, and those labelled -1 as constants."""
+def _analyse(function: Callable, v: np.ndarray, labels: np.ndarray, *args: object) -> Any:
+    """The results of `function`, with what is `_Known` of each array in its place.
+
+    Entries with one label count as one entry, and those labelled -1 as constants.
+    """
     graph, tree = Graph.trace(function, v, *args)
     cells = _Cells(np.ones_like(labels), _FAR - labels, labels + 1)
     cells = cells.map(lambda part: np.where(labels < 0, 0, part).astype(np.int32))
     others = [_Known(fixed=False)] * len(jax.tree.leaves(args))
-    return _propagate(graph, [_Known(cells, fixed=False), *others]), tree
+    return tree.unflatten(_propagate(graph, [_Known(cells, fixed=False), *others]))
 
 
 def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:
@@ -170,13 +160,15 @@ def _propagate(graph: Graph, inputs: list[_Known]) -> list[_Known]:
 
 
 def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
+    """What is known of an operation's results, from what is known of its inputs."""
     name, count = operation.name, len(operation.outputs)
     guard = name == "is_finite" or (name == "broadcast_in_dim" and inputs[0].guard)
     if all(one.fixed for one in inputs):
         return [_Known(guard=guard)] * count
     if operation.is_call and name != "custom_jvp_call":
         return _propagate(operation.bodies[0], inputs)
-    if _is_float_cast(operation):
+    ends = *operation.inputs, *operation.outputs
+    if name == "convert_element_type" and all(one.dtype.kind == "f" for one in ends):
         name = "copy"
     rational = name in _RATIONAL and all(one.rational for one in inputs)
     if all(one.cells is None for one in inputs):
@@ -202,6 +194,7 @@ def _through(operation: Operation, inputs: list[_Known]) -> list[_Known]:
 
 
 def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
+    """The rule of each operation. One that has none couples all that its inputs involve."""
     name, settings, shape = operation.name, operation.settings, operation.outputs[0].shape
     given = _all_cells(inputs, operation.inputs)
     if name in MOVES:
@@ -209,9 +202,13 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
         return [_Cells(*parts) for parts in zip(*moved, strict=True)]
     if name == "custom_jvp_call":
         if _is_xlogy(operation):
-            return [given[0].times(given[1].bent()).plus(_Cells.constant(shape))]
+            return [given[0].times(given[1].curved()).plus(_Cells.constant(shape))]
         results = _all_cells(_propagate(operation.bodies[0], inputs), operation.outputs)
-        return list(map(_without_gradient, results))
+        # A custom derivative need not be the true one, so it cannot stand for a linear function.
+        return [
+            one._replace(form=np.where(one.form == Form.LINEAR, Form.ADDITIVE, one.form))
+            for one in results
+        ]
     if name == "scan" and operation.settings["length"]:
         return _step_by_step(operation, given)
     if name == "reduce_sum":
@@ -223,11 +220,11 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
     if name == "gather" and inputs[0].cells is None:  # Each result looks up one row of indices.
         offsets = settings["dimension_numbers"].offset_dims
         axes = [axis for axis in range(len(shape)) if axis not in offsets]
-        return [given[1].sum(-1).bent().map(lambda part: _spread(part, axes, shape))]
+        return [given[1].sum(-1).curved().map(lambda part: _spread(part, axes, shape))]
     whole = functools.reduce(_Cells.plus, (one.sum() for one in given))
     pairs = zip(inputs, operation.inputs, strict=True)
     if name not in LINEAR or any(one.cells and kind.dtype.kind != "f" for one, kind in pairs):
-        whole = whole.bent()
+        whole = whole.curved()
     return [whole.plus(_Cells.constant(kind.shape)) for kind in operation.outputs]
 
 
@@ -239,6 +236,7 @@ def _all_cells(known: list[_Known], kinds: list[jax.ShapeDtypeStruct]) -> list[_
 
 
 def _step_by_step(scan: Operation, given: list[_Cells]) -> list[_Cells]:
+    """A loop, followed through each of its steps."""
     (fixed, carried), body = scan.loop_counts, scan.bodies[0]
     carry, steps = given[fixed:][:carried], []
     direction = -1 if scan.settings["reverse"] else 1
@@ -262,10 +260,10 @@ def _elementwise(operation: Operation, given: list[_Cells]) -> _Cells:
     if name == "mul":
         return given[0].times(given[1])
     if name == "div" and to_float:
-        return given[0].times(given[1].bent())
+        return given[0].times(given[1].curved())
     if name == "select_n":
-        return total.bent(where=given[0].form > 0)
-    return total.bent()
+        return total.curved(where=given[0].form > 0)
+    return total.curved()
 
 
 def _dot(left: _Cells, right: _Cells, numbers: tuple) -> _Cells:
@@ -289,23 +287,10 @@ def _dot(left: _Cells, right: _Cells, numbers: tuple) -> _Cells:
     return first.sum(axes).plus(second.sum(axes))
 
 
-def _without_gradient(cells: _Cells) -> _Cells:
-    """A custom derivative need not be the true one, so it cannot stand for the function."""
-    return cells._replace(form=np.where(cells.form == Form.LINEAR, Form.ADDITIVE, cells.form))
-
-
 def _is_xlogy(operation: Operation) -> bool:
     """x log y, which Bernoulli's density has. JAX writes it with a test of x, yet it is linear."""
-    return (
-        operation.bodies[0].name in ("xlog1py", "xlogy")
-        and len(operation.inputs) == 2
-        and operation.bodies[0].is_from_jax
-    )
-
-
-def _is_float_cast(operation: Operation) -> bool:
-    ends = *operation.inputs, *operation.outputs
-    return operation.name == "convert_element_type" and all(one.dtype.kind == "f" for one in ends)
+    body = operation.bodies[0]
+    return body.name in ("xlog1py", "xlogy") and len(operation.inputs) == 2 and body.is_from_jax
 
 
 def _slices(settings: dict) -> tuple:

@@ -1,8 +1,6 @@
 """The log joint as every algorithm sees it: one traced function of flat vectors."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ from jax import Array
 
 from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, stage
-from sm_latent._numbers import Numbers, as_float, static
+from sm_latent._numbers import Numbers, as_float, change, static
 from sm_latent.errors import ModelError
 from sm_latent.geometry import Columns
 from sm_latent.geometry.support import is_circular
@@ -19,8 +17,8 @@ from sm_latent.model.description import Params
 from sm_latent.model.discrete import DiscreteSum, Trials
 from sm_latent.model.gaps import GapSum
 from sm_latent.model.latents import Flattened, is_half_line, row_covariates
-from sm_latent.model.sparsity import Band, find_band, is_separable
-from sm_latent.model.split import Split, split_of
+from sm_latent.model.sparsity import Band, find_band, find_links
+from sm_latent.model.split import Mixed, Split, diagonal_hessian, split_of
 
 _MANY = 48  # With more latents, a row's frame is diagonal or banded if the posterior allows it,
 _TOO_MANY = 96  # and with more still it is diagonal if not.
@@ -46,7 +44,6 @@ class Joint:
     bent: tuple[bool, ...] = static()  # The entries of u that `bend` affects.
     periodic: tuple[bool, ...] = static()  # Those that are angles, integrated over one turn.
     smooth: bool = static()  # Whether ℓ is certain to have no kinks in u.
-    uniform_curvature: bool = static()  # Whether ∇²ₓℓ is the same for all u.
     separable: bool = static()  # Whether the entries of u are many, and independent given x.
     cost: int = static()  # Roughly how many numbers one evaluation computes.
     covariate_count: int = static(default=0)
@@ -57,7 +54,7 @@ class Joint:
 
     def along_fields(self) -> "Joint":
         """The same values, whose derivatives in x follow the support's fields and not the axes."""
-        return replace(self, on_fields=self.flow is not None)
+        return replace(self, on_fields=True)
 
     def given(self, c: Numbers | None) -> "Joint":
         """The joint of a row with the covariates c."""
@@ -65,7 +62,9 @@ class Joint:
 
     def __call__(self, params: Params, x: Array, u: Array, bend: Array) -> Array:
         c = row_covariates(self.covariates, self.covariate_count)
-        return self.program(params, _carried(self.flow, x) if self.on_fields else x, u, bend, c)
+        if self.flow and self.on_fields:  # x itself, but a change of it is a move along the fields.
+            x = self.flow(jax.lax.stop_gradient(x), change(x))
+        return self.program(params, x, u, bend, c)
 
     @property
     def split(self) -> Split | None:
@@ -75,20 +74,32 @@ class Joint:
         narrow = self.program.graph.inputs[-4].size <= _FEW_COLUMNS
         return None if narrow else split_of(self.program)
 
-    def inputs(self, params: Params, x: Array, u: Array, bend: Array) -> list[Array]:
-        """What `split` takes."""
+    @property
+    def paired(self) -> int | None:
+        """`Split.paired`, if the latents are so many that it pays to use it."""
+        return self.split.paired if self.separable and self.split else None
+
+    def mixed(self, params: Params, x: Array, u: Array, bend: Array) -> Mixed:
+        """The row under the `split`. If the latents are `paired`, it is the same for all u."""
+        assert self.split
         c = row_covariates(self.covariates, self.covariate_count)
-        return self.program.inputs(params, x, u, bend, c)
+        return Mixed(self.split, self.program.inputs(params, x, u, bend, c))
 
     def curvature(
         self, params: Params, x: Array, u: Array, bend: Array, directions: Array | None = None
     ) -> Array:
         """The second derivatives of ℓ in x, along the axes or the given directions."""
         if directions is None and self.split:
-            return self.split.curvature(self.inputs(params, x, u, bend))
-        directions = jnp.eye(len(x)) if directions is None else directions
-        along = partial(second_derivative, lambda x: self(params, x, u, bend), x)
-        return jax.vmap(along)(directions)
+            mixed = self.mixed(params, x, u, bend)
+            return mixed.curvature(diagonal_hessian(lambda y: mixed.log_joint(y, u, bend), mixed.y))
+
+        def along(v: Array) -> Array:
+            def rate(x: Array) -> Array:
+                return jax.jvp(lambda x: self(params, x, u, bend), (x,), (v,))[1]
+
+            return jax.jvp(rate, (x,), (v,))[1]
+
+        return jax.vmap(along)(jnp.eye(len(x)) if directions is None else directions)
 
     @property
     def size(self) -> int:
@@ -123,17 +134,18 @@ def build_joint(
     unsummed = stage(at_state, params, x, u, u, h, c)
     _require_derivatives(unsummed, params, x, u, u, h, c)
 
-    def complete(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
+    def log_joint(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
+        """ℓ with the continuous holes filled from the end of u, and all that is discrete summed."""
+        if incomplete:
+            x, log_volume = fill(columns, filled, x, u[-len(x) :])
+            u, bend = u[: -len(x)], bend[: -len(x)]
         if columns.discrete.any():  # A derivative there means nothing, and may not be finite.
             held = jax.lax.stop_gradient(x)
             x = held if columns.discrete.all() else jnp.where(columns.discrete, held, x)
-        return gaps.log_sum(
+        value = gaps.log_sum(
             lambda x: discrete.log_sum(lambda h: unsummed(params, x, u, bend, h, c)), x
         )
-
-    def with_holes(params: Params, x: Array, u: Array, bend: Array, c: Array) -> Array:
-        row, log_volume = fill(columns, filled, x, u[-len(x) :])
-        return complete(params, row, u[: -len(x)], bend[: -len(x)], c) + log_volume
+        return value + log_volume if incomplete else value
 
     moved = (1, 2) if incomplete else (2,)
     smooth = dependence(at_state, params, x, u, u, h, c, on=moved) < Dependence.KINKED
@@ -141,7 +153,7 @@ def build_joint(
         bent = np.append(bent, np.zeros(len(x), bool))
         periodic = np.append(periodic, columns.coordinates == "periodic")
         u = np.ones(len(bent))
-    program = stage(with_holes if incomplete else complete, params, x, u, u, c)
+    program = stage(log_joint, params, x, u, u, c)
 
     def step(x: Array, t: Array) -> Array:
         absent = jnp.isnan(x)
@@ -150,28 +162,19 @@ def build_joint(
 
     flow = stage(step, x, x) if columns.together.any() else None
 
-    def curvature(params: Params, x: Array, u: Array, bend: Array, c: Array, v: Array) -> Array:
-        return second_derivative(lambda x: program(params, _carried(flow, x), u, bend, c), x, v)
-
-    separable = len(u) > _MANY and not incomplete and is_separable(program, trials)
-    chained = len(u) > _MANY and not (separable or periodic.any() or flow)
+    links = find_links(program, trials, incomplete) if len(u) > _MANY else None
+    separable = bool(links and links.separable and not incomplete)
     return Joint(
         program,
         tuple(bent.tolist()),
         tuple(periodic.tolist()),
         smooth=bool(smooth and not periodic.any()),
-        uniform_curvature=not len(u) or not dependence(curvature, params, x, u, u, c, x, on=(2,)),
         separable=separable,
         cost=program.cost,
         covariate_count=len(c),
         flow=flow,
-        band=find_band(program, trials, incomplete) if chained else None,
+        band=find_band(links) if links and not (separable or periodic.any() or flow) else None,
     )
-
-
-def _carried(flow: Program | None, x: Array) -> Array:
-    """x itself, as a function that turns a change of x into a move along the fields."""
-    return x if flow is None else flow(jax.lax.stop_gradient(x), x - jax.lax.stop_gradient(x))
 
 
 def _require_derivatives(program: Program, *point: Params | Numbers) -> None:
@@ -204,8 +207,3 @@ def fill(columns: Columns, filled: np.ndarray, x: Array, u: Array) -> tuple[Arra
     )
     added = jnp.where(absent, log_jacobian, columns.spare_log_density(u))
     return jnp.where(absent, values, x), added.sum()
-
-
-def second_derivative(function: Callable[[Array], Array], x: Array, v: Array) -> Array:
-    """vᵀ∇²f(x)v, by two forward passes."""
-    return jax.jvp(lambda x: jax.jvp(function, (x,), (v,))[1], (x,), (v,))[1]

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from jax import Array
 
+from sm_latent.errors import ModelError
+
 NEEDS_LIKELIHOOD = (
     "Score matching cannot fit discrete columns beside continuous latents or missing continuous "
     "cells that are sampled, as draws would bias the neighbours' score. Use "
@@ -30,9 +32,11 @@ class Marginal(Protocol):
 
     def total_curvature(self, weights: Array) -> Array:
         """Σ wᵢcᵢ."""
+        return (weights * self.curvature()).sum()
 
     def log_ratios(self, others: Array) -> Array:
         """log p̃(x′) - log p̃(x) for each row x′ of `others`. Draws cannot give it without bias."""
+        raise ModelError(NEEDS_LIKELIHOOD)
 
     def joint_log_ratios(self, others: Array) -> Array:
         """ℓ(x′, z) - ℓ(x, z), with an axis in front for draws of z | x that stay as θ moves."""

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sm_latent._numbers import Numbers
+
 R_HAT = 1.2  # Above this, chains disagree (Brooks and Gelman 1998).
 LEAST_DRAWS = 64  # Of each chain. With fewer, chains that mix would often exceed it.
 TOLERATED = 0.02  # The share of rows that may disagree, or of transitions that may diverge.
@@ -16,7 +18,8 @@ class Agreement(NamedTuple):
     origin: Any = 0.0
     sums: Any = 0.0
 
-    def add(self, values: Any) -> "Agreement":
+    def add(self, values: Numbers) -> "Agreement":
+        """The sums are taken about each row's first value, which keeps their digits."""
         values = np.asarray(values, float)
         origin = self.origin if self.draws else values[:, :1, :1]
         with np.errstate(all="ignore"):
@@ -42,27 +45,28 @@ class Agreement(NamedTuple):
     @property
     def r_hat(self) -> np.ndarray:
         """The worst R-hat of each row."""
-        return self._r_hat(self._between, self.within).max(1)
+        return _r_hat(self._between, self.within).max(1)
 
     @property
+    @np.errstate(all="ignore")
     def pooled_r_hat(self) -> float:
         """The worst entry's R-hat over all rows together, for which a few draws are enough."""
         if self.draws < 2:
             return np.nan
-        with np.errstate(all="ignore"):
-            total = np.abs(self._between) + 2 * self.within  # No row outweighs the others.
-            parts = (np.nan_to_num(part / total).mean(0) for part in (self._between, self.within))
-            return float(self._r_hat(*parts).max())
+        total = np.abs(self._between) + 2 * self.within  # No row outweighs the others.
+        parts = (np.nan_to_num(part / total).mean(0) for part in (self._between, self.within))
+        return _r_hat(*parts).max()
 
     @property
     def _between(self) -> np.ndarray:
         """The variance between the chains' means, net of its noise."""
         return self.error**2 * self.sums.shape[2] - self.within / self.draws
 
-    @staticmethod
-    def _r_hat(between: np.ndarray, within: np.ndarray) -> np.ndarray:
-        return np.sqrt(1 + np.maximum(between, 0) / np.maximum(within, 1e-30))
+
+def _r_hat(between: np.ndarray, within: np.ndarray) -> np.ndarray:
+    return np.sqrt(1 + between.clip(0) / within.clip(1e-30))
 
 
-def disagree(r_hat: Any) -> Any:
+def disagree(r_hat: np.ndarray) -> np.ndarray:
+    """An R-hat that is not a number counts as too large."""
     return ~(r_hat <= R_HAT)

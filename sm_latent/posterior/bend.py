@@ -11,44 +11,35 @@ from jax import Array
 from sm_latent._numbers import Numbers
 from sm_latent.geometry import softplus
 
+# The multiples of a latent's typical value at which its width is measured.
 _NEAR, FAR = np.array([0.5, 1, 1.5]), np.array([4.0, 12, 20])
-STRAIGHT = 1 / 200  # Below this `log_curvature`, a bend is so wide that the map is the exponential.
+_STRAIGHT = 1 / 200  # Below this curvature, a bend is so wide that the map is the exponential.
 
 
-def choose_bend(
-    bent: Numbers, log_density: Callable[[Array, Array], Array], mean: Array, bend: Array
-) -> Array:
-    """The bend that suits a row: 0.6 of each latent's conditional deviation.
+def choose_bend(bent: Numbers, log_density: Callable, mean: Array, bend: Array) -> Array:
+    """The bend that suits a row with this `log_density(u, bend)`: 0.6 of each latent's deviation.
 
     That is measured near the posterior and far above it, and the wider is taken. A Gamma-like
     latent is straight far out, so it gets a wide bend, which is the exponential map.
     """
-    measure = partial(log_curvature, bent, log_density, mean, bend)
-    near, far = jax.vmap(jax.vmap(measure, (0, None)), (None, 0))(
-        np.eye(len(mean)), np.array([_NEAR, FAR])
-    )
-    typical = bend * softplus(mean / bend)
-    return jnp.where(bent, 0.6 * typical * jax.lax.rsqrt(jnp.fmin(near, far).clip(STRAIGHT)), bend)
+    measure = jax.vmap(partial(log_width, bent, log_density, mean, bend), (0, None))
+    near, far = jax.vmap(measure, (None, 0))(np.eye(len(mean)), np.array([_NEAR, FAR]))
+    return jnp.where(bent, 0.6 * bend * softplus(mean / bend) * jnp.exp(jnp.fmax(near, far)), bend)
 
 
-def log_curvature(
-    bent: Numbers,
-    log_density: Callable[[Array, Array], Array],
-    mean: Array,
-    bend: Array,
-    axis: Numbers,
-    multiples: Numbers,
+def log_width(
+    bent: Numbers, log_density: Callable, mean: Array, bend: Array, axis: Array, multiples: Numbers
 ) -> Array:
-    """-z² ∂²ℓ/∂z² for the latent that `axis` marks, by a second difference at `multiples` of z."""
-    typical = bend * softplus(mean / bend)
+    """The log of the conditional deviation of the latent z that `axis` marks, as a share of z.
+
+    The curvature -z² ∂²ℓ/∂z² comes from a second difference at three `multiples` of z.
+    """
 
     def at(multiple: Array) -> Array:
-        z = typical * (1 + (multiple - 1) * axis * bent)
-        return log_density(
-            jnp.where(bent, z * np.log(np.e - 1), mean), z
-        )  # The softplus is then 1.
+        z = bend * softplus(mean / bend) * (1 + (multiple - 1) * axis * bent)
+        # With z as the bend, this u makes the softplus 1 and so gives z itself.
+        return log_density(jnp.where(bent, z * np.log(np.e - 1), mean), z)
 
-    log_densities = jax.vmap(at)(jnp.asarray(multiples, float))
-    return (2 * log_densities[1] - log_densities[0] - log_densities[2]) / (
-        multiples[1] - multiples[0]
-    ) ** 2
+    low, middle, high = jax.vmap(at)(jnp.asarray(multiples))
+    curvature = (2 * middle - low - high) / (multiples[1] - multiples[0]) ** 2
+    return -jnp.log(jnp.maximum(curvature, _STRAIGHT)) / 2

@@ -5,7 +5,6 @@ A warm-up follows, as long as their staleness calls for, in which the engine is 
 the draws, from fixed transitions that leave each row's posterior invariant.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,8 +34,6 @@ _FITS = 0.5  # The misfit below which a frame needs no more refinement.
 _WIDEST = 2  # A deviation of ε beyond this shows modes outside the frames, where moving adds noise.
 _FAR = 10  # No ε counts as further, so that one stranded chain does not decide that.
 _BEND_ROWS = 8  # The bend is shared, so a few rows can choose it.
-
-LogJoint = Callable[[Row, Array, Array], Array]  # Of a row, u and the bend.
 
 
 class Tuning(NamedTuple):
@@ -105,7 +102,7 @@ class _Walk(NamedTuple):
     pace: Array  # (rows, chains)
     step_size: Array
     correlation: Array  # Summed over the transitions since the chains stopped falling.
-    kept: tuple[Array, Array, Array]
+    kept: tuple  # The draws of ε so far, and the parts of their `Health`.
 
 
 @partial(compiled, static="engine")
@@ -125,24 +122,25 @@ def visit(
     is the least number of transitions to discard.
     """
 
-    def log_joint(row: Row, u: Array, bend: Array) -> Array:
-        return joint.given(row.c)(params, row.x, u, bend)
-
     old, tuning = chains
     new = ~old.used
-    frame, bend, fits = _fit_frames(joint, log_joint, rows, chains, changed)
+    frame, bend, fits = _fit_frames(joint, params, rows, chains, changed)
 
     def dispersed() -> Array:
+        """Starts for the new rows' chains, spread more widely than a typical posterior."""
         noise = jax.random.uniform(numbered_keys(key, (), 0), old.epsilon.shape, bend.dtype, -2, 2)
         starts = tuning.typical.mean + jnp.maximum(tuning.typical.widths, 1) * noise
-        return _pick(new, jax.vmap(type(frame).whiten)(frame, starts), old.epsilon)
+        return _pick(
+            new, jax.vmap(type(frame).shrink)(frame, starts - frame.mean[:, None]), old.epsilon
+        )
 
     epsilon = jax.lax.cond(new.any(), dispersed, lambda: old.epsilon)
 
     def whitened(row: Row, frame: Frame, epsilon: Array) -> Array:
-        return usable(log_joint(row, frame.position(epsilon), bend))
+        return usable(joint.given(row.c)(params, row.x, frame.position(epsilon), bend))
 
     log_density = jax.vmap(jax.vmap(whitened, (None, None, 0)))(rows, frame, epsilon)
+    # How many transitions are discarded, and how many lie between two draws.
     decay = -jnp.log(tuning.autocorrelation.clip(*_AUTOCORRELATION))
     lag = jnp.log(_staleness(old, log_density).max() / _STALENESS[0]) / decay
     falling = _FALLING * new.any()
@@ -172,6 +170,7 @@ def visit(
         rate = responsive * ((index >= falling) & (index < discarded))
         step_size = walk.step_size * jnp.exp(rate * (acceptance.mean() - engine.target_acceptance))
 
+        # Each transition overwrites the draw in its slot, so the last of them is kept.
         slot = jnp.maximum(index - discarded, 0) // thinning
         kept = jax.tree.map(
             lambda kept, now: jax.lax.dynamic_update_index_in_dim(kept, now, slot, 2),
@@ -182,11 +181,9 @@ def visit(
         return _Walk(epsilon, log_density, pace, step_size.clip(1e-4, 2), correlation, kept)
 
     shape = (*log_density.shape, engine.draws)
-    kept = jnp.zeros((*shape, joint.size)), jnp.zeros(shape)
+    kept = jnp.zeros((*shape, joint.size)), jnp.zeros(shape), jnp.zeros(shape, bool)
     pace = jnp.broadcast_to(old.pace[:, None], log_density.shape)
-    walk = _Walk(
-        epsilon, log_density, pace, tuning.step_size, 0 * bend, (*kept, jnp.zeros(shape, bool))
-    )
+    walk = _Walk(epsilon, log_density, pace, tuning.step_size, 0 * bend, kept)
     walk = jax.lax.fori_loop(0, total, transition, walk)
 
     drawn, *health = walk.kept
@@ -216,15 +213,15 @@ def _staleness(old: RowState, log_density: Array) -> Array:
 
 
 class _Refining(NamedTuple):
-    steps: Array
-    idle: Array  # Steps since another frame came to fit.
+    steps: Array | int
+    idle: Array | int  # Steps since another frame came to fit.
     frame: Frame
     bend: Array
     misfit: Array
 
 
 def _fit_frames(
-    joint: Joint, log_joint: LogJoint, rows: Row, chains: Chains, changed: Array
+    joint: Joint, params: Params, rows: Row, chains: Chains, changed: Array
 ) -> tuple[Frame, Array, Array]:
     """The refined frames, their bend, and which of them fit."""
     old, tuning = chains
@@ -238,13 +235,21 @@ def _fit_frames(
     def improve(state: _Refining) -> _Refining:
         count, idle, frame, bend, misfit = state
         done = misfit <= _FITS
+
+        def wanted_bend(row: Row, mean: Array) -> Array:
+            log_density = partial(joint.given(row.c), params, row.x)
+            return choose_bend(np.array(joint.bent), log_density, mean, bend)
+
+        def refined(row: Row, frame: Frame) -> tuple[Frame, Array]:
+            damping = jnp.where(count % 3 == 2, 0.5, 1)  # Full steps alone can cycle.
+            return refine(
+                joint, lambda u: joint.given(row.c)(params, row.x, u, bend), frame, damping
+            )
+
         if any(joint.bent):
-            few = jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
-            wanted = jax.vmap(
-                lambda row, mean: choose_bend(
-                    np.array(joint.bent), partial(log_joint, row), mean, bend
-                )
-            )(*few)
+            wanted = jax.vmap(wanted_bend)(
+                *jax.tree.map(lambda a: a[:_BEND_ROWS], (rows, frame.mean))
+            )
             change = jnp.nan_to_num(jnp.log(wanted / bend)).clip(-2, 2).mean(0)
             # At first the bend moves with the frames. Later it follows slowly, and only if it is
             # off by a fifth, as each change makes the chains stale.
@@ -252,17 +257,13 @@ def _fit_frames(
             rate = jnp.where(tuning.untried > 0, early, 0.3 * (count == 0))
             change = rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0)
             bend, done = bend * jnp.exp(change), done & ~change.any()
-        damping = jnp.where(count % 3 == 2, 0.5, 1)  # Full steps alone can cycle.
-        refined = jax.vmap(
-            lambda row, frame: refine(joint, lambda u: log_joint(row, u, bend), frame, damping)
-        )(rows, frame)
-        frame, misfit = jax.tree.map(partial(_pick, done), (frame, misfit), refined)
+        new = jax.vmap(refined)(rows, frame)
+        frame, misfit = jax.tree.map(partial(_pick, done), (frame, misfit), new)
         gained = (misfit <= _FITS).sum() > (state.misfit <= _FITS).sum()
         return _Refining(count + 1, ~gained * (idle + 1), frame, bend, misfit)
 
     frame = jax.tree.map(partial(_pick, ~old.used), tuning.typical, old.frame)
-    zero = jnp.zeros((), int)
-    start = _Refining(zero, zero, frame, tuning.bend, jnp.full_like(old.pace, jnp.inf))
+    start = _Refining(0, 0, frame, tuning.bend, jnp.full_like(old.pace, jnp.inf))
     *_, frame, bend, misfit = jax.lax.while_loop(unfinished, improve, start)
     return frame, bend, jnp.where(changed, misfit < 2 * _FITS, old.fits)
 

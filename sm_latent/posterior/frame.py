@@ -5,7 +5,8 @@ Curvature is measured by secants across the posterior's own width, not at its mo
 first derivatives only, and suits skewed and heavy-tailed posteriors.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,50 +19,44 @@ RADIUS = 3**0.5  # Secants end at the nodes of the three-point Gauss-Hermite rul
 _DIAGONAL_PROBES = 4
 
 
-class Frame(NamedTuple):
-    """`root` is an upper triangular matrix or, for many latents, the vector of a diagonal one."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Frame:
+    """`root` is an upper triangular matrix or, for many latents, the vector of a diagonal one.
 
-    mean: Array
-    root: Array
+    A frame of another kind need only replace the methods that read the root.
+    """
+
+    mean: Any
+    root: Any
+
+    def position(self, epsilon: Numbers) -> Array:
+        """u for each ε along the last axis."""
+        return self.mean + self.stretch(epsilon)
+
+    def stretch(self, epsilon: Numbers) -> Array:
+        """root · ε, along the last axis."""
+        return self.root * epsilon if self.root.ndim == 1 else times(epsilon, self.root.T)
+
+    def shrink(self, offsets: Array) -> Array:
+        """The inverse of `stretch`, for each row of `offsets`."""
+        if self.root.ndim == 1:
+            return offsets / self.root
+        return jax.scipy.linalg.solve_triangular(self.root, offsets.T).T
+
+    def pull_back(self, gradient: Array) -> Array:
+        """A gradient in u as one in ε, which is the transpose of `stretch`."""
+        return Frame(None, self.root.T).stretch(gradient)
 
     @property
     def widths(self) -> Array:
         """The deviation of each entry of u."""
         return self.root if self.root.ndim == 1 else jnp.linalg.norm(self.root, axis=1)
 
-    def stretch(self, epsilon: Numbers) -> Array:
-        """root · ε, along the last axis."""
-        return self.root * epsilon if self.root.ndim == 1 else times(epsilon, self.root.T)
-
-    def pull_back(self, gradient: Array) -> Array:
-        """A gradient in u as one in ε."""
-        return gradient * self.root if self.root.ndim == 1 else times(gradient, self.root)
-
-    def position(self, epsilon: Numbers) -> Array:
-        return self.mean + self.stretch(epsilon)
-
-    def shrink(self, offsets: Array) -> Array:
-        """root⁻¹ times each row of `offsets`."""
-        if self.root.ndim == 1:
-            return offsets / self.root
-        return jax.scipy.linalg.solve_triangular(self.root, offsets.T).T
-
     @property
-    def entropy(self) -> Array:
-        """That of the normal distribution which the frame whitens."""
-        scales = self.root if self.root.ndim == 1 else jnp.diag(self.root)
-        return jnp.log(np.sqrt(2 * np.pi * np.e) * jnp.abs(scales)).sum()
-
-    def log_stretch(self, moved: "Frame") -> Array:
-        """The log of the ratio of volumes, to first order, for a frame that equals this one."""
-        if self.root.ndim == 1:
-            return jnp.log(moved.root / self.root).sum()
-        inverse = self.shrink(jnp.eye(len(self.root)))
-        return (inverse * (moved.root - self.root)).sum()
-
-    def whiten(self, u: Array) -> Array:
-        """ε for each row of u."""
-        return self.shrink(u - self.mean)
+    def scales(self) -> Array:
+        """The diagonal of the root, whose product is the factor by which it stretches a volume."""
+        return self.root if self.root.ndim == 1 else jnp.diag(self.root)
 
 
 def times(a: Numbers, b: Numbers) -> Array:
@@ -83,7 +78,7 @@ def sigma_points(size: int, full: bool = True) -> np.ndarray:
 
 
 def secants(values: Array) -> Array:
-    """The slope across each pair of sigma points."""
+    """The rate of change across each pair of sigma points."""
     pairs = len(values) // 2
     return (values[1 : pairs + 1] - values[pairs + 1 :]) / (2 * RADIUS)
 

@@ -1,7 +1,7 @@
-"""The leapfrog trajectory, for a row's latents and for the whole joint.
+"""The leapfrog trajectory, for a row's chains and for the annealer.
 
-It is our own because the joint sampler moves a batch along a tempered path, and needs the value
-and gradient at both of its ends afterwards. A library's integrator keeps only their mixture.
+It is our own because the annealer moves along a tempered path, and needs the densities of both of
+its ends afterwards. A library's integrator keeps only their mixture.
 """
 
 from collections.abc import Callable
@@ -25,30 +25,25 @@ def trajectory(
     evaluate: Callable[[Array], Point],
     start: Point,
     momentum: Array,
-    step_size: Any,
-    steps: Any,
-    root: Any = None,
+    step_size: Array,
+    steps: Array | int,
+    root: Array | None = None,
 ) -> tuple[Point, Array]:
     """The end of `steps` leapfrog steps, and the error in energy, which is ∞ if undefined.
 
     `root`, a square root of the inverse mass matrix, maps momentum to velocity.
     """
-    transposed = root.T if root is not None and root.ndim == 2 else root
+
+    def kick(point: Point) -> Array:
+        return step_size / 2 * (point.gradient if root is None else point.gradient @ root)
 
     def step(_: Array, state: tuple[Point, Array]) -> tuple[Point, Array]:
         old, momentum = state
-        momentum += step_size / 2 * stretch(old.gradient, transposed)
-        new = evaluate(old.position + step_size * stretch(momentum, root))
-        return new, momentum + step_size / 2 * stretch(new.gradient, transposed)
+        momentum += kick(old)
+        new = evaluate(old.position + step_size * (momentum if root is None else momentum @ root.T))
+        return new, momentum + kick(new)
 
     end, final = jax.lax.fori_loop(0, steps, step, (start, momentum))
     kinetic = ((final - momentum) * (final + momentum)).sum(-1) / 2
     error = start.log_density - end.log_density + kinetic
     return end, jnp.where(jnp.isnan(error), jnp.inf, error)
-
-
-def stretch(vectors: Any, root: Any) -> Any:
-    """root · v for each of `vectors`, where `root` is a matrix, a diagonal or None for neither."""
-    if root is None:
-        return vectors
-    return vectors @ root.T if root.ndim == 2 else vectors * root

@@ -3,7 +3,8 @@
 `docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
 """
 
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +12,22 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from sm_latent.errors import ModelError
+from sm_latent._numbers import change
 from sm_latent.model import Joint, Marginal, Params
-from sm_latent.model.marginal import NEEDS_LIKELIHOOD
-from sm_latent.model.split import Mixed, Split, diagonal_hessian
+from sm_latent.model.split import diagonal_hessian
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.frame import times
 from sm_latent.posterior.motion import Motion, follow
 
 
-class ExactMarginal:
+class ExactMarginal(Marginal):
     """The marginal of a joint that has no continuous latents."""
 
     def __init__(self, joint: Joint, params: Params, x: Array) -> None:
         self.x, self._log_density = x, lambda x: joint(params, x, x[:0], x[:0])
         self._curvature = partial(joint.curvature, params, x, x[:0], x[:0])
-        self._mixed: Mixed | None = None
-        if split := joint.split:  # The score and the curvature then share their products with A.
-            self._mixed = split.mix(inputs := joint.inputs(params, x, x[:0], x[:0]))
-            self._in_y = partial(split.log_joint, inputs)
-            value, slopes = jax.value_and_grad(self._in_y)(self._mixed.y)
-            score = self._mixed.gradient(slopes)
-        else:
-            value, score = jax.value_and_grad(self._log_density)(x)
-        self._score = score + 0 * stop_gradient(value)  # NaN where the density is zero.
+        self._value, score = jax.value_and_grad(self._log_density)(x)
+        self._score = score + 0 * stop_gradient(self._value)  # NaN where the density is zero.
 
     def score(self) -> Array:
         return self._score
@@ -43,18 +36,10 @@ class ExactMarginal:
         return (self._score - target) ** 2
 
     def curvature(self, directions: Array | None = None) -> Array:
-        if self._mixed:
-            return self._mixed.curvature(diagonal_hessian(self._in_y, self._mixed.y), directions)
         return self._curvature(directions)
 
-    def total_curvature(self, weights: Array) -> Array:
-        if self._mixed:
-            return self._mixed.total_curvature(diagonal_hessian(self._in_y, self._mixed.y), weights)
-        return (weights * self.curvature()).sum()
-
     def log_ratios(self, others: Array) -> Array:
-        values = jax.vmap(self._log_density)(jnp.vstack([self.x, others]))
-        return values[1:] - values[0]
+        return jax.vmap(self._log_density)(others) - self._value
 
     def joint_log_ratios(self, others: Array) -> Array:
         return self.log_ratios(others)[None]
@@ -63,7 +48,7 @@ class ExactMarginal:
         return self.curvature() ** 2
 
     def log_density(self) -> Array:
-        return self._log_density(self.x)
+        return self._value
 
 
 class CrossChainMeans:
@@ -75,10 +60,8 @@ class CrossChainMeans:
     """
 
     def __init__(self, log_joint: Array, order: int) -> None:
-        self.log_joint, self.order = log_joint, order
-        change = log_joint - stop_gradient(log_joint)
-        self.weights = 1 + (change if order == 1 else change + change**2 / 2)
-        self.chains = len(log_joint)
+        self.chains, self.order, log_weights = len(log_joint), order, change(log_joint)
+        self.weights = 1 + (log_weights if order == 1 else log_weights + log_weights**2 / 2)
 
     def mean(self, f: Array) -> Array:
         """⟨f⟩, for f of shape (chains, draws, n)."""
@@ -113,7 +96,8 @@ class CrossChainMeans:
         return series + power * (power + 1) / 2 * squared
 
 
-class SampledMarginal:
+@dataclass
+class SampledMarginal(Marginal):
     """The marginal of a joint, from one row's draws.
 
     With a moving frame, the draws follow the posterior's mean and scale as θ changes, and `drift`,
@@ -125,59 +109,50 @@ class SampledMarginal:
     ∂ₓℓ - p do not vary between draws.
     """
 
-    _paired: int | None = None
+    joint: Joint
+    params: Params
+    x: Array
+    draws: Draws
+    bend: Array
+    motion: Motion
+    order: int = 1
 
-    def __init__(
-        self,
-        joint: Joint,
-        params: Params,
-        x: Array,
-        draws: Draws,
-        bend: Array,
-        motion: Motion,
-        order: int = 1,
-    ) -> None:
-        self.joint, self.params, self.x, self.bend, self.order = joint, params, x, bend, order
-        self.epsilon, self.centre, self.motion = draws.epsilon, draws.frame.mean, motion
-        frame, point = draws.frame, self._point
+    def __post_init__(self) -> None:
+        self._measure(self.x, None)
+
+    def _measure(self, point: Array, paired: int | None) -> None:
+        """Move the frame, and find ℓ and g at each draw. Derivatives in x are taken at `point`."""
+        frame, self.epsilon, trusted = self.draws
+        derivatives = jax.value_and_grad(self._log_joint, (0, 1))
         # Each Newton step follows a Gaussian to one more derivative. A bent posterior is not one.
-        for _ in range(bool(motion) * (1 if any(joint.bent) else order)):
-            frame, self.drift = follow(
-                self._derivatives, point, frame, draws.trusted, self.epsilon[0, 0], self._paired
-            )
+        for _ in range(bool(self.motion) * (1 if any(self.joint.bent) else self.order)):
+            self.moving = follow(derivatives, point, frame, trusted, self.epsilon[0, 0], paired)
+            frame = self.moving.frame
         self.u = moved = frame.position(self.epsilon)
-        self.frames = draws.frame, frame
-        if motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.
-            self.u = stop_gradient(self.u)
-            self.epsilon -= jax.vmap(frame.shrink)(moved - self.u)
-        self.log_joint, (self.x_gradient, u_gradient) = jax.vmap(
-            jax.vmap(partial(self._derivatives, point))
-        )(self.u)
-        self.g, self.control = self.x_gradient, (u_gradient * (moved - self.u)).sum(2).mean()
-        if motion:
-            self.g += self.drift.carry(frame.pull_back(u_gradient))
+        if self.motion == Motion.CONTROLS:  # u stands still, so ε moves against the frame.
+            self.u = stop_gradient(moved)
+            self.epsilon -= jax.vmap(frame.shrink)(change(moved))
+        at_draws = jax.vmap(jax.vmap(partial(derivatives, point)))
+        self.log_joint, (self.x_gradient, u_gradient) = at_draws(self.u)
+        self._means = CrossChainMeans(self.log_joint, self.order)
+        # Draws that move with θ stretch the volume that they stand for, and so does the bend.
+        self.g, self._growth = self.x_gradient, change(jnp.log(self.bend)).sum()
+        if self.motion:
+            self.g += self.moving.carry(frame.pull_back(u_gradient))
+            self._growth += self.moving.growth
+        # If they stand still, what moving would add has a mean of zero, and serves as a control.
+        if self.motion == Motion.CONTROLS:
+            self._growth += (u_gradient * change(moved)).sum(2).mean()
 
-    @property
-    def _point(self) -> Array:
-        """Where derivatives are taken."""
-        return self.x
-
-    def _stretched(self, u: Array) -> Array:
-        """u follows the bend wherever that moves with θ."""
-        return u * (self.bend / stop_gradient(self.bend))
+    def _latents(self, u: Array) -> tuple[Array, Array]:
+        """u and the bend, as the joint takes them. u follows the bend wherever that moves with θ."""
+        return u * (self.bend / stop_gradient(self.bend)), self.bend
 
     def _log_joint(self, x: Array, u: Array) -> Array:
-        return self.joint(self.params, x, self._stretched(u), self.bend)
+        return self.joint(self.params, x, *self._latents(u))
 
     def _joint_curvature(self, directions: Array | None, u: Array) -> Array:
-        return self.joint.curvature(self.params, self.x, self._stretched(u), self.bend, directions)
-
-    def _derivatives(self, x: Array, u: Array) -> tuple[Array, tuple[Array, Array]]:
-        return jax.value_and_grad(self._log_joint, (0, 1))(x, u)
-
-    @cached_property
-    def _means(self) -> CrossChainMeans:
-        return CrossChainMeans(self.log_joint, self.order)
+        return self.joint.curvature(self.params, self.x, *self._latents(u), directions)
 
     def score(self) -> Array:
         return self._means.mean(self.g)
@@ -185,55 +160,42 @@ class SampledMarginal:
     def squared_error(self, target: Array | float) -> Array:
         return self._means.product(self.g - target, self.g - target)
 
-    def curvature(self, directions: Array | None = None) -> Array:
-        return self._curvature(directions, slice(None))
-
-    def total_curvature(self, weights: Array) -> Array:
-        return (weights * self.curvature()).sum()
-
-    def log_ratios(self, others: Array) -> Array:
-        raise ModelError(NEEDS_LIKELIHOOD)
-
-    def joint_log_ratios(self, others: Array) -> Array:
-        u, bend = stop_gradient((self.u.reshape(-1, self.u.shape[-1]), self.bend))
-        at = jax.vmap(lambda x, u: self.joint(self.params, x, u, bend), (0, None))
-        values = jax.vmap(at, (None, 0))(jnp.vstack([self.x, others]), u)
-        return values[:, 1:] - values[:, :1]
-
-    def squared_curvature(self) -> Array:
-        half = len(self.u) // 2
-        return self._curvature(None, slice(half)) * self._curvature(None, slice(half, None))
-
-    def log_density(self) -> Array:
-        """Draws that move with θ stretch the volume that they stand for. If they stand still, the
-        terms that moving would add have a mean of zero, and serve as a control."""
-        before, after = self.frames
-        stretch = jnp.log(self.bend / stop_gradient(self.bend)).sum() + before.log_stretch(after)
-        control = self.control if self.motion == Motion.CONTROLS else 0
-        return self.log_joint.mean() + before.entropy + stretch + control
-
-    def _curvature(self, directions: Array | None, chains: slice) -> Array:
+    def curvature(self, directions: Array | None = None, chains: slice = slice(None)) -> Array:
+        """From all the draws, or from those of some `chains`."""
         means = CrossChainMeans(self.log_joint[chains], self.order)
 
         def along(vectors: Array) -> Array:
-            return vectors if directions is None else times(vectors, directions.T)
+            return vectors[chains] if directions is None else times(vectors[chains], directions.T)
 
-        at = partial(self._joint_curvature, directions)
-        if self.joint.uniform_curvature:
-            direct = at(self.centre)
-        else:
-            direct = means.mean(jax.vmap(jax.vmap(at))(self.u[chains]))
-        gradient = along(self.x_gradient[chains])
+        # If ∂²ₓℓ does not depend on u, then `vmap` computes it only once.
+        each = jax.vmap(jax.vmap(partial(self._joint_curvature, directions)))
+        direct, gradient = means.mean(each(self.u[chains])), along(self.x_gradient)
         if not self.motion:
             return direct + means.covariance(gradient, gradient)
-        p, squares = along(self.drift.carry(self.epsilon[chains])), self.drift.squares
-        if directions is not None:
-            times_drift = jax.vjp(self.drift.carry, self.epsilon[0, 0])[1]
+        *_, carry, squares = self.moving
+        if directions is not None:  # The transpose of `carry` multiplies by C.
+            times_drift = jax.vjp(carry, self.epsilon[0, 0])[1]
             squares = (jax.vmap(times_drift)(directions)[0] ** 2).sum(1)
-        spread = means.covariance(p, along(self.g[chains])) + means.covariance(
-            gradient - p, gradient
-        )
+        p = along(carry(self.epsilon))
+        spread = means.covariance(p, along(self.g)) + means.covariance(gradient - p, gradient)
         return direct + squares + spread
+
+    def squared_curvature(self) -> Array:
+        half = len(self.u) // 2
+        return self.curvature(None, slice(half)) * self.curvature(None, slice(half, None))
+
+    def joint_log_ratios(self, others: Array) -> Array:
+        def at(u: Array) -> Array:
+            each = jax.vmap(self.joint, (None, 0, None, None))
+            values = each(self.params, jnp.vstack([self.x, others]), u, stop_gradient(self.bend))
+            return values[1:] - values[0]
+
+        return jax.vmap(at)(stop_gradient(self.u).reshape(-1, self.joint.size))
+
+    def log_density(self) -> Array:
+        """⟨ℓ⟩ and the entropy of the normal distribution that the frame whitens."""
+        entropy = jnp.log(np.sqrt(2 * np.pi * np.e) * jnp.abs(self.draws.frame.scales)).sum()
+        return self.log_joint.mean() + entropy + self._growth
 
 
 class PairedMarginal(SampledMarginal):
@@ -243,20 +205,12 @@ class PairedMarginal(SampledMarginal):
     diagonal and different entries have no covariance, and are lifted to x at the end.
     """
 
-    def __init__(
-        self, split: Split, joint: Joint, params: Params, x: Array, *rest: Draws | Array | int
-    ) -> None:
-        self._split, self._paired, ones = split, split.paired, jnp.ones(joint.size)
-        self._mixed = split.mix(joint.inputs(params, x, ones, ones))
-        super().__init__(joint, params, x, *rest)
-
-    @property
-    def _point(self) -> Array:
-        return self._mixed.y
+    def __post_init__(self) -> None:
+        self._mixed = self.joint.mixed(self.params, self.x, self.bend, self.bend)
+        self._measure(self._mixed.y, self.joint.paired)
 
     def _log_joint(self, x: Array, u: Array) -> Array:
-        inputs = self.joint.inputs(self.params, self.x, self._stretched(u), self.bend)
-        return self._split.log_joint(inputs, x)
+        return self._mixed.log_joint(x, *self._latents(u))
 
     def _joint_curvature(self, directions: Array | None, u: Array) -> Array:
         return diagonal_hessian(lambda y: self._log_joint(y, u), self._mixed.y)
@@ -266,11 +220,11 @@ class PairedMarginal(SampledMarginal):
 
     def squared_error(self, target: Array | float) -> Array:
         errors = jax.vmap(self._mixed.gradient)(self._means.by_chain(self.g))
-        errors -= self._means.by_chain(jnp.ones_like(self.g[..., :1])) * target
+        errors -= self._means.weights.mean(1, keepdims=True) * target
         return self._means.across(errors, errors)
 
-    def _curvature(self, directions: Array | None, chains: slice) -> Array:
-        return self._mixed.curvature(super()._curvature(None, chains), directions)
+    def curvature(self, directions: Array | None = None, chains: slice = slice(None)) -> Array:
+        return self._mixed.curvature(super().curvature(None, chains), directions)
 
 
 def marginal_of(
@@ -286,6 +240,5 @@ def marginal_of(
     joint = joint.along_fields()
     if draws is None:
         return ExactMarginal(joint, params, x)
-    if joint.separable and (split := joint.split) and split.paired is not None:
-        return PairedMarginal(split, joint, params, x, draws, bend, motion, order)
-    return SampledMarginal(joint, params, x, draws, bend, motion, order)
+    kind = SampledMarginal if joint.paired is None else PairedMarginal
+    return kind(joint, params, x, draws, bend, motion, order)

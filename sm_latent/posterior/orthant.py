@@ -10,19 +10,15 @@ which is right to first order in R. All rows share the Hessian of ℓ, so this t
 products over rows. It guides a search, and never decides where that ends.
 """
 
-from functools import partial
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import compiled
-from sm_latent._numbers import as_float
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
 from sm_latent.model.discrete import Trials
+from sm_latent.model.sparsity import hessian_products
 
 _SHARP = 0.01  # With this bend, a positive latent is u itself from u = ½ on.
 _TAIL = 5.0  # Beyond this many deviations, h follows its continued fraction.
@@ -31,29 +27,31 @@ _TAIL = 5.0  # Beyond this many deviations, h follows its continued fraction.
 def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> tuple[Array, Array]:
     """Σ wᵢ(½sᵢ² + cᵢ) for each row, with one weight for each column, and the scores s."""
     ones, bent = jnp.ones(joint.size), np.array(joint.bent)
-    first, x = joint.given(rows.c[0]), rows.x[0]
-    mixed, hessian = jax.jacfwd(lambda u: _gradients(first, params, x, u))(ones)
+
+    def gradients(row: Row, u: Array = ones) -> tuple[Array, Array]:
+        return jax.grad(joint.given(row.c), (1, 2))(params, row.x, u, _SHARP * ones)
+
+    first = Row(rows.x[0], rows.c[0])
+    mixed, hessian = jax.jacfwd(gradients, 1)(first, ones)
     root = jax.scipy.linalg.cho_factor(-hessian)
     covariance = jax.scipy.linalg.cho_solve(root, np.eye(joint.size))
     deviations = jnp.sqrt(jnp.diagonal(covariance))
     pairs = np.outer(bent, bent) & ~np.eye(joint.size, dtype=bool)
     correlations = pairs * covariance / deviations / deviations[:, None]
-    slopes = mixed @ covariance / deviations  # Of t in x.
-    direct = first.curvature(params, x, ones, _SHARP * ones)
+    t_rates = mixed @ covariance / deviations  # Those of t in x.
+    direct = joint.given(first.c).curvature(params, first.x, ones, _SHARP * ones)
     shared = weights @ (direct + (mixed @ covariance * mixed).sum(1))
-
-    def gradients(row: Row) -> tuple[Array, Array]:
-        return _gradients(joint.given(row.c), params, row.x, ones)
 
     in_x, in_u = jax.vmap(gradients)(rows)
     t = (1 + in_u @ covariance) / deviations
     h, gap = _hazard(t)
     h = bent * h
+    # The first two derivatives of h in t carry the correction ½hᵀRh into s and c.
     first_rate, pull = -h * gap, h @ correlations
     second_rate = -first_rate * (gap + h) - h
-    scores = in_x + (in_u * deviations + h + first_rate * pull) @ slopes.T
+    scores = in_x + (in_u * deviations + h + first_rate * pull) @ t_rates.T
 
-    metric = slopes.T * weights @ slopes
+    metric = t_rates.T * weights @ t_rates
     own = (first_rate + second_rate * pull) @ jnp.diagonal(metric)
     across = (first_rate @ (correlations * metric) * first_rate).sum(1)
     return scores**2 @ weights / 2 + shared + own + across, scores
@@ -62,23 +60,12 @@ def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> t
 def is_quadratic(joint: Joint, trials: Trials) -> bool:
     """Whether the Hessian of ℓ is the same for a few random rows and latents."""
     params, x, c, u = trials()
-    first, rng = jax.tree.map(lambda leaf: leaf[0], params), np.random.default_rng(0)
-    direction = rng.normal(size=x.shape[1]), rng.normal(size=joint.size)
-    found = np.asarray(_changes(joint, *as_float((first, Row(x, c), 0.5 + abs(u), direction))))
-    return bool(np.allclose(found, found[0], rtol=1e-3, atol=1e-5 * np.abs(found).max()))
-
-
-@partial(compiled, effort=0)
-def _changes(joint: Joint, params: Params, rows: Row, u: Array, direction: Any) -> Array:
-    def at(row: Row, u: Array) -> Array:
-        gradients = partial(_gradients, joint.given(row.c), params)
-        return jnp.concatenate(jax.jvp(gradients, (row.x, u), direction)[1])
-
-    return jax.vmap(at)(rows, u)
-
-
-def _gradients(joint: Joint, params: Params, x: Array, u: Array) -> tuple[Array, Array]:
-    return jax.grad(joint, (1, 2))(params, x, u, jnp.full_like(u, _SHARP))
+    first = jax.tree.map(lambda leaf: np.broadcast_to(leaf[0], leaf.shape), params)
+    direction = np.random.default_rng(0).normal(size=(1, joint.size + x.shape[1]))
+    found = np.asarray(
+        hessian_products(joint.program, first, x, c, 0.5 + abs(u), _SHARP, direction)
+    )
+    return np.allclose(found, found[0], rtol=1e-3, atol=1e-5 * np.abs(found).max())
 
 
 def _hazard(t: Array) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """Fitting a frame to a row's posterior, by safeguarded Newton steps."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,21 +31,19 @@ _KEPT = np.array([0.7, 0.99])
 
 _SMALL = 8  # Up to this size, a call of LAPACK costs more than the arithmetic.
 
-LogDensity = Callable[[Array], Array]
 
-
-def unit_frame(joint: Joint) -> Any:
-    if joint.band:
-        return BandedFrame.unit(joint.band)
-    root = np.eye(joint.size) if joint.full_frame else np.ones(joint.size)
-    return Frame(np.zeros(joint.size), root)  # type: ignore[arg-type]
+def unit_frame(joint: Joint) -> Frame:
+    """The frame of the kind that suits a joint, in which ε is u itself."""
+    mean = np.zeros(joint.size)
+    if band := joint.band:
+        return BandedFrame(mean, np.tile(np.eye(1, band.width + 1), (joint.size, 1)), band)
+    return Frame(mean, np.eye(joint.size) if joint.full_frame else mean + 1)
 
 
 def probe_count(joint: Joint) -> int:
     """The number of points at which a frame is measured."""
-    if joint.band:
-        return 2 * banded.colour_count(joint.band) + 1
-    return len(sigma_points(joint.size, joint.full_frame))
+    band = joint.band
+    return len(sigma_points(band.colours) if band else sigma_points(joint.size, joint.full_frame))
 
 
 class _Newton(NamedTuple):
@@ -54,15 +52,22 @@ class _Newton(NamedTuple):
     root: Array
     step: Array
     length: Array
-    widening: Array | float  # The gain in log volume along the step.
     misfit: Array
-    finite: Array  # Whether the gradient at the mean is.
+    widening: Array | float = 0.0  # The gain in log volume along the step.
 
 
-def refine(joint: Joint, log_density: LogDensity, frame: Any, damping: Array) -> tuple[Any, Array]:
-    """One update, and how far the frame was from fitting before it."""
-    gradients = jax.vmap(jax.grad(log_density))
-    newton = _in_band(gradients, frame) if joint.band else _whitened(joint, gradients, frame)
+def refine(
+    joint: Joint, log_density: Callable, frame: Frame, damping: Array
+) -> tuple[Frame, Array]:
+    """One update towards a `log_density` of u, and how far the frame was from fitting before it."""
+    gradients_at = jax.vmap(jax.grad(log_density))
+    if isinstance(frame, BandedFrame):
+        gradients = gradients_at(frame.mean + frame.offsets())
+        newton = _in_band(frame, gradients)
+    else:
+        points = frame.position(sigma_points(len(frame.mean), frame.root.ndim == 2))
+        gradients = frame.pull_back(gradients_at(points))
+        newton = _whitened(joint, frame, gradients)
     # From a flat place every multiple of Newton's step overshoots, so some have a set length.
     lengths = jnp.append(_STEP_LENGTHS, _SET_LENGTHS / jnp.maximum(newton.length, 1))
     steps = lengths[:, None] * newton.step
@@ -76,45 +81,40 @@ def refine(joint: Joint, log_density: LogDensity, frame: Any, damping: Array) ->
 
     root = frame.root + damping * (newton.root - frame.root)
     if any(joint.periodic):  # A flat angle has no curvature, and must not widen for ever.
-        widths = Frame(frame.mean, root).widths
+        widths = replace(frame, root=root).widths
         root = (root.T / jnp.where(np.array(joint.periodic), jnp.maximum(widths, 1), 1)).T
-    keep = ~_all_below(root, 1e15)
-    mean = jnp.where(keep, frame.mean, frame.mean + steps[best])
+    sound = _all_below(root, 1e15)
+    mean = jnp.where(sound, frame.mean + steps[best], frame.mean)
     # A step may end where the density is finite and its gradient overflows. It then turns back.
-    mean = jnp.where(newton.finite, mean, 0.7 * frame.mean)
-    return frame._replace(mean=mean, root=jnp.where(keep, frame.root, root)), misfit
+    mean = jnp.where(jnp.isfinite(gradients[0]).all(), mean, 0.7 * frame.mean)
+    return replace(frame, mean=mean, root=jnp.where(sound, root, frame.root)), misfit
 
 
-def _whitened(joint: Joint, gradients_at: Callable[[Array], Array], frame: Frame) -> _Newton:
-    """From secants along the frame's own axes."""
-    full = frame.root.ndim == 2
-    points = frame.position(sigma_points(len(frame.mean), full))
-    gradients = frame.pull_back(gradients_at(points))
-    tilt = _widening(gradients) if full and joint.smooth else 0 * frame.mean
-    gradient, tilt = jnp.nan_to_num(jnp.stack([gradients[0], tilt]), posinf=0, neginf=0)
-    update = _rewhiten if full else partial(_rescale, joint.separable)
-    change, misfit = update(-secants(gradients))
-    tilt /= jnp.maximum(misfit, 1) ** 2  # It is measured along axes that it takes to be whitened.
-
-    newton = Frame(frame.mean, change)
-    step = newton.stretch(newton.pull_back(gradient + tilt))
-    root = frame.root * change if change.ndim == 1 else times(frame.root, change)
-    finite = jnp.isfinite(gradients[0]).all()
-    return _Newton(root, frame.stretch(step), jnp.abs(step).max(), tilt @ step, misfit, finite)
+def _whitened(joint: Joint, frame: Frame, gradients: Array) -> _Newton:
+    """From the gradients in ε at the sigma points, by a change of root that whitens what is left."""
+    precision, widening = -secants(gradients), 0 * frame.mean
+    if frame.root.ndim == 1:
+        change, misfit = _rescale(joint.separable, precision)
+    else:
+        change, misfit = _rewhiten(precision)
+        if joint.smooth:  # It is measured along axes that it takes to be whitened already.
+            widening = _finite(_widening(gradients)) / jnp.maximum(misfit, 1) ** 2
+    newton = Frame(None, change)
+    step = newton.stretch(newton.pull_back(_finite(gradients[0]) + widening))
+    root = newton.pull_back(frame.root)  # That is the product of the two roots.
+    return _Newton(root, frame.stretch(step), jnp.abs(step).max(), misfit, widening @ step)
 
 
-def _in_band(gradients_at: Callable[[Array], Array], frame: BandedFrame) -> _Newton:
-    """From secants across each latent's width given the others."""
-    gradients = gradients_at(frame.mean + frame.offsets())
+def _in_band(frame: BandedFrame, gradients: Array) -> _Newton:
+    """From the gradients in u, which give secants across each latent's width given the others."""
     relative = banded.rescaled(frame.precision(gradients), frame.spacings)
     correlation = banded.rescaled(relative, jax.lax.rsqrt(jnp.maximum(relative[:, 0], _FLATTEST)))
-    correlation = jnp.nan_to_num(correlation, posinf=0, neginf=0).at[:, 0].set(1)
     widths = _scales(relative[:, 0]) * frame.spacings
-    new = frame._replace(root=banded.cholesky(banded.rescaled(correlation, 1 / widths)))
-    step = new.stretch(new.pull_back(jnp.nan_to_num(gradients[0], posinf=0, neginf=0)))
-    misfit = jnp.abs((new.root[:, 0] / frame.root[:, 0]) ** 2 - 1).max()
-    length, finite = jnp.abs(frame.shrink(step)).max(), jnp.isfinite(gradients[0]).all()
-    return _Newton(new.root, step, length, 0.0, misfit, finite)
+    precision = banded.rescaled(_finite(correlation).at[:, 0].set(1), 1 / widths)
+    new = replace(frame, root=banded.cholesky(precision))
+    step = new.stretch(new.pull_back(_finite(gradients[0])))
+    misfit = jnp.abs((frame.scales / new.scales) ** 2 - 1).max()
+    return _Newton(new.root, step, jnp.abs(frame.shrink(step)).max(), misfit)
 
 
 def _widening(gradients: Array) -> Array:
@@ -124,9 +124,13 @@ def _widening(gradients: Array) -> Array:
     mode of a funnel lies deep in its neck, where there is none.
     """
     size = gradients.shape[1]
-    bends = (gradients[1:] - gradients[0]).reshape(2, size, size).mean(0) / RADIUS**2
+    skews = (gradients[1:] - gradients[0]).reshape(2, size, size).mean(0) / RADIUS**2
     precisions = -jnp.diagonal(secants(gradients))
-    return ((1 - np.eye(size)) * bends / precisions.clip(_FLATTEST)[:, None]).sum(0)
+    return ((1 - np.eye(size)) * skews / precisions.clip(_FLATTEST)[:, None]).sum(0)
+
+
+def _finite(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
 
 
 def _all_below(values: Array, limit: float) -> Array:
@@ -168,20 +172,19 @@ def _by_elimination(matrix: Array) -> Array:
 
     def eliminate(place: Array, both: Array) -> Array:
         row = both[place] * jax.lax.rsqrt(both[place, place])
-        return (
-            (both - row[:size, None] * (jnp.arange(size) > place)[:, None] * row).at[place].set(row)
-        )
+        below = jnp.arange(size) > place
+        return (both - jnp.outer(below * row[:size], row)).at[place].set(row)
 
     with jax.disable_jit(False):  # `inlined` would unroll the loop.
         both = jnp.hstack([matrix, np.eye(size)])
         return jax.lax.fori_loop(0, size, eliminate, both)[:, size:].T
 
 
-def _rescale(separable: bool, responses: Array) -> tuple[Array, Array]:
+def _rescale(separable: bool, products: Array) -> tuple[Array, Array]:
     """Scales that give each row of the precision unit length, from its products with signs.
 
     Those are exact for independent latents, so the worst counts. Otherwise they are noisy.
     """
-    curvature = RADIUS * jnp.sqrt((responses**2).mean(0))
+    curvature = RADIUS * jnp.sqrt((products**2).mean(0))
     misfit = jnp.nan_to_num(jnp.abs(curvature - 1), nan=jnp.inf)
     return _scales(curvature), misfit.max() if separable else jnp.sqrt((misfit**2).mean())

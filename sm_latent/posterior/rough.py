@@ -16,6 +16,6 @@ RoughLosses = Callable[[Joint, Params, Row, Array], tuple[Array, Array]]
 def choose_rough_losses(joint: Joint, trials: Trials) -> RoughLosses | None:
     if not joint.smooth:
         return None
-    if joint.separable and joint.split and joint.split.paired is not None:
+    if joint.paired is not None:
         return modal_losses
     return orthant_losses if joint.full_frame and is_quadratic(joint, trials) else None

@@ -11,6 +11,7 @@ import sm_latent as sml
 from sm_latent.data import read_table
 from sm_latent.frontends import bind
 from sm_latent.model import joint as joints
+from sm_latent.model.sparsity import Band
 from sm_latent.posterior import banded
 from tests import closed_forms, state_space
 from tests.example_models import Z_LIMIT, fit, flat, slow
@@ -33,10 +34,11 @@ def test_the_algebra_equals_that_of_dense_matrices(width):
         return jnp.array(diagonals).T
 
     root, v = banded.cholesky(stored(upper.T @ upper)), rng.normal(size=(2, size))
+    frame = banded.BandedFrame(np.zeros(size), root, Band(tuple(range(size)), width, ()))
     pairs = [
         (root, stored(upper)),
         (banded.solve_upper(root, v), np.linalg.solve(upper, v.T).T),
-        (banded.solve_lower(root, v), np.linalg.solve(upper.T, v.T).T),
+        (frame.pull_back(jnp.array(v)), np.linalg.solve(upper.T, v.T).T),
         (banded.covariances(root)[:, 0], stored(np.linalg.inv(upper.T @ upper))),
     ]
     for found, wanted in pairs:
