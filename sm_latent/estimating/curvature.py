@@ -77,7 +77,7 @@ def rows_hessian(
 
     def gradient(theta: np.ndarray) -> np.ndarray:
         moved = request._replace(theta=theta)
-        batches = sweep.halves(moved, chains, key, sweep.log_normaliser(moved, key).linear)
+        batches = sweep.halves(moved, chains, key, sweep.log_normaliser(moved, key)[0])
         return np.sum([weights[one.rows] @ np.nan_to_num(one.gradients[0]) for one in batches], 0)
 
     steps = counted(secant * basis.T, "direction")
@@ -135,7 +135,7 @@ def outer_products(sweep: "Sweep", request: Request, of_v: float, of_c: float) -
             shares[:rows, 0] = of_v * (changes[:rows, 0] - changes[:rows, 0].mean())
         return times(shares, True)
 
-    linear = sweep.log_normaliser(request, key).linear
+    linear = sweep.log_normaliser(request, key)[0]
     return _mean_over_rows(of_batch, sweep.rough or sweep, request, key, linear)
 
 

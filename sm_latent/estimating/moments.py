@@ -2,11 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from sm_latent._linear import triangle
-from sm_latent.estimating.batch import GROUPS
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.problem import Problem
 from sm_latent.estimating.stats import Roots, Stats
@@ -48,10 +46,13 @@ class Moments:
         rows, size, seen = len(losses), gradients.shape[1], self._sums.get("rows", 0)
         sums = {"rows": rows, "loss": losses.sum(), "square": losses @ losses}
         sums["gradient"] = gradients.sum(0)
+        # Each gradient is a sum over so many rows, and their scatter gives the variance of one.
+        counts = np.bincount(np.arange(rows) % len(gradients), minlength=len(gradients)).clip(1)
+        sums |= {"count": len(gradients), "second": 1 / counts @ gradients**2}
         if self._by_row:
             halves = found.responses.reshape(len(found.responses), -1, size)
             responses = halves.mean(0)
-            sums |= {"second": _squares(gradients), "curvature": _squares(responses)}
+            sums["curvature"] = (responses**2).sum(0)
             sums["score"] = (found.scores.mean(0) ** 2).sum()
             # The column of ones lets the mean be taken out, once it is known.
             self._merge("variance", np.column_stack([np.ones(rows), gradients]))
@@ -60,33 +61,35 @@ class Moments:
                 self._merge(name, (pair[0] - pair[1]) / 2 if len(pair) > 1 else responses[:0])
             if (room := min(_PAIRED_ROWS, _PAIRED_CELLS // size) - seen) > 0:
                 self._paired.append((losses[:room], gradients[:room].copy()))
-        else:
-            counts = np.bincount(np.arange(rows) % GROUPS, minlength=GROUPS)[:, None]
-            scatter = (gradients - counts * sums["gradient"] / rows) ** 2 / np.maximum(counts, 1)
-            sums["scatter"] = rows * scatter.sum(0) / (GROUPS - 1)
         self._sums = {name: self._sums.get(name, 0) + one for name, one in sums.items()}
 
     def stats(self, devices: Devices) -> Stats:
         """The means over all processes."""
         sums = devices.total(self._sums)
-        rows, mean = int(sums["rows"]), jax.tree.map(lambda total: total / sums["rows"], sums)
-        spread = max(mean["square"] - mean["loss"] ** 2, 0.0)
-        stats = Stats(float(mean["loss"]), mean["gradient"], mean.get("scatter"), spread, rows)
+        rows = int(sums["rows"])
+        loss, gradient = sums["loss"] / rows, sums["gradient"] / rows
+        # With only a few groups, the mean takes a degree of freedom that matters.
+        variance = (sums["second"] - rows * gradient**2).clip(0) / (
+            sums["count"] - (not self._by_row)
+        )
+        stats = Stats(
+            float(loss), gradient, variance, max(sums["square"] / rows - loss**2, 0), rows
+        )
         if not self._by_row:
             return stats
         roots = {name: devices.join(root) / np.sqrt(rows) for name, root in self._roots.items()}
         ones, gradients = np.split(roots.pop("variance"), [1], axis=1)
         kept = [devices.interleave(np.concatenate(one)) for one in zip(*self._paired, strict=True)]
         return stats._replace(
-            variance=(mean["second"] - stats.gradient**2).clip(0),
-            curvature=mean["curvature"],
-            roots=Roots(gradients - ones * stats.gradient, **roots, penalty=gradients[:0]),
-            score_square=mean["score"],
+            curvature=sums["curvature"] / rows,
+            roots=Roots(gradients - ones * gradient, **roots, penalty=gradients[:0]),
+            score_square=sums["score"] / rows,
             losses=kept[0],
             gradients=kept[1],
         )
 
     def _merge(self, name: str, rows: np.ndarray) -> None:
+        """Add the outer products of these rows to a root. It is empty if there are none."""
         size = rows.shape[1]
         root = self._roots.get(name, np.zeros((size if self._dense else _SKETCH, size)))
         if not len(rows):
@@ -96,7 +99,3 @@ class Moments:
         else:
             signs = self._rng.choice([-1, 1], (_SKETCH, len(rows))) / np.sqrt(_SKETCH)
             self._roots[name] = root + signs @ rows
-
-
-def _squares(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->j", rows, rows)

@@ -191,7 +191,7 @@ class Part:
         thetas = as_float([request.theta, _nudged(request.theta)])
         stream = self.visits(thetas[0], batch, own, key, warm_up)
         halves = np.arange(count) * 2 // count  # The half that each visit is in.
-        means: dict[int, list] = defaultdict(lambda: [0.0] * len(Terms._fields))
+        means: dict = defaultdict(lambda: [0.0] * len(Terms._fields))
         agreement, rates = Agreement(), []
         for half in halves:
             drawn, own, health = next(stream)

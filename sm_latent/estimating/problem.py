@@ -113,7 +113,6 @@ class Problem:
     engine: Engine = static()
     random: bool = static()  # Whether two visits give a row different probes,
     noisy: bool = static()  # and whether those lie at different points.
-    curved: bool = static()  # Whether the loss takes a second derivative along each column.
     continuous: tuple[int, ...] = static()  # The columns that have a score,
     neighbours: int = static()  # and the most neighbours that a row has in the others.
     plain: bool = static()  # Whether it is `Implicit`, on real columns alone.
@@ -151,7 +150,6 @@ class Problem:
             engine=engine,
             random=objective._random,
             noisy=objective._noisy,
-            curved=objective._needs_curvature and not objective._random,
             continuous=tuple(np.flatnonzero(~bound.columns.discrete).tolist()),
             neighbours=len(bound.columns.neighbours(row.x, np)[0]),
             plain=objective._loss is implicit_loss and bool(bound.columns.support.real.all()),
@@ -192,7 +190,7 @@ class Problem:
         return isinstance(self.engine, Quadrature) and rule != CHAINS
 
     def cost(self, rule: Rule) -> int:
-        """Roughly how many numbers a visit to one row computes, from the points where it takes ℓ."""
+        """Roughly how many numbers a visit to one row computes."""
         joint, shape, points = self.joint, self.shape, 1
         if self.sampled:
             points = self.engine.chains * self.engine.draws + probe_count(joint)
@@ -200,7 +198,7 @@ class Problem:
             points = PARTICLES
         elif self.integrand:
             points = rule.modes * rule.count(shape.continuous) ** shape.continuous * shape.states
-        if self.curved and not joint.split:  # A pass for each column.
+        if not (self.random or self.likelihood or joint.split):  # A pass for each curvature.
             points += len(self.continuous)
         return points * joint.cost
 
@@ -233,7 +231,7 @@ class Problem:
         return self.columns + 1 if self.likelihood else len(self.continuous) + self.neighbours
 
     def is_quadratic(self, bound: BoundModel) -> bool:
-        """Whether nothing is integrated and the score is linear in θ, as a quadratic loss has it."""
+        """Whether nothing is integrated and the score is linear in θ, so the loss is quadratic."""
 
         def response(theta: Array, row: Row, v: Array) -> Array:
             def score(theta: Array) -> Array:

@@ -52,7 +52,7 @@ def put(store: Chains, slots: Numbers, chains: Chains) -> Chains:
 
 
 def commit(store: Chains | None, update: Update) -> Chains | None:
-    """The store, which is given up, with a measurement's update. The batches' tunings are pooled."""
+    """The store, which is given up, after a measurement. The batches' tunings are pooled."""
     if store is None or not update:
         return store
     for own, moved in update:

@@ -21,7 +21,7 @@ from sm_latent.estimating import curvature, store
 from sm_latent.estimating.batch import pooled_loss
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.moments import Halves, Moments
-from sm_latent.estimating.normaliser import Blocked, ClosedForm, Measured, Normaliser, Pool, Summed
+from sm_latent.estimating.normaliser import Blocked, ClosedForm, Normaliser, Pool, Summed
 from sm_latent.estimating.part import Method, Part, batch_size, sort_rows
 from sm_latent.estimating.particles import Particles
 from sm_latent.estimating.problem import CHAINS, Linear, Problem
@@ -121,12 +121,12 @@ class Sweep:
     @classmethod
     def at(cls, theta: np.ndarray, *given: Any, dense: bool = False) -> "Sweep":
         """The same from the first five arguments, by the most exact method that serves at θ."""
-        by = partial(cls.of, *given, dense=dense)
-        sweep = by(method=Method(theta))
+        of: Callable = cls.of
+        sweep = of(*given, method=Method(theta), dense=dense)
         try:
             sweep.log_normaliser(Request(theta, sweep.count), random_key(0))
         except Blocked:
-            sweep = by(method=Method(theta, drawn=True))
+            sweep = of(*given, method=Method(theta, drawn=True))
         return sweep.by(sweep.finer(theta))
 
     def by(self, method: Method) -> "Sweep":
@@ -196,9 +196,8 @@ class Sweep:
         if shape not in self._code:
             problem = self.general.on(self._model, shape, self.method.rule)
             entries, width = len(self.method.anchor), problem.directions
-            responses = (
-                min(-(-_COVER[self._cheap] * entries // self.count), width) if self.dense else 1
-            )
+            covering = -(-_COVER[self._cheap] * entries // self.count)
+            responses = min(covering, width) if self.dense else 1
             if self._cheap and problem.exact and width <= _EXACT_WIDTH:
                 responses = width
             numbers = entries * (1 + responses) // 4 + problem.cost(self.method.rule)
@@ -268,9 +267,8 @@ class Sweep:
 
     def finer(self, theta: np.ndarray, batches: int | None = None) -> Method:
         """The method that the rows need at θ. It is this sweep's own if that is fine enough."""
-        needs = self.devices.join(
-            np.array([one.needs(theta, self.count, batches) for one in self.parts])
-        )
+        own = [part.needs(theta, self.count, batches) for part in self.parts]
+        needs = self.devices.join(np.array(own))
         level, modes, worn = needs.max(0).tolist()
         rule = Rule(level, modes) if needs[:, 1].all() else CHAINS  # That has no modes.
         return self.method._replace(anchor=theta if worn else self.method.anchor, rule=rule)
@@ -346,24 +344,24 @@ class Sweep:
         return "" if finite else "its gradient is not finite there"
 
     def log_normaliser(
-        self, request: Request, key: np.ndarray, pool: Pool = Pool.empty()
-    ) -> Measured:  # noqa: B008
-        """log Z about the requested θ, with the noise of the sum over all processes' rows.
+        self, request: Request, key: np.ndarray, pool: Pool | None = None
+    ) -> tuple[Linear | None, Any, Pool]:
+        """What `Measured` has, with the noise of the sum over all processes' rows.
 
         If any process is `Blocked`, all are, so that none is left waiting for it.
         """
-        found, why = Measured(None, 0.0, pool), ""  # type: ignore[arg-type]
+        linear, noise, pool, why = None, 0.0, pool or Pool.empty(), ""
         if not self.normaliser:
-            return found
+            return linear, noise, pool
         try:
             with np.errstate(all="ignore"):
-                own = self._key(key, self.count)
-                found = self.normaliser.measure(self, request.theta, request.visits, pool, own)
+                settings = request.theta, request.visits, pool, self._key(key, self.count)
+                linear, noise, pool = self.normaliser.measure(self, *settings)
         except Blocked as reason:
             why = str(reason)
         if why := max(map(str, self.devices.gather(np.array(why)))):
             raise Blocked(why)
-        return found._replace(noise=self.devices.total(found.noise * len(self.table) ** 2))
+        return linear, self.devices.total(noise * len(self.table) ** 2), pool
 
     def halves(
         self,
@@ -384,7 +382,7 @@ class Sweep:
 
     def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
         """Each batch's terms of the objective, on chains that are not kept."""
-        linear = self.log_normaliser(request, key).linear
+        linear = self.log_normaliser(request, key)[0]
         chains = self.tuned_state(request.theta, key).chains
         return self.halves(request, chains, key, linear, WARM_UP)
 

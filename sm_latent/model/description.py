@@ -17,6 +17,8 @@ from sm_latent.errors import ModelError
 Params = dict[str, Any]
 # Gives a latent's value, from its name and its support. The support may depend on x or θ.
 LatentValue = Callable[[str, Constraint], Array]
+# From the parameters, x, the latents and c: an array for each of some named sites.
+Sites = Callable[[Params, Array, LatentValue, Array], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Description:
     that users see and back. Both must keep the names, and accept NumPy and JAX arrays alike.
     """
 
-    terms: Callable[[Params, Array, LatentValue, Array], dict[str, Array]]
+    terms: Sites
     params: Params
     latents: Mapping[str, Latent] = field(default_factory=dict)
     constraints: Mapping[str, Constraint] = field(default_factory=dict)
@@ -105,7 +107,7 @@ class Description:
     # The least values that a search gives to scales on whose way to zero J may have no minimum.
     floors: Params = field(default_factory=dict)
     # Like `terms`, but it gives the value of each observed site, in a model that has sites.
-    observed: Callable[[Params, Array, LatentValue, Array], dict[str, Array]] | None = None
+    observed: Sites | None = None
     # log ∫ p̃(x, z) where a closed form is known. It takes NumPy and JAX arrays alike.
     log_normaliser: Callable[[Params], Any] | None = None
     known: Callable[[], Known] = Known  # Showing it takes time, so it waits until it is needed.

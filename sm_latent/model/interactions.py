@@ -130,7 +130,7 @@ def is_additive(function: Callable, v: np.ndarray, labels: np.ndarray, *args: ob
 
 
 def spans(function: Callable, v: np.ndarray, *args: object) -> dict[str, list[slice]]:
-    """For each number in the dict `function(v, *args)` that involves v, a slice with all it does."""
+    """For each number in the dict `function(v, *args)` that involves v, a slice of all it does."""
     found = _analyse(function, v, np.arange(len(v)), *args)
     return {name: [slice(*ends) for ends in one.ends.T if ends[1]] for name, one in found.items()}
 
@@ -202,7 +202,7 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
         return [_Cells(*parts) for parts in zip(*moved, strict=True)]
     if name == "custom_jvp_call":
         if _is_xlogy(operation):
-            return [given[0].times(given[1].curved()).plus(_Cells.constant(shape))]
+            return [given[0].times(given[1].curved())]
         results = _all_cells(_propagate(operation.bodies[0], inputs), operation.outputs)
         # A custom derivative need not be the true one, so it cannot stand for a linear function.
         return [
@@ -215,8 +215,16 @@ def _cells(operation: Operation, inputs: list[_Known]) -> list[_Cells]:
         return [given[0].sum(settings["axes"])]
     if name == "dot_general":
         return [_dot(given[0], given[1], settings["dimension_numbers"])]
+    to_float = operation.outputs[0].dtype.kind == "f"
+    if name == "mul":
+        return [given[0].times(given[1])]
+    if name == "div" and to_float:
+        return [given[0].times(given[1].curved())]
     if name in _ELEMENTWISE:
-        return [_elementwise(operation, given).plus(_Cells.constant(shape))]
+        # A cast from an integer changes nothing, as that is already not linear.
+        linear = name in SUMS or (name == "convert_element_type" and to_float)
+        where = given[0].form > 0 if name == "select_n" else not linear
+        return [functools.reduce(_Cells.plus, given).curved(where)]
     if name == "gather" and inputs[0].cells is None:  # Each result looks up one row of indices.
         offsets = settings["dimension_numbers"].offset_dims
         axes = [axis for axis in range(len(shape)) if axis not in offsets]
@@ -249,21 +257,6 @@ def _step_by_step(scan: Operation, given: list[_Cells]) -> list[_Cells]:
         steps.append(results[carried:])
     stacks = zip(*steps[::direction], strict=True)
     return carry + [_Cells(*map(np.stack, zip(*stack, strict=True))) for stack in stacks]
-
-
-def _elementwise(operation: Operation, given: list[_Cells]) -> _Cells:
-    name, total = operation.name, functools.reduce(_Cells.plus, given)
-    to_float = operation.outputs[0].dtype.kind == "f"
-    # A cast from an integer changes nothing, as that is already not linear.
-    if name in SUMS or (name == "convert_element_type" and to_float):
-        return total
-    if name == "mul":
-        return given[0].times(given[1])
-    if name == "div" and to_float:
-        return given[0].times(given[1].curved())
-    if name == "select_n":
-        return total.curved(where=given[0].form > 0)
-    return total.curved()
 
 
 def _dot(left: _Cells, right: _Cells, numbers: tuple) -> _Cells:

@@ -25,7 +25,7 @@ _AXES = 64  # Rows of the Hessian in one call.
 
 
 class Links(NamedTuple):
-    """Where the Hessian of ℓ is not zero: `among` the latents, and between them and the `columns`."""
+    """Where the Hessian of ℓ is not zero: `among` the latents, and with the `columns` of x."""
 
     among: sparse.csc_array
     columns: sparse.csc_array

@@ -59,7 +59,7 @@ class BandedFrame(Frame):
         return self.band.restored(moves * self.spacings)
 
     def derivatives(self, values: Array, first: np.ndarray) -> Array:
-        """From `values` at the sigma points, each one's derivatives in the window from its `first`."""
+        """From `values` at the sigma points, the derivatives of each in its own window."""
         places, exist = self.band.windows(first)
         own = secants(values)[places % self.band.colours, np.arange(len(first))[:, None]]
         return exist * own / self.spacings[places]

@@ -28,7 +28,12 @@ def choose_bend(bent: Numbers, log_density: Callable, mean: Array, bend: Array) 
 
 
 def log_width(
-    bent: Numbers, log_density: Callable, mean: Array, bend: Array, axis: Array, multiples: Numbers
+    bent: Numbers,
+    log_density: Callable,
+    mean: Array,
+    bend: Array,
+    axis: Numbers,
+    multiples: Numbers,
 ) -> Array:
     """The log of the conditional deviation of the latent z that `axis` marks, as a share of z.
 

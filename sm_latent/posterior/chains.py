@@ -6,7 +6,7 @@ the draws, from fixed transitions that leave each row's posterior invariant.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ _FITS = 0.5  # The misfit below which a frame needs no more refinement.
 _WIDEST = 2  # A deviation of ε beyond this shows modes outside the frames, where moving adds noise.
 _FAR = 10  # No ε counts as further, so that one stranded chain does not decide that.
 _BEND_ROWS = 8  # The bend is shared, so a few rows can choose it.
+
+_Tree = TypeVar("_Tree")
 
 
 class Tuning(NamedTuple):
@@ -193,7 +195,7 @@ def visit(
         step_size=(walk.step_size * jnp.exp(responsive * surplus)).clip(1e-4, 2),
         autocorrelation=(tuning.autocorrelation + walk.correlation.max() / (total - falling)) / 2,
         bend=bend,
-        typical=jax.tree.map(lambda *a: _pick(fits, *a).mean(0), frame, tuning.typical),
+        typical=jax.tree.map(lambda leaf: leaf.mean(0), _pick(fits, frame, tuning.typical)),
         spread=(tuning.spread + jnp.minimum(drawn**2, _FAR**2).mean()) / 2,
         untried=0 * tuning.untried,
     )
@@ -258,19 +260,23 @@ def _fit_frames(
             change = rate * jnp.sign(change) * jnp.maximum(jnp.abs(change) - 0.2, 0)
             bend, done = bend * jnp.exp(change), done & ~change.any()
         new = jax.vmap(refined)(rows, frame)
-        frame, misfit = jax.tree.map(partial(_pick, done), (frame, misfit), new)
+        frame, misfit = _pick(done, (frame, misfit), new)
         gained = (misfit <= _FITS).sum() > (state.misfit <= _FITS).sum()
         return _Refining(count + 1, ~gained * (idle + 1), frame, bend, misfit)
 
-    frame = jax.tree.map(partial(_pick, ~old.used), tuning.typical, old.frame)
+    frame = _pick(old.used, old.frame, tuning.typical)
     start = _Refining(0, 0, frame, tuning.bend, jnp.full_like(old.pace, jnp.inf))
     *_, frame, bend, misfit = jax.lax.while_loop(unfinished, improve, start)
     return frame, bend, jnp.where(changed, misfit < 2 * _FITS, old.fits)
 
 
-def _pick(rows: Array, marked: Array, others: Array) -> Array:
-    """`marked` in those `rows`, and `others` in the rest. One of the two may serve for all rows."""
-    return jnp.where(rows.reshape(-1, *[1] * (max(marked.ndim, others.ndim) - 1)), marked, others)
+def _pick(rows: Array, marked: _Tree, others: _Tree) -> _Tree:
+    """`marked` in those `rows`, and `others` in the rest. These may lack the axis of rows."""
+
+    def pick(marked: Array, others: Array) -> Array:
+        return jnp.where(rows.reshape(-1, *[1] * (marked.ndim - 1)), marked, others)
+
+    return jax.tree.map(pick, marked, others)
 
 
 def _correlation(before: Array, after: Array) -> Array:

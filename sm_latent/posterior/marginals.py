@@ -145,7 +145,7 @@ class SampledMarginal(Marginal):
             self._growth += (u_gradient * change(moved)).sum(2).mean()
 
     def _latents(self, u: Array) -> tuple[Array, Array]:
-        """u and the bend, as the joint takes them. u follows the bend wherever that moves with θ."""
+        """u and the bend, as the joint takes them. u follows the bend if that moves with θ."""
         return u * (self.bend / stop_gradient(self.bend)), self.bend
 
     def _log_joint(self, x: Array, u: Array) -> Array:

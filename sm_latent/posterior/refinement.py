@@ -18,7 +18,6 @@ from sm_latent.posterior.frame import (
     distance_from_identity,
     secants,
     sigma_points,
-    times,
     usable,
 )
 
@@ -27,9 +26,7 @@ _SET_LENGTHS = np.array([1, 1 / 30])
 _FLATTEST, _STEEPEST = 1 / 9, 100  # One update widens an axis by 3 at most, or narrows it by 10.
 # Shares of the correlations, of which the last that is positive definite is used. With none, a
 # convex stretch is crossed one axis at a time. With all, one update could stretch an axis for ever.
-_KEPT = np.array([0.7, 0.99])
-
-_SMALL = 8  # Up to this size, a call of LAPACK costs more than the arithmetic.
+_KEPT = 0.7, 0.99
 
 
 def unit_frame(joint: Joint) -> Frame:
@@ -91,7 +88,7 @@ def refine(
 
 
 def _whitened(joint: Joint, frame: Frame, gradients: Array) -> _Newton:
-    """From the gradients in ε at the sigma points, by a change of root that whitens what is left."""
+    """From the gradients in ε at the sigma points. The new root whitens what the old one left."""
     precision, widening = -secants(gradients), 0 * frame.mean
     if frame.root.ndim == 1:
         change, misfit = _rescale(joint.separable, precision)
@@ -107,11 +104,13 @@ def _whitened(joint: Joint, frame: Frame, gradients: Array) -> _Newton:
 
 def _in_band(frame: BandedFrame, gradients: Array) -> _Newton:
     """From the gradients in u, which give secants across each latent's width given the others."""
-    relative = banded.rescaled(frame.precision(gradients), frame.spacings)
-    correlation = banded.rescaled(relative, jax.lax.rsqrt(jnp.maximum(relative[:, 0], _FLATTEST)))
-    widths = _scales(relative[:, 0]) * frame.spacings
-    precision = banded.rescaled(_finite(correlation).at[:, 0].set(1), 1 / widths)
-    new = replace(frame, root=banded.cholesky(precision))
+    precision = frame.precision(gradients)
+    # The correlations stay as they are measured, and each width changes within the limits.
+    relative = precision[:, 0] * frame.spacings**2
+    factors = jax.lax.rsqrt(jnp.maximum(relative, _FLATTEST)) / _scales(relative)
+    diagonal = (_scales(relative) * frame.spacings) ** -2
+    limited = _finite(banded.rescaled(precision, factors)).at[:, 0].set(diagonal)
+    new = replace(frame, root=banded.cholesky(limited))
     step = new.stretch(new.pull_back(_finite(gradients[0])))
     misfit = jnp.abs((frame.scales / new.scales) ** 2 - 1).max()
     return _Newton(new.root, step, jnp.abs(frame.shrink(step)).max(), misfit)
@@ -151,33 +150,15 @@ def _rewhiten(precision: Array) -> tuple[Array, Array]:
     precision = (precision + precision.T) / 2
     diagonal = jnp.diagonal(precision)
     norms = jax.lax.rsqrt(jnp.maximum(diagonal, _FLATTEST))
-    correlation = eye + (1 - eye) * precision * norms * norms[:, None]
+    correlations = (1 - eye) * precision * norms * norms[:, None]
 
-    whitening = _by_elimination if len(eye) <= _SMALL else _by_lapack
-    change, kept = jnp.asarray(eye), jnp.asarray(_KEPT)[:, None, None]
-    for inverse in jax.vmap(whitening)(kept * correlation + (1 - kept) * eye):
+    change = jnp.asarray(eye)
+    for kept in _KEPT if len(eye) > 1 else ():  # One latent has no correlations.
+        # The factor has NaN if there is none.
+        factor = jnp.linalg.cholesky(eye + kept * correlations, upper=True)
+        inverse = jax.scipy.linalg.solve_triangular(factor, eye)
         change = jnp.where(_all_below(inverse, 30), inverse, change)
     return _scales(diagonal)[:, None] * change, distance_from_identity(precision)
-
-
-def _by_lapack(matrix: Array) -> Array:
-    """U⁻¹, for the Cholesky factor with UᵀU = matrix. It has NaN if there is none."""
-    factor = jnp.linalg.cholesky(matrix, upper=True)
-    return jax.scipy.linalg.solve_triangular(factor, np.eye(len(matrix)))
-
-
-def _by_elimination(matrix: Array) -> Array:
-    """The same for all rows at once. The steps that turn the matrix into U turn I into U⁻ᵀ."""
-    size = len(matrix)
-
-    def eliminate(place: Array, both: Array) -> Array:
-        row = both[place] * jax.lax.rsqrt(both[place, place])
-        below = jnp.arange(size) > place
-        return (both - jnp.outer(below * row[:size], row)).at[place].set(row)
-
-    with jax.disable_jit(False):  # `inlined` would unroll the loop.
-        both = jnp.hstack([matrix, np.eye(size)])
-        return jax.lax.fori_loop(0, size, eliminate, both)[:, size:].T
 
 
 def _rescale(separable: bool, products: Array) -> tuple[Array, Array]:
