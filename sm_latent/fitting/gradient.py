@@ -46,10 +46,10 @@ def value_and_grad(
     >>> value_and_grad(gaussian, {"theta": [2.0]}, [1.0, -1.0])
     (0.0, {'theta': array([1.])})
     """
-    chosen = objective, posterior, missing
-    bound, table, objective, engine, *_ = set_up(model, data, *chosen, learning=False, given=given)
+    setup = set_up(model, data, objective, posterior, missing, given, learning=False)
+    bound, table, objective, engine, *_ = setup
     own = bound.restore(params)
-    theta = bound.space.free(own)
+    theta = bound.space.free(own)  # It refuses values outside their constraints.
     for finding in kinks(bound) if objective._needs_curvature else []:
         warn(finding.message)
 

@@ -1,231 +1,194 @@
-"""The loop around the step: its checks, its history, and the reasons to stop it early."""
+"""The loop within one stage: its step, its checks, its history, and the reasons to end early."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from sm_latent._numbers import random_key, resolution
+from sm_latent._numbers import next_key, random_key, resolution
 from sm_latent.estimating import Carried, Info, Method, Request, Stats, Sweep
 from sm_latent.estimating.normaliser import Pool
-from sm_latent.fitting.state import FitState, step
 from sm_latent.posterior.agreement import R_HAT
-from sm_latent.solvers import MANY, Solver, Status, TrustRegion
-from sm_latent.solvers.base import claim
-from sm_latent.solvers.check import Measure, Outcome, Verdict, check, even
-from sm_latent.solvers.plateaus import dead_entries, way_off, weighs_modes
+from sm_latent.solvers import MANY, Search, Solver, Status
+from sm_latent.solvers.base import STUCK, claim
+from sm_latent.solvers.check import Verdict, check, even
+from sm_latent.solvers.local import Measure
+from sm_latent.solvers.plateaus import check_flat_directions
 
+# The history has these columns, and then the `number` of each step's stage.
 HISTORY_COLUMNS = ["objective", "held_out", "acceptance", "divergences", "r_hat"]
 _HELD_OUT_ROWS = 4096  # The history's held-out objective is taken on this many at most.
 _OVERFITTED = 0.1  # The share by which it must rise, in three measurements, to end a large fit.
 _MIXED_BY = 128  # Visits to a row, after which chains that still disagree are stuck.
-_NAMED = 0.1  # An entry is named as part of a plateau if it has this share of the way off it.
-# The outcomes of a check after which no solver can go on.
-_ENDINGS = {
-    Outcome.PLATEAU: Status.STALLED,
-    Outcome.UNBOUNDED: Status.STALLED,
-    Outcome.SPIKE: Status.COLLAPSED,
-}
 
 
 class Stage(NamedTuple):
-    """The `number` of an objective in a plan, the `attempt` at starting it, and its integrals."""
+    """Which measure and which solver are at work. `Plan.run` turns this into a `Run`."""
 
-    number: int
-    attempt: int
-    method: Method
+    number: int  # Of the objective.
+    method: Method  # Of its integrals.
+    leading: bool = True  # Whether it is the leader's turn, if the objective has one.
+    trial: bool = False  # Whether it only tries a start, on some of the rows.
+    attempt: int = 0  # At starting a likelihood.
+    revived: bool = False  # Whether θ has been moved off a plateau or a ridge, which is done once.
 
 
 class Progress(NamedTuple):
-    """A fit's state, with what the loop has noted on the way. A checkpoint is this tree."""
+    """All that changes in a fit. A checkpoint is this tree."""
 
     stage: Stage  # It comes first, as it decides the structure of the rest.
-    state: FitState
-    verdict: Verdict  # Of the last check.
-    history: np.ndarray  # Of this stage,
-    earlier: np.ndarray  # and of those before it, with one more column for their numbers.
-    origins: np.ndarray  # The θ at which any leading stage ended, and the starts to try after it.
-    held_out: Carried | None
+    search: Search
+    carried: Carried  # By the measurements of the training rows,
+    held_out: Carried | None  # and by those of the held-out rows.
+    key: np.ndarray
+    origins: np.ndarray  # The θ that this objective was given, and the starts to try from it.
     best: np.ndarray  # The θ with the lowest held-out objective.
-    revived: bool = False  # Whether θ has been moved off a plateau or a ridge, which is done once.
+    verdict: Verdict = Verdict()  # Of the last check.
+    history: np.ndarray = np.zeros((0, len(HISTORY_COLUMNS) + 1))  # Of all stages.
+    trials: np.ndarray = np.zeros((0, 2))  # The objective and log-likelihood of each restart.
 
     @property
-    def steps(self) -> int:
-        return len(self.earlier) + len(self.history)
-
-    @property
-    def whole_history(self) -> np.ndarray:
-        own = np.pad(self.history, [(0, 0), (0, 1)], constant_values=self.stage.number)
-        return np.vstack([self.earlier, own])
+    def theta(self) -> np.ndarray:
+        return self.search.theta
 
     @property
     def status(self) -> Status:
-        return Status(self.state.search.status)
+        return self.search.status
 
-    def with_search(self, **changes: object) -> "Progress":
-        return self._replace(
-            state=self.state._replace(search=self.state.search._replace(**changes))
-        )
+    @property
+    def steps(self) -> int:
+        return len(self.history)
+
+    @property
+    def loss(self) -> float:
+        """The latest objective of this stage."""
+        return self.history[-1, 0] if self.search.steps else np.nan
+
+    def ending(self, status: Status) -> "Progress":
+        return self._replace(search=replace(self.search, status=status))
 
 
 @dataclass(frozen=True)
 class Run:
-    """All that stays the same in a fit."""
+    """All that stays the same in a stage."""
 
+    stage: Stage
     sweep: Sweep
     solver: Solver
-    max_steps: int
-    held_out: Sweep | None = None
-    checked: bool = True  # Trial runs end at the solver's own claim.
-    title: str = ""
+    held_out: Sweep | None
+    max_steps: float  # Of its own,
+    deadline: float  # and of the whole fit by the time that it ends.
+    checked: bool  # Otherwise it ends at the solver's own claim.
+    leads: bool  # Whether the trust region takes over from it, once a claim fails.
 
-    def start(self, theta: np.ndarray, key: np.ndarray, stage: Stage) -> Progress:
-        state = FitState(self.solver.init(theta), self.sweep.new_state(), key)
-        verdict = Verdict(Outcome.UNCHECKED, np.nan, *np.zeros((2, len(theta)), bool))
-        lines, beside = (
-            np.zeros((0, len(HISTORY_COLUMNS) + 1)),
-            self.held_out and self.held_out.new_state(),
-        )
-        return Progress(
-            stage, state, verdict, lines[:, 1:], lines, np.stack([theta] * 2), beside, theta
-        )
+    def start(self, theta: np.ndarray, key: np.ndarray) -> Progress:
+        carried = self.sweep.new_state(), self.held_out and self.held_out.new_state()
+        origins = np.stack([theta, theta])
+        return Progress(self.stage, self.solver.init(theta), *carried, key, origins, theta)
 
-    def ended(self, progress: Progress) -> bool:
-        return progress.status != Status.RUNNING or len(progress.history) >= self.max_steps
+    def steps(self, now: Progress, show: bool) -> Iterator[Progress]:
+        """The progress after each measurement, until the stage ends."""
+        title = "Likelihood" if self.sweep.general.likelihood else self.solver.name
+        with tqdm(desc=title, initial=now.steps, unit=" steps", disable=not show) as bar:
+            while not self._ended(now):
+                now = self._step(now)
+                bar.set_postfix_str(f"objective {now.loss:.5g}", refresh=False)
+                bar.update(now.steps - bar.n)
+                yield now
 
-    def finish(
-        self,
-        progress: Progress,
-        show: bool,
-        after_step: Callable[[Progress], None] = lambda _: None,
-    ) -> tuple[Progress, bool]:
-        """Go on until the search ends, or until Ctrl-C, and say whether it was that."""
-        bar = tqdm(
-            desc="Likelihood" if self.sweep.general.likelihood else self.solver.name,
-            initial=progress.steps,
-            unit=" steps",
-            disable=not show,
-        )
-        # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
-        with threadpool_limits(1, "blas"), bar:
-            try:
-                while not self.ended(progress):
-                    before, progress = len(progress.history), self._advance(progress)
-                    if len(progress.history) > before:
-                        bar.set_postfix_str(
-                            f"objective {progress.history[-1, 0]:.5g}", refresh=False
-                        )
-                        bar.update()
-                        after_step(progress)
-            except KeyboardInterrupt:
-                return progress, True
-        return progress, False
-
-    def confirm(self, progress: Progress) -> Progress:
-        """The end of a search in single precision, once it has been checked in this run's own."""
-        (search, _, key), before = progress.state, progress.verdict
-        if progress.status not in (Status.CONVERGED, Status.STALLED):
-            return progress
-        search = claim(search, self.sweep.count, even(search.request.visits))
-        verdict = check(self.solver.task, self._afresh(self.sweep.new_state(), key), search)[0]
-        if not verdict.passed:
-            verdict = verdict._replace(outcome=Outcome.ROUNDED)
-            return progress.with_search(status=Status.STALLED)._replace(verdict=verdict)
-        if before.passed or before.outcome == Outcome.PLATEAU:
-            return progress
-        return progress.with_search(status=Status.CONVERGED)._replace(verdict=verdict)
-
-    def sharpness(self, progress: Progress) -> float:
-        return self.solver.task.sharpness(progress.history[-1, 0]) if len(progress.history) else 0.0
-
-    def _advance(self, progress: Progress) -> Progress:
-        state, info = step(self.solver.step, self._measure, progress.state)
-        visits, progress = progress.state.search.request.visits, progress._replace(state=state)
-        if visits >= _MIXED_BY and info.r_hat > R_HAT:  # More visits would not mend stuck chains.
-            progress = progress.with_search(status=Status.NOISY)
-        if not state.search.accepted and len(progress.history):
-            info = info._replace(objective=progress.history[-1, 0])
-        while self.checked and progress.status == Status.ARRIVED:
-            progress = self._check(progress)
-        if state.search.steps == len(progress.history):
-            return progress
-        line = [info.objective, np.nan, *info[1:]]
-        progress = progress._replace(history=np.vstack([progress.history, line]))
-        # Past this, the widths of the density are lost in the rounding of the data.
-        if self.sharpness(progress) > resolution() ** -2:
-            return progress.with_search(status=Status.COLLAPSED)
-        return self._watch(progress, rough=not visits)
-
-    def _measure(
+    def measure(
         self, request: Request, carried: Carried, key: np.ndarray
     ) -> tuple[Stats, Callable[[], Carried], Info]:
+        """As the sweep does, with the smooth part of the penalty."""
         stats, commit, info = self.sweep.measure(request, carried, key)
         if stats.finite:
             stats = self.solver.task.penalty.add_to(stats, request.theta, self.sweep.dense)
         return stats, commit, info
 
+    def sharpness(self, loss: float) -> float:
+        """-J, as a multiple of its value for independent Gaussian columns."""
+        return -loss / self.solver.task.unit_loss
+
+    def confirm(self, now: Progress) -> Progress:
+        """The end of a search in single precision, once it has been checked in this run's own."""
+        if now.status not in (Status.CONVERGED, *STUCK):
+            return now
+        search = claim(now.search, self.sweep.count, even(now.search.request.visits))
+        verdict = check(self.solver.task, self._afresh(self.sweep.new_state(), now.key), search)[0]
+        if verdict.status != Status.CONVERGED:
+            return now.ending(Status.ROUNDED)._replace(verdict=verdict)
+        if now.status in (Status.CONVERGED, Status.PLATEAU):  # These looked at flat directions too.
+            return now
+        return now.ending(Status.CONVERGED)._replace(verdict=verdict)
+
+    def _ended(self, now: Progress) -> bool:
+        spent = now.search.steps >= self.max_steps or now.steps + 1 > self.deadline
+        return spent or now.status != Status.RUNNING
+
+    def _step(self, before: Progress) -> Progress:
+        """Measure what the solver asks for, and let it go on.
+
+        The chains of a step that is not taken are dropped with it.
+        """
+        request = before.search.request
+        stats, commit, info = self.measure(request, before.carried, before.key)
+        search = self.solver.step(before.search, stats)
+        carried = commit() if search.accepted else before.carried
+        now = before._replace(search=search, carried=carried, key=next_key(before.key))
+        if request.visits >= _MIXED_BY and info.r_hat > R_HAT:  # More would not mend stuck chains.
+            now = now.ending(Status.NOISY)
+        while self.checked and now.status == Status.ARRIVED:
+            now = self._check(now)
+        if search.steps == before.search.steps:
+            return now
+        loss = info.objective if search.accepted else before.loss
+        line = [loss, np.nan, *info[1:], now.stage.number]
+        now = now._replace(history=np.vstack([now.history, line]))
+        # Past this, the widths of the density are lost in the rounding of the data.
+        if self.sharpness(loss) > resolution() ** -2:
+            return now.ending(Status.COLLAPSED)
+        return self._watch(now)
+
     def _afresh(self, carried: Carried, key: np.ndarray) -> Measure:
         """Measurements on new draws. Those of one check share them, so that they can be paired."""
-        carried = carried._replace(pool=Pool.empty())
-        return lambda request: self._measure(request, carried, random_key(*key, request.visits))[0]
+        return lambda request: self.measure(request, carried, random_key(*key, request.visits))[0]
 
-    def _check(self, progress: Progress) -> Progress:
+    def _check(self, now: Progress) -> Progress:
         """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
-        search, carried, key = progress.state
-        measure, elsewhere = self._afresh(carried, key), None
-        verdict, local = check(self.solver.task, measure, search)
-        search, status = search._replace(request=local.request), Status.CONVERGED
-        if verdict.outcome == Outcome.MINIMUM:
-            dead = dead_entries(local)
-            # The weights of modes that no row lies between are unseen, not stuck.
-            unseen = dead & weighs_modes(self.sweep.bound, search.theta) if dead.any() else dead
-            elsewhere = way_off(local, measure, local.free & ~unseen)
-            verdict = verdict._replace(dead=unseen)
-        if elsewhere is not None:
-            moved = np.abs(elsewhere - search.theta)
-            verdict = verdict._replace(outcome=Outcome.PLATEAU, dead=moved > _NAMED * moved.max())
-        if not verdict.passed:
-            status = _ENDINGS.get(Outcome(verdict.outcome), Status.RUNNING)
-        search = (
-            search._replace(status=status) if status else self.solver.resume(search, local.stats)
+        carried = now.carried._replace(pool=Pool.empty())
+        measure = self._afresh(carried, now.key)
+        verdict, local = check(self.solver.task, measure, now.search)
+        if verdict.status == Status.CONVERGED and not verdict.spare:
+            verdict = check_flat_directions(verdict, local, measure)
+        search = replace(now.search, request=local.request, status=verdict.status)
+        if verdict.status in (Status.RUNNING, Status.NOISY):
+            stalled = replace(search, status=Status.STALLED)
+            search = stalled if self.leads else self.solver.resume(search, local.stats)
+        return now._replace(
+            search=search, carried=carried, key=random_key(*now.key), verdict=verdict
         )
-        if (
-            elsewhere is not None
-            and isinstance(self.solver.final, TrustRegion)
-            and not progress.revived
-        ):
-            search = self.solver.init(elsewhere)._replace(steps=search.steps)
-            progress = progress._replace(revived=True)
-        state = FitState(search, carried._replace(pool=Pool.empty()), random_key(*key))
-        return progress._replace(state=state, verdict=verdict)
 
-    def _watch(self, progress: Progress, rough: bool) -> Progress:
+    def _watch(self, now: Progress) -> Progress:
         """Note the held-out objective, and end a large fit that has begun to overfit."""
-        (search, _, key), history, steps = progress.state, progress.history, len(progress.history)
-        due = steps % 2 ** max(steps.bit_length() - 3, 0) == 0  # Four times as the steps double.
-        if self.held_out is None or not (due or self.ended(progress)):
-            return progress
+        due = now.steps % 2 ** max(now.steps.bit_length() - 3, 0) == 0  # Four times as they double.
+        if not (self.held_out and now.held_out and (due or self._ended(now))):
+            return now
         # By the solver's own kind of measurement, which is compiled already.
-        visits = int(not rough or self.ended(progress))
-        request = Request(search.theta, _HELD_OUT_ROWS, visits, search.request.by_row and not rough)
-        assert progress.held_out
-        stats, commit, _ = self.held_out.measure(request, progress.held_out, random_key(*key, 1))
-        history[-1, 1] = stats.loss
-        progress = progress._replace(held_out=commit())
+        true = not self.solver.rough
+        request = Request(now.theta, _HELD_OUT_ROWS, int(true), true and now.search.request.by_row)
+        stats, commit, _ = self.held_out.measure(request, now.held_out, random_key(*now.key, 1))
+        now, (_, losses, acceptance, *_) = now._replace(held_out=commit()), now.history.T
+        losses[-1] = stats.loss
         # A rough loss compares only with other rough ones, whose steps have no acceptance rate.
-        drawn = np.isfinite(history[:, HISTORY_COLUMNS.index("acceptance")])
-        measured = history[np.isfinite(history[:, 1]) & (drawn == drawn[-1]), 1]
-        if not len(measured) or stats.loss == measured.min():
-            return progress._replace(best=search.theta)
-        rise = measured[-3:].min() - measured.min()
+        losses = losses[np.isfinite(losses) & (np.isnan(acceptance) == np.isnan(acceptance[-1]))]
+        if not len(losses) or stats.loss == losses.min():
+            return now._replace(best=now.theta)
+        risen = losses[-3:].min() - losses.min() > _OVERFITTED * abs(losses.min())
         # The first steps may rise and fall before the model fits at all.
-        if (
-            len(search.theta) > MANY
-            and measured.argmin() > 8
-            and rise > _OVERFITTED * abs(measured.min())
-        ):
-            return progress.with_search(theta=progress.best, status=Status.OVERFITTED)
-        return progress
+        if risen and len(now.theta) > MANY and losses.argmin() > 8:
+            return now._replace(
+                search=replace(now.search, theta=now.best, status=Status.OVERFITTED)
+            )
+        return now

@@ -4,30 +4,30 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from threadpoolctl import threadpool_limits
 
 from sm_latent._numbers import float_type, precision
 from sm_latent._types import Clusters, Data, Given, Lags, Transform
-from sm_latent.data import dependence_like
-from sm_latent.errors import Finding, ModelError, require_count, warn
+from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.part import CHAINS
+from sm_latent.fitting.course import course
 from sm_latent.fitting.loop import Progress
 from sm_latent.fitting.plan import Plan, Settings
-from sm_latent.fitting.restarts import best_of
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.setup import set_up
-from sm_latent.fitting.sharing import common_sample, own_rows
 from sm_latent.fitting.storage import Checkpoint
-from sm_latent.fitting.verdict import FATAL, UNWARNED, refuse_non_finite_start
+from sm_latent.fitting.verdict import record_of
 from sm_latent.frontends import ModelLike, bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
-from sm_latent.posterior import HMC, Engine
+from sm_latent.posterior import Engine
 from sm_latent.solvers import Status
 
 
@@ -50,7 +50,7 @@ def fit(
     seed: int = 0,
     restarts: int | None = None,
     penalty: Callable[[Params], Array] | None = None,
-    devices: int | Sequence[Any] | None = None,
+    devices: int | Sequence[jax.Device] | Mesh | None = None,
     transform: Transform = None,
     callback: Callable[[int, Params], None] | None = None,
     dtype: DTypeLike | None = None,
@@ -103,92 +103,49 @@ def fit(
     callers, single = float_type(), np.dtype(dtype) == np.float32
 
     with precision():
-        reading = {"given": given, "clusters": clusters, "lags": lags}
-        chosen = objective, posterior, missing
-        setup = set_up(
-            model, data, *chosen, devices=Devices(devices), transform=transform, **reading
-        )  # type: ignore[arg-type]
-        bound, table, unseen = setup.bound, setup.table, None
-        if held_out is not None:
-            alike = dependence_like(held_out, bound.sample)
-            unseen = own_rows(
-                held_out, bound.layout, missing == "marginalize", setup.devices, **alike
-            )
-            bound.check(unseen := common_sample(unseen, setup.devices))
+        reading = missing, given, clusters, lags, held_out
+        setup = set_up(model, data, objective, posterior, *reading, Devices(devices), transform)
+        bound = setup.bound
         start = bound.space.free(bound.restore(init, "init"))
-        settings = Settings(optimizer, penalty, max_steps, seed, restarts, start, init is None)
-        judged = plan = Plan(setup, unseen, settings)
+        restarts = restarts or (bound.model._restarts if init is None else 1)
+        settings = Settings(
+            optimizer, penalty, max_steps, seed, restarts, start, init is None, progress
+        )
+        double = plan = Plan(setup, settings)
         doubts = [*before_fitting(bound, setup.objective), *bound.sample.dependence.findings()]
 
     @precision()
-    def judge(now: Progress, interrupted: bool) -> Record:
-        now = now.with_search(status=Status.INTERRUPTED) if interrupted else now
-        return _record(
-            judged, judged.run(now.stage).confirm(now) if single else now, start, doubts, trials
-        )
+    def judge(end: Progress) -> Record:
+        """Always in float64, whatever the precision of the search."""
+        end = double.run(end.stage).confirm(end) if single else end
+        return record_of(double, end, first.theta, doubts)
 
-    def after_step(now: Progress) -> None:
-        keeper.now_and_then(now, lambda: judge(now, True))
-        if callback:
-            params = plan.setup.bound.export(plan.setup.bound.space.params(now.state.theta))
-            with precision(callers):
-                callback(now.steps, params)
-
-    with precision(np.float32 if single else np.float64):
+    # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
+    with precision(np.float32 if single else np.float64), threadpool_limits(1, "blas"):
         if single:
-            plan = Plan(
-                setup._replace(bound=bind(model, bound.sample, transform)), unseen, settings
-            )
-        start, first = plan.first()
+            plan = Plan(setup._replace(bound=bind(model, bound.sample, transform)), settings)
+        first = plan.first
         for finding in doubts:
             warn(finding.message)
-        keeper = Checkpoint(checkpoint, plan, bound, first)
-        (now, trials), interrupted = keeper.resume() or (first, None), False
-        if trials is None and plan.restarts > 1:
-            now, trials = best_of(plan.run(first.stage), first, plan.restarts, seed, progress)
-            interrupted = trials is None
-        resumable, following = not interrupted, now
-        while following and not interrupted:
-            run = plan.run(following.stage, len(following.earlier))
-            now, interrupted = run.finish(following, progress, after_step)
-            if now.status == Status.NOT_FINITE and not len(now.earlier):
-                refuse_non_finite_start(plan.setup.bound, table, start)
-            try:
-                following = None if interrupted else plan.after(now, first.state.theta, progress)
-            except KeyboardInterrupt:
-                interrupted = True
+        keeper = None if checkpoint is None else Checkpoint(checkpoint, plan, bound, judge)
+        now = keeper.resume() if keeper else first
+        try:
+            for later in course(plan, now):
+                stepped, now = later.steps > now.steps, later
+                if stepped and keeper:
+                    keeper.now_and_then(now)
+                if stepped and callback:
+                    params = plan.setup.bound.export(plan.setup.bound.space.params(now.theta))
+                    with precision(callers):
+                        callback(now.steps, params)
+            end = now
+        except KeyboardInterrupt:
+            end = now.ending(Status.INTERRUPTED)
 
-    record = judge(now, interrupted)
-    keeper.write(now if resumable else None, record)
+    record = judge(end)
+    if keeper:
+        keeper.write(now, record)
     for finding in record.findings[len(doubts) :]:
-        if finding.name not in UNWARNED:
+        if finding.name != "spare weights":  # It is what a network is expected to have.
             warn(finding.message)
     return Fit(bound, record, progress)
-
-
-def _record(
-    plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding], trials: np.ndarray | None
-) -> Record:
-    end, findings = plan.outcome(now, start)
-    (bound, table, _, engine, devices, empty_rows), run = plan.setup, plan.run(end.stage)
-    findings, theta, task = [*doubts, *findings], end.state.theta, run.solver.task
-    kinks, interrupted = task.penalty.kinks, now.status == Status.INTERRUPTED
-    long = devices.processes == 1 and len(table) > len(bound.sample) and not interrupted
-    return Record(
-        theta=theta,
-        converged=not any(finding.name in FATAL for finding in findings),
-        findings=findings,
-        history=plan.table(now),
-        objective=plan.objectives[end.stage.number],
-        engine=HMC(**vars(engine)) if run.sweep.method.rule == CHAINS else engine,
-        method=run.title,
-        seed=plan.given.seed,
-        rows=run.sweep.count,
-        empty_rows=empty_rows,
-        averaged=0 if run.sweep.exact else end.state.search.averaged,
-        at_edge=end.verdict.at_edge | (theta <= task.floor) | ((theta == kinks) & (kinks != 0)),
-        penalty=task.penalty,
-        restarts=np.zeros((0, 2)) if trials is None else trials,
-        held_out=plan.held_out,
-        whole=(table, table.digest()) if long else None,
-    )

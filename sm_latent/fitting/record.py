@@ -62,7 +62,7 @@ class Record:
             rows=self.rows,
             averaged=self.averaged,
             at_edge=self.at_edge,
-            sparse=self.penalty.weights > 0,
+            sparse=self.penalty.sparse,
             penalty=self._penalty_products if smooth else None,
             seed=self.seed,
             converged=self.converged,
@@ -78,6 +78,8 @@ class Record:
 
     @property
     def _has_smooth_penalty(self) -> bool:
+        if self.penalty.program is None:
+            return False
         nearby = self.theta + np.random.default_rng(0).normal(0, 0.1, len(self.theta))
         slopes = self.penalty.smooth(nearby)[1]
         return not (np.abs(slopes) <= 1e-5 * self.penalty.weights).all()

@@ -72,7 +72,7 @@ def l1_path(
         )
         values = flatten([fits[-1].params[name] for name in names or fits[-1].params])
         counts.append(np.count_nonzero(values))
-        sparse = fits[-1]._record.penalty.weights > 0
+        sparse = fits[-1]._record.penalty.sparse
         finished = strength and not fits[-1]._record.theta[sparse].any()
         if strengths is None and not finished and len(grid) < _LONGEST_PATH:
             first = (

@@ -1,9 +1,9 @@
 """The one set-up under `fit`, `Stepper` and `value_and_grad`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sm_latent._types import Data, Transform
-from sm_latent.data import Table
+from sm_latent._types import Clusters, Data, Given, Lags, Transform
+from sm_latent.data import Table, dependence_like
 from sm_latent.errors import ModelError
 from sm_latent.estimating import choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
@@ -22,6 +22,7 @@ class Setup(NamedTuple):
     engine: Engine
     devices: Devices
     empty_rows: int  # They are not in the table.
+    held_out: Table | None
 
 
 def set_up(
@@ -30,17 +31,19 @@ def set_up(
     objective: Objective | None,
     posterior: Engine | None,
     missing: str,
-    *,
+    given: Given,
+    clusters: Clusters = None,
+    lags: Lags = None,
+    held_out: Data | None = None,
     devices: Devices | None = None,
     transform: Transform = None,
     learning: bool = True,
-    **reading: Any,
 ) -> Setup:
     """The arguments are those of `fit`. For `learning`, the table must hold something to learn."""
     if missing not in ("error", "marginalize"):
         raise ModelError(f'`missing` must be "error" or "marginalize", not {missing!r}.')
-    devices = devices or Devices()
-    whole = own_rows(data, None, missing == "marginalize", devices, **reading)
+    devices, holes, unseen = devices or Devices(), missing == "marginalize", None
+    whole = own_rows(data, None, holes, devices, given=given, clusters=clusters, lags=lags)
     table = whole.for_fitting(devices.gather) if learning else whole
     bound = bind(model, common_sample(table, devices), transform)
     bound.sample.dependence.require_two_blocks()
@@ -48,6 +51,11 @@ def set_up(
         bound.check(table)
     objective = choose_objective(bound, objective)
     engine = choose_engine(bound, posterior, objective, table.incomplete)
-    return Setup(
-        bound, table, objective, engine, devices, int(devices.total(len(whole) - len(table)))
-    )
+    if held_out is not None:
+        unseen = own_rows(
+            held_out, bound.layout, holes, devices, **dependence_like(held_out, bound.sample)
+        )
+        unseen = common_sample(unseen, devices)
+        bound.check(unseen)
+    empty_rows = int(devices.total(len(whole) - len(table)))
+    return Setup(bound, table, objective, engine, devices, empty_rows, unseen)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from sm_latent._types import Data
 from sm_latent.data import Layout, Table, parse_table
-from sm_latent.errors import DataError
+from sm_latent.errors import DataError, ModelError
 from sm_latent.estimating.devices import Devices
 
 
@@ -60,10 +60,10 @@ def common_sample(table: Table, devices: Devices) -> Table:
 
 @contextmanager
 def together(devices: Devices) -> Iterator[None]:
-    """Raise one process's `DataError` in all of them, so that none is left waiting."""
+    """Raise a `DataError` in all processes if one meets a refusal, so that none is left waiting."""
     try:
         yield
-    except DataError as error:
+    except (DataError, ModelError, OSError) as error:
         devices.gather(np.array(str(error)))
         raise
     for index, message in enumerate(devices.gather(np.array(""))):

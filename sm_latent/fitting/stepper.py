@@ -1,8 +1,8 @@
 """Fitting as a pure `init` / `step` pair, to `jit` and `scan` as one likes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,28 @@ import numpy as np
 import optax
 
 from sm_latent._jax import compiled, one_matrix_at_a_time, own_settings
-from sm_latent._numbers import as_float, numbered_keys, random_key
+from sm_latent._numbers import as_float, next_key, numbered_keys, random_key
 from sm_latent._types import Data, Given
 from sm_latent.data import Row
 from sm_latent.errors import require_count
-from sm_latent.estimating import (
-    Info,
-    Request,
-    Stats,
-    Sweep,
-    store,
-)
+from sm_latent.estimating import Info, Stats, Sweep, store
 from sm_latent.estimating.batch import Batch, draw, mean_loss
 from sm_latent.fitting.setup import set_up
-from sm_latent.fitting.state import FitState, step
 from sm_latent.frontends import ModelLike
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import Chains
-from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, Descent
+from sm_latent.solvers.first_order import DEFAULT_OPTIMIZER, on_vectors
+
+
+class FitState(NamedTuple):
+    """All that a `Stepper` changes. `theta` is the estimate, as one unconstrained vector."""
+
+    theta: jax.Array
+    optimizer: optax.OptState
+    chains: Chains | None
+    key: jax.Array
 
 
 class Stepper:
@@ -62,11 +64,12 @@ class Stepper:
         missing: str = "error",
     ) -> None:
         require_count("batch_size", batch_size)
-        chosen = objective, posterior, missing
-        bound, table, objective, engine, *_ = set_up(model, data, *chosen, given=given)
+        bound, table, objective, engine, *_ = set_up(
+            model, data, objective, posterior, missing, given
+        )
         start, self._bound = bound.space.free(bound.description.params), bound
         self._problem = Sweep.at(start, bound, table, objective, engine, 0).traceable()
-        self._descent = Descent(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)
+        self._descent = on_vectors(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)
         self._rows, self._size = bound.rows(table), min(batch_size, len(table))
         self._step = compiled(one_matrix_at_a_time(self._advance))
 
@@ -76,8 +79,8 @@ class Stepper:
         with jax.ensure_compile_time_eval():
             theta = as_float(self._bound.space.free(self._bound.restore(init, "init")))
         chains = store.new_store(self._problem, len(self._rows.x), np.inf)
-        state = FitState(self._descent.init(theta), chains, random_key(seed, 1))
-        return jax.tree.map(jnp.asarray, state)
+        state = theta, self._descent.init(theta), chains, random_key(seed, 1)
+        return FitState(*jax.tree.map(jnp.asarray, state))
 
     def step(self, state: FitState) -> tuple[FitState, Info]:
         """The next state, and the batch's `objective`, `acceptance` and `divergences`."""
@@ -88,25 +91,17 @@ class Stepper:
         return self._bound.description.export(self._bound.space.constrain(state.theta))
 
     def _advance(self, state: FitState) -> tuple[FitState, Info]:
-        state = state._replace(search=state.search._replace(accepted=True))
-        return step(self._descent.step, self._measure, state)
-
-    def _measure(
-        self, request: Request, chains: Chains | None, key: jax.Array
-    ) -> tuple[Stats, Callable[[], Chains | None], Info]:
-        problem, size = self._problem, self._size
-        choice, key = jax.random.split(numbered_keys(key, (), 0))
-        places = jax.random.choice(choice, len(self._rows.x), (size,), replace=False)
+        problem, size, (theta, optimizer, chains, key) = self._problem, self._size, state
+        choosing, drawing = jax.random.split(numbered_keys(key, (), 0))
+        places = jax.random.choice(choosing, len(self._rows.x), (size,), replace=False)
         batch = Batch(Row(*(jnp.asarray(part)[places] for part in self._rows)), jnp.ones(size))
         slots = store.slots(problem, places)
-        drawn, moved, health = draw(
-            problem,
-            request.theta,
-            batch,
-            chains and store.take(chains, slots),
-            jax.random.key_data(key),
-        )
+        own = chains and store.take(chains, slots)
+        drawn, moved, health = draw(problem, theta, batch, own, jax.random.key_data(drawing))
+
         objective = partial(mean_loss, problem, drawn)
-        stats = Stats(*jax.value_and_grad(objective)(request.theta), objective=objective)
+        stats = Stats(*jax.value_and_grad(objective)(theta), objective=objective)
+        change, optimizer = self._descent.update(stats, optimizer, theta)
+        chains = chains and moved and store.put(chains, slots, moved)
         info = Info(stats.loss, *(part.mean() for part in health or ()))
-        return stats, lambda: chains and moved and store.put(chains, slots, moved), info
+        return FitState(theta + change, optimizer, chains, next_key(key)), info

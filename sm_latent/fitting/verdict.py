@@ -1,44 +1,63 @@
-"""What is wrong at the end of a search, if anything."""
+"""The record of a search that has ended, and what is wrong with its answer, if anything."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
 from sm_latent._jax import stage
 from sm_latent._numbers import as_float, random_key
 from sm_latent.data import Row, Table
 from sm_latent.errors import Finding, ModelError
-from sm_latent.estimating import Sweep
+from sm_latent.estimating import Request, Sweep
 from sm_latent.estimating.batch import draw
-from sm_latent.fitting.loop import Progress, Run
+from sm_latent.estimating.part import CHAINS
+from sm_latent.fitting.loop import HISTORY_COLUMNS, Progress, Run
+from sm_latent.fitting.plan import Plan
+from sm_latent.fitting.record import Record
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings.separation import separation
+from sm_latent.inference.mixing import mixing_findings
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
-from sm_latent.posterior.agreement import LEAST_DRAWS, R_HAT, TOLERATED, Agreement, disagree
+from sm_latent.objectives import Likelihood
+from sm_latent.posterior import HMC
+from sm_latent.posterior.agreement import LEAST_DRAWS, Agreement
 from sm_latent.solvers import Status
-from sm_latent.solvers.check import Outcome
+from sm_latent.solvers.base import STUCK
+from sm_latent.solvers.local import Local
 
-# Findings under which `converged` is false. With kinks or jumps, the objective itself is wrong.
-FATAL = frozenset(
-    {
-        "not converged",
-        "separation",
-        "collapsing scale",
-        "stuck chains",
-        "kinks",
-        "jumps",
-        "precision",
-    }
-)
-UNWARNED = frozenset({"spare weights"})
-COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
+# Findings that say why a search failed,
+_CAUSES = {"separation", "collapsing scale", "precision"}
+# and all under which `converged` is false. With kinks or jumps, the objective itself is wrong.
+_FATAL = _CAUSES | {"not converged", "stuck chains", "kinks", "jumps"}
+_COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
 _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the cause.
 _SMOOTH_IT = "Use Likelihood(), Denoising or Implicit(regularization=...)."
 _FLOOR_IT = "Keep the scale above the data's rounding, by its constraint or by a penalty."
+_SPARE = (
+    "The objective has stopped falling, but this is no minimum: the data do not determine many of "
+    "the parameters, which could go on fitting the rows' own noise, as a network's do. Judge the "
+    "density on held-out rows, and do not interpret single parameters."
+)
+_SEPARATED = (
+    "The modes lie so far apart that the score says nothing of {}, which must not be read as "
+    "estimates. Use Likelihood(), or Denoising with several `levels`, the largest as wide as the "
+    "gap."
+)
+_AT_EDGE = (
+    "The optimum is at the edge of the constraint of {}: the objective flattens on the way there. "
+    "The density may be sound, but do not interpret that estimate. A simpler model may fit as well."
+)
+_ON_FLOOR = (
+    "The optimum is at the edge: a floor holds up {}, as the objective keeps falling towards zero "
+    "noise. The density may be sound, but do not interpret that estimate. Share the noise between "
+    "columns, or use Denoising."
+)
 _WHY = {
     Status.RUNNING: "it reached max_steps={steps}. Raise that, or start nearer with `init=`.",
     Status.STALLED: "no step lowers the objective, though the minimum seems {distance:.2g} "
@@ -52,80 +71,142 @@ _WHY = {
     "rows, a penalty, or Denoising.",
     Status.INTERRUPTED: "it was interrupted after {steps} steps. Pass its `params` as `init=` to "
     "go on, or resume from the checkpoint.",
-}
-_STALLED_BY = {
-    Outcome.ROUNDED: "float32 is too coarse for this model and table. In float64 the minimum is "
+    Status.ROUNDED: "float32 is too coarse for this model and table. In float64 the minimum is "
     "{distance:.2g} standard errors away. Leave out `dtype`.",
-    Outcome.UNBOUNDED: "its many parameters are so nearly collinear that the distance to the "
+    Status.UNBOUNDED: "its many parameters are so nearly collinear that the distance to the "
     "minimum could not be bounded. Leave out some that others determine, or add a `penalty=`.",
-    Outcome.PLATEAU: "it is on a plateau or a ridge, where {dead} hardly change the density at any "
+    Status.PLATEAU: "it is on a plateau or a ridge, where {dead} hardly change the density at any "
     "row. Start nearer the data with `init=`, or use `restarts=`.",
 }
 
 
-def after_fitting(
-    run: Run, start: np.ndarray, progress: Progress, sharpness: float
-) -> Iterator[Finding]:
-    space, status, verdict = run.sweep.bound.space, progress.status, progress.verdict
-    theta, names = progress.state.theta, np.array(entry_names(space.free_shapes), object)
-    if separated := [*separation(run.sweep.bound, theta, run.sweep.count)]:
+def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding]) -> Record:
+    """`doubts` are the findings that were made before the search left `start`."""
+    setup, run, end = plan.setup, plan.run(now.stage), now
+    findings = [*_findings(plan, now, start)]
+    explained = any(one.name in _CAUSES for one in findings)
+    if run.sweep.general.likelihood and not explained and (why := _why_no_maximum(run, now)):
+        run = plan.opening(now.stage)
+        end = run.start(now.origins[0], now.key)
+        message = (
+            f"The likelihood could not be maximised, as {why}. These are the "
+            f"{'parameters from score matching' if now.stage.number else 'starting values'}. Start "
+            "from a density that has a finite normaliser with `init=`, or constrain the parameters "
+            "so that it always has one."
+        )
+        findings = [Finding("not converged", message)]
+
+    sweep, theta, kinks, findings = run.sweep, end.theta, plan.penalty.kinks, doubts + findings
+    source = f", with the normaliser from {sweep.normaliser.name}," if sweep.normaliser else ""
+    long = setup.devices.processes == 1 and len(setup.table) > len(setup.bound.sample)
+    return Record(
+        theta=theta,
+        converged=not any(one.name in _FATAL for one in findings),
+        findings=findings,
+        history=_history(plan, now),
+        objective=plan.objectives[end.stage.number],
+        engine=HMC(**vars(setup.engine)) if sweep.method.rule == CHAINS else setup.engine,
+        method=run.solver.name + source,
+        seed=plan.given.seed,
+        rows=sweep.count,
+        empty_rows=setup.empty_rows,
+        averaged=0 if sweep.exact else end.search.averaged,
+        at_edge=end.verdict.at_edge
+        | (theta <= setup.bound.floor)
+        | (theta == kinks) & (kinks != 0),
+        penalty=plan.penalty,
+        restarts=now.trials,
+        held_out=setup.held_out,
+        whole=(setup.table, setup.table.digest())
+        if long and now.status != Status.INTERRUPTED
+        else None,
+    )
+
+
+def _history(plan: Plan, now: Progress) -> pd.DataFrame:
+    """That of all stages. For the likelihood, the objective is minus the gain."""
+    steps = pd.RangeIndex(1, now.steps + 1, name="step")
+    table = pd.DataFrame(now.history[:, :-1], steps, HISTORY_COLUMNS, copy=True)
+    if isinstance(plan.setup.objective, Likelihood):
+        climbing = now.history[:, -1] + 1 == len(plan.objectives)
+        losses = table.objective[climbing]
+        first = losses[:1].sum()  # Or 0, if it has taken no step.
+        table["stage"] = np.where(climbing, "likelihood", "score matching").tolist()
+        table["likelihood_gain"] = first - losses
+        table.loc[climbing, "objective"] -= first
+    return table
+
+
+def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]:
+    run, status, verdict, theta = plan.run(now.stage), now.status, now.verdict, now.theta
+    bound, space = plan.setup.bound, plan.setup.bound.space
+    names = np.array(entry_names(space.free_shapes), object)
+    if separated := [*separation(bound, theta, run.sweep.count)]:
         yield from separated
         return
     unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
-    rounded = status == Status.STALLED and verdict.outcome == Outcome.ROUNDED
-    if status == Status.COLLAPSED or (unfinished and not rounded and sharpness > COLLAPSING):
+    rounded = status == Status.ROUNDED
+    if status == Status.COLLAPSED or (unfinished and not rounded and collapses(plan, now)):
         shrunk = space.owners[verdict.dead | space.bounded & (np.abs(theta - start) > _SHRUNK)]
         named = f" ({_list(shrunk)})" if len(shrunk) else ""
         yield Finding(
             "collapsing scale",
             f"The fit did not converge: a scale is collapsing{named}, and the objective "
             "is running to -∞. Tied or rounded values, or a column that others determine, cause "
-            "this. "
-            + (_FLOOR_IT if run.sweep.general.likelihood else _SMOOTH_IT)
-            + " These are the last good parameters.",
+            f"this. {_FLOOR_IT if run.sweep.general.likelihood else _SMOOTH_IT} These are the last "
+            "good parameters.",
         )
         return
+    dead = _list(names[verdict.dead].ravel())
     if status != Status.CONVERGED:
-        why = _STALLED_BY.get(Outcome(verdict.outcome)) if status == Status.STALLED else None
-        why = (why or _WHY[status]).format(
-            steps=len(progress.history),
-            distance=verdict.distance,
-            remedy=run.solver.remedy,
-            dead=_list(names[verdict.dead]),
+        why = _WHY[status].format(
+            steps=now.steps, distance=verdict.distance, remedy=run.solver.remedy, dead=dead
         )
         message = f"The fit did not converge: {why} These are the last good parameters."
         yield Finding("precision" if rounded else "not converged", message)
-    elif verdict.outcome == Outcome.SPARE_WEIGHTS:
-        yield Finding(
-            "spare weights",
-            "The objective has stopped falling, but this is no minimum: the data do not determine "
-            "many of the parameters, which could go on fitting the rows' own noise, as a network's "
-            "do. Judge the density on held-out rows, and do not interpret single parameters.",
-        )
-    if status == Status.CONVERGED and verdict.dead.any():
-        yield Finding(
-            "separated modes",
-            "The modes lie so far apart that the score says nothing of "
-            f"{_list(names[verdict.dead])}, which must not be read as estimates. Use Likelihood(), "
-            "or Denoising with several `levels`, the largest as wide as the gap.",
-        )
-    if status in (Status.CONVERGED, Status.RUNNING, Status.STALLED, Status.NOISY):
-        yield from chain_findings(run.sweep, theta, progress.state.key)
-    if status == Status.CONVERGED and verdict.at_edge.any():
-        yield Finding(
-            "edge",
-            "The optimum is at the edge of the constraint of "
-            f"{_list(space.owners[verdict.at_edge])}: the objective flattens on the way there. "
-            "The density may be sound, but do not interpret that estimate. A simpler model may "
-            "fit as well.",
-        )
-    if (low := theta <= run.solver.task.floor).any():
-        yield Finding(
-            "edge",
-            f"The optimum is at the edge: a floor holds up {_list(names[low])}, as the objective "
-            "keeps falling towards zero noise. The density may be sound, but do not interpret that "
-            "estimate. Share the noise between columns, or use Denoising.",
-        )
+    else:
+        if verdict.spare:
+            yield Finding("spare weights", _SPARE)
+        if dead:
+            yield Finding("separated modes", _SEPARATED.format(dead))
+        if verdict.at_edge.any():
+            yield Finding("edge", _AT_EDGE.format(_list(space.owners[verdict.at_edge])))
+    if status not in (Status.NOT_FINITE, Status.OVERFITTED, Status.INTERRUPTED):
+        yield from chain_findings(run.sweep, theta, now.key)
+    if floored := _list(names[theta <= bound.floor]):
+        yield Finding("edge", _ON_FLOOR.format(floored))
+
+
+def collapses(plan: Plan, now: Progress) -> bool:
+    """Whether the density is far sharper than the data, which only score matching shows."""
+    if not now.stage.number:
+        return plan.run(now.stage).sharpness(now.loss) > _COLLAPSING
+    run = plan.opening(now.stage)
+    request = Request(now.theta, run.sweep.count, by_row=True)
+    loss = run.sweep.measure(request, run.sweep.new_state(), now.key)[0].loss
+    # After finite steps, only a density too sharp for the floats makes its score overflow.
+    return run.sharpness(loss) > _COLLAPSING if np.isfinite(loss) else np.isfinite(now.loss)
+
+
+def _why_no_maximum(run: Run, now: Progress) -> str:
+    """What makes the end of a likelihood's search worthless, if anything does."""
+    if now.status not in (Status.NOT_FINITE, Status.NOISY, *STUCK):
+        return ""
+    noisy = now.status == Status.NOISY and now.stage.method.drawn
+    return obstacle(run, now) or ("the noise of its draws hides the maximum" if noisy else "")
+
+
+def obstacle(run: Run, now: Progress) -> str:
+    """What keeps the likelihood from being measured at the estimate, or a short way uphill."""
+    sweep, request = run.sweep, Request(now.theta, run.sweep.count, by_row=True)
+    if (why := sweep.obstacle(request, now.key)) or not sweep.dense:
+        return why
+    local = Local(run.solver.task, request, sweep.measure(request, sweep.new_state(), now.key)[0])
+    axes = local.directions.determined
+    slopes = local.stats.gradient @ axes
+    # Newton's step, but a standard error at most.
+    step = -axes @ slopes / max(np.sqrt(slopes @ slopes * sweep.count), 1)
+    return sweep.obstacle(request._replace(theta=now.theta + step), now.key)
 
 
 def _list(names: np.ndarray) -> str:
@@ -133,71 +214,62 @@ def _list(names: np.ndarray) -> str:
 
 
 def chain_findings(sweep: Sweep, theta: np.ndarray, key: np.ndarray) -> Iterator[Finding]:
-    """Whether new chains, from dispersed starts, agree at θ on one batch of each part."""
+    """Whether new chains, from dispersed starts, agree at θ.
+
+    They run on about a batch of the sample that all processes share, to which each part gives its
+    share of the rows. So this is a quick form of the diagnosis, by the same rule.
+    """
     if not sweep.sampled:
         return
-    totals, rows = np.zeros(3), []  # Of rows, of those that are stuck, and of divergences.
+    sweep, tables = sweep.on(sweep.bound.sample), []
     for part in (one for one in sweep.parts if one.problem.sampled and len(one.order)):
         (batch, chains), problem = part.warmed(theta, key), part.problem
-        own, agreement, diverging = part.order[: part.size], Agreement(), []
-        points = len(own) * problem.probes_per_row
+        agreement, diverging = Agreement(), []
         for index in range(-(-LEAST_DRAWS // problem.engine.draws)):
-            settings = random_key(*key, index, 1), False
-            drawn, chains, health = draw(problem, as_float(theta), batch, chains, *settings)  # type: ignore[assignment]
-            agreement = agreement.add(np.asarray(drawn.draws.epsilon)[:points])
-            diverging.append(np.asarray(health.diverging)[:points].mean())  # type: ignore[union-attr]
-        stuck = disagree(agreement.r_hat).reshape(len(own), -1).any(1)
-        totals += len(part.order) * np.array([1, stuck.mean(), np.mean(diverging)])
-        rows += list(sweep.table.row_labels[own[stuck]])
-    count, *found = sweep.devices.total(totals)
-    stuck_share, diverging_share = np.array(found) / count
-    if stuck_share > TOLERATED:
-        yield Finding(
-            "stuck chains",
-            f"The chains are stuck or disagree (R-hat above {R_HAT}) in {stuck_share:.0%} of "
-            f"rows, such as {rows[:3]}, so the gradient is biased. The posterior may have "
-            "separate modes or be improper. Break its symmetries, write modes as a discrete "
-            "latent, or try NUTS().",
-        )
-    elif diverging_share > TOLERATED:
-        yield Finding(
-            "divergences",
-            f"{diverging_share:.0%} of the chains' transitions diverge, so they may miss part of "
-            "the posterior. Give each latent its true support, and write funnels in non-centred "
-            "form.",
-        )
+            own = random_key(*key, index, 1)
+            drawn, chains, health = draw(problem, as_float(theta), batch, chains, own, False)
+            agreement = agreement.add(drawn.draws.epsilon)
+            diverging.append(health.diverging)
+        # A row may have several probes, each with chains of its own.
+        columns = {
+            "r_hat": agreement.r_hat.reshape(part.size, -1).max(1),
+            "divergences": np.mean(diverging, 0).reshape(part.size, -1).mean(1),
+        }
+        labels = sweep.table.row_labels[np.resize(part.order, part.size)]
+        share = -(-len(part.order) * min(sweep.size, sweep.count) // sweep.count)
+        tables.append(pd.DataFrame(columns, labels).head(share))
+    if tables:
+        yield from mixing_findings(pd.concat(tables))
 
 
 def refuse_non_finite_start(bound: BoundModel, table: Table, theta: np.ndarray) -> None:
     """Raise an error that names the row and the site, if ℓ or a derivative is not finite at θ."""
     model, params = bound.flattened, as_float(bound.space.params(theta))
 
-    def finite(params: Params, row: Row, u: Array) -> dict[str, Array]:
-        x = bound.columns.interior(jnp.where(jnp.isnan(row.x), bound.columns.centre, row.x))
+    def along_ones(function: Callable) -> Callable:
+        """Each site's value plus its slope, which is finite only if all that it sums are."""
+        return lambda *at: jax.tree.map(
+            jnp.add, *jax.jvp(function, at, jax.tree.map(jnp.ones_like, at))
+        )
 
+    def sums(params: Params, row: Row, u: Array) -> dict[str, Array]:
         def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
             h = jnp.asarray(bound.discrete.states[0])
             return model.given(row.c).trace(params, x, u, jnp.ones_like(u), h)[0]
 
-        def along_ones(*point: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-            return jax.jvp(terms, point, jax.tree.map(jnp.ones_like, point))
-
-        point = params, x, u
-        (value, first), (_, second) = jax.jvp(along_ones, point, jax.tree.map(jnp.ones_like, point))
-        return {name: jnp.isfinite(value[name] + first[name] + second[name]) for name in value}
+        x = bound.columns.interior(jnp.where(jnp.isnan(row.x), bound.columns.centre, row.x))
+        return along_ones(along_ones(terms))(params, x, u)
 
     size, u = min(len(table), 256), as_float(np.full(bound.joint().size, 0.1))
-    program = stage(jax.vmap(finite, (None, 0, None)), params, bound.rows(table, slice(size)), u)
+    program = stage(jax.vmap(sums, (None, 0, None)), params, bound.rows(table, slice(size)), u)
     causes = "Check that the row is in the site's support, and that the start is a valid value."
     if len(u):
         causes += f" It must also be finite all over the supports of {list(model.continuous)}."
-    for value in (u, -10 * u, 30 * u, -30 * u)[: 4 if len(u) else 1]:
-        for start in range(0, len(table), size):
-            rows = bound.rows(table, np.arange(start, start + size) % len(table))
-            for site, good in program.run(params, rows, value).items():
-                if not good.all():
-                    raise ModelError(
-                        "The log joint or its gradient is not finite at the starting values, in "
-                        f"row {table.row_labels[(start + np.argmin(good)) % len(table)]} at site "
-                        f"{site!r}. {causes}"
-                    )
+    for factor, start in product((1, -10, 30, -30), range(0, len(table), size)):
+        places = np.arange(start, start + size) % len(table)
+        for site, values in program.run(params, bound.rows(table, places), factor * u).items():
+            if len(bad := places[~np.isfinite(values)]):
+                raise ModelError(
+                    "The log joint or its gradient is not finite at the starting values, in "
+                    f"row {table.row_labels[bad[0]]} at site {site!r}. {causes}"
+                )

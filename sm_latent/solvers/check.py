@@ -1,17 +1,15 @@
 """The check behind `converged=True`. It is the same for every solver, and trusts none of them."""
 
-from collections.abc import Callable
-from enum import IntEnum
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sm_latent._numbers import resolution
-from sm_latent.estimating import Request, Stats
-from sm_latent.solvers.base import Search, Task
+from sm_latent.solvers.base import Search, Status, Task
 from sm_latent.solvers.distance import Distance, measure_distance
 from sm_latent.solvers.edges import faint, outward
-from sm_latent.solvers.local import Local
+from sm_latent.solvers.local import Local, Measure
 from sm_latent.solvers.spare import has_spare_weights
 
 TOLERANCE = 0.25  # Standard errors that Newton's step may be long, in its worst direction.
@@ -25,32 +23,16 @@ MOST_VISITS = 1024  # To each row, in one measurement.
 # two distant modes. This step, a twentyfold change, passes such a dip.
 PROBE = 3.0
 
-Measure = Callable[[Request], Stats]
-
-
-class Outcome(IntEnum):
-    MINIMUM = 0
-    SPARE_WEIGHTS = 1
-    SHORT = 2  # Of a minimum.
-    UNBOUNDED = 3  # The solve for the step did not end.
-    NOISE = 4
-    PLATEAU = 5
-    UNCHECKED = 6
-    SPIKE = 7
-    ROUNDED = 8  # It passed in single precision, or stalled there, and fails in double.
-
 
 class Verdict(NamedTuple):
-    """The outcome, the step left in standard errors, and the entries on an edge or of no score."""
+    """What a check found. Its `status` is RUNNING or NOISY if a solver might yet mend that."""
 
-    outcome: int
-    distance: float
-    at_edge: np.ndarray
-    dead: np.ndarray
-
-    @property
-    def passed(self) -> bool:
-        return self.outcome in (Outcome.MINIMUM, Outcome.SPARE_WEIGHTS)
+    status: Status = Status.RUNNING
+    distance: float = np.inf  # The step that is left, in standard errors.
+    at_edge: np.ndarray | np.bool_ = np.False_  # For each entry, or for all alike.
+    dead: np.ndarray | np.bool_ = np.False_  # The entries that change no row's score.
+    spare: bool = False  # Whether it has converged only in the weaker sense of a network.
+    way_off: np.ndarray = np.zeros(0)  # Of a plateau: a θ that is not on it.
 
 
 def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]:
@@ -58,46 +40,52 @@ def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]
 
     The visits grow until the noise is small in every direction.
     """
-    request, theta, none = search.request, search.theta, np.zeros(len(search.theta), bool)
+    request = search.request
     while True:
-        stats = measure(request)
-        local = Local(task, request, stats, none)
-        if not stats.finite:
-            return Verdict(Outcome.SHORT, np.inf, none, none), local
+        local = Local(task, request, measure(request))
+        if not local.stats.finite:
+            return Verdict(), local
         if (spiking := _spikes(local)).any():
-            return Verdict(Outcome.SPIKE, np.inf, none, spiking), local
-        if (candidates := faint(task, stats)).any():
-            # A faint entry is at its edge if it fades further downhill, and else on a plateau.
-            downhill = PROBE * candidates * -np.sign(local.gradient)
-            beyond = measure(request._replace(theta=theta + downhill))
-            at_edge = downhill * outward(stats, beyond, downhill) > 0
-            at_edge &= downhill * beyond.gradient < 0  # Or the probe has passed a minimum.
-            # It fades on the way to a spike too, but there J has no bottom.
-            at_edge &= ~_spikes(Local(task, request, beyond, none))
-            local = Local(task, request, stats, at_edge)
-
-        distance = measure_distance(local, enough=len(theta))
-        if _outcome(local, distance, search)[0] == Outcome.UNBOUNDED:
-            distance = measure_distance(local, enough=len(theta), thorough=True)
-        outcome, left = _outcome(local, distance, search)
-        if outcome != Outcome.MINIMUM and has_spare_weights(local, measure):
-            outcome = Outcome.SPARE_WEIGHTS
-        if outcome != Outcome.NOISE or task.exact or request.visits >= MOST_VISITS:
-            return Verdict(outcome, left, local.at_edge, none), local
-        visits = max(visits_to_check(distance, request.visits), 1.5 * request.visits)
-        request = request._replace(visits=even(min(visits, 8 * request.visits)))
+            return Verdict(Status.COLLAPSED, dead=spiking), local
+        local = _with_edges(local, measure)
+        for thorough in (False, True):
+            distance = measure_distance(local, task.size, thorough)
+            verdict = _verdict(local, distance, search.averaged)
+            if verdict.status != Status.UNBOUNDED:
+                break
+        if verdict.status != Status.CONVERGED and has_spare_weights(local, measure):
+            return verdict._replace(status=Status.CONVERGED, spare=True), local
+        if verdict.status != Status.NOISY or task.exact or request.visits >= MOST_VISITS:
+            return verdict, local
+        request = request._replace(
+            visits=even(request.visits * np.clip(noisiness(distance), 1.5, 8))
+        )
 
 
-def _outcome(local: Local, distance: Distance, search: Search) -> tuple[Outcome, float]:
-    """Noise is that of this measurement, and what the search's own draws left in θ."""
+def _with_edges(local: Local, measure: Measure) -> Local:
+    """A faint entry is at its edge if it fades further downhill, and else on a plateau."""
+    if not (candidates := faint(local.task, local.stats)).any():
+        return local
+    downhill = PROBE * candidates * -np.sign(local.gradient)
+    beyond = measure(local.request._replace(theta=local.request.theta + downhill))
+    at_edge = downhill * outward(local.stats, beyond, downhill) > 0
+    at_edge &= downhill * beyond.gradient < 0  # Or the probe has passed a minimum.
+    # It fades on the way to a spike too, but there J has no bottom.
+    return replace(local, at_edge=at_edge & ~_spikes(replace(local, stats=beyond)))
+
+
+def _verdict(local: Local, distance: Distance, averaged: int) -> Verdict:
+    """Noise is that of this measurement, and what the search's `averaged` visits left in θ."""
     visits = local.stats.rows * local.stats.visits
-    searched = np.minimum(INHERITED * distance.noise * visits / max(search.averaged, 1), NOISE**2)
+    searched = np.minimum(INHERITED * distance.noise * visits / max(averaged, 1), NOISE**2)
     left = distance.beyond(distance.noise + searched)
     if not left <= TOLERANCE:
-        return Outcome.SHORT, left
-    if visits_to_check(distance, 1) > 1:
-        return Outcome.NOISE, left
-    return Outcome.MINIMUM if distance.complete else Outcome.UNBOUNDED, left
+        status = Status.RUNNING
+    elif noisiness(distance) > 1:
+        status = Status.NOISY
+    else:
+        status = Status.CONVERGED if distance.complete else Status.UNBOUNDED
+    return Verdict(status, left, local.at_edge)
 
 
 def _spikes(local: Local) -> np.ndarray:
@@ -107,9 +95,9 @@ def _spikes(local: Local) -> np.ndarray:
     return unseen & (np.abs(local.gradient) > np.sqrt(resolution()) * size)
 
 
-def visits_to_check(distance: Distance, visits: int) -> float:
-    """The visits that bring the noise of the worst direction down to `NOISE`."""
-    return visits * distance.noise.max(initial=0) / NOISE**2
+def noisiness(distance: Distance) -> float:
+    """The factor on the visits that brings the noise of the worst direction down to `NOISE`."""
+    return distance.noise.max(initial=0) / NOISE**2
 
 
 def even(visits: float) -> int:

@@ -90,9 +90,7 @@ def _by_products(local: Local, enough: float, thorough: bool) -> Distance:
         return variance(vector) + prior * penalty
 
     def squared(vector: np.ndarray, share: float, enough: float) -> tuple[float, bool]:
-        found, done = local.solve(
-            times, diagonal, vector, share, stop=lambda x: stats.rows * x @ vector > enough
-        )
+        found, done = local.solve(times, diagonal, vector, share, local.free, enough / stats.rows)
         return stats.rows * found @ vector, done and not share
 
     # A row of the sketch is a draw of the mean gradient's noise, but for its scale.

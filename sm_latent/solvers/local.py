@@ -16,6 +16,8 @@ from sm_latent.solvers.directions import Directions, find_directions, sizes_of
 _HIDDEN = 0.05  # So a solve may always stop once that is this many standard errors.
 _MOST_PRODUCTS = 200  # In a solve that need not be thorough.
 
+Measure = Callable[[Request], Stats]
+
 
 @dataclass(frozen=True)
 class Local:
@@ -24,7 +26,7 @@ class Local:
     task: Task
     request: Request
     stats: Stats
-    at_edge: np.ndarray
+    at_edge: np.ndarray | np.bool_ = np.False_
 
     @property
     def dense(self) -> bool:
@@ -46,6 +48,12 @@ class Local:
     @cached_property
     def sizes(self) -> np.ndarray:
         return sizes_of(self.stats, self.reach)
+
+    @cached_property
+    def dead(self) -> np.ndarray:
+        """The free entries that are flat by themselves."""
+        own = self.stats.curvature + self.stats.penalty_curvature
+        return self.free & (own < (resolution() * self.sizes) ** 2)
 
     @cached_property
     def directions(self) -> Directions:
@@ -72,14 +80,14 @@ class Local:
         diagonal: np.ndarray,
         target: np.ndarray,
         share: float,
-        free: np.ndarray | None = None,
-        stop: Callable[[np.ndarray], bool] = lambda _: False,
+        free: np.ndarray,
+        enough: float,
     ) -> tuple[np.ndarray, bool]:
         """x with `times(x)` = `target` in the free entries, and whether it is found.
 
-        It ends when the residual has fallen to this `share`, or at an x for which `stop` holds.
+        It ends when the residual has fallen to this `share`, or once x·`target` is past `enough`.
         """
-        weights = (self.free if free is None else free) / diagonal
+        weights = free / diagonal
         # The gradient's standard error is about √(V / n) in each entry.
         errors = np.sqrt(np.median(self.stats.variance / diagonal) / self.stats.rows)
         least = max(share * np.sqrt(weights @ target**2), _HIDDEN * resolution() * errors)
@@ -87,6 +95,6 @@ class Local:
             times,
             lambda residual: weights * residual,
             target,
-            lambda x, residual: residual <= least or stop(x),
+            lambda x, residual: residual <= least or x @ target > enough,
             _MOST_PRODUCTS if share else np.inf,
         )

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,31 +85,36 @@ class Penalty:
         with np.errstate(all="ignore"):
             return cls(whole.program, *_find_kinks(whole, theta, bound.space.bounded))
 
-    def __call__(self, theta: Array) -> Array | float:
+    def __call__(self, theta: Numbers) -> Array | float:
         return 0.0 if self.program is None else self.program(theta)
+
+    @property
+    def sparse(self) -> np.ndarray:
+        """The entries that have a kink."""
+        return self.weights > 0
 
     def smooth(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient of the smooth part."""
-        if self.program is None:
-            return 0.0, np.zeros_like(theta)
         value, gradient = self._first.run(as_float(theta))
         return float(value), gradient.astype(float)
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
         """That of the smooth part."""
-        if self.program is None:
-            return np.zeros((len(theta),) * 2)
         return self._second.run(as_float(theta)).astype(float)
 
     def times(self, theta: np.ndarray, vector: np.ndarray) -> np.ndarray:
         """The same times a vector, without forming it."""
         if self.program is None:
-            return np.zeros_like(theta)
+            return 0 * vector
         return self._product.run(*as_float((theta, vector))).astype(float)
 
-    def absolute(self, theta: Numbers) -> Any:
+    def absolute(self, theta: np.ndarray) -> float:
         """The value of the part that is not smooth."""
         return self.weights @ abs(theta - self.kinks)
+
+    def fall(self, before: np.ndarray, after: np.ndarray) -> float:
+        """That of the same part, between two values of θ."""
+        return self.absolute(before) - self.absolute(after)
 
     def add_to(self, stats: Stats, theta: np.ndarray, dense: bool) -> Stats:
         """`stats` with the smooth part's value, gradient and curvature."""
@@ -127,13 +131,7 @@ class Penalty:
         signs = np.random.default_rng(0).choice([-1.0, 1.0], len(theta))  # Exact for a diagonal.
         return stats._replace(penalty_curvature=np.abs(self.times(theta, signs)))
 
-    def steepest(self, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """The smallest subgradient, given the gradient of all that is smooth."""
-        at_kink = np.sign(gradient) * np.maximum(np.abs(gradient) - self.weights, 0)
-        side = np.sign(theta - self.kinks)
-        return np.where(side == 0, at_kink, gradient + self.weights * side)
-
-    def _smooth(self, theta: Array) -> Array:
+    def _smooth(self, theta: np.ndarray) -> Array | float:
         return self(theta) - self.absolute(theta)
 
     @cached_property

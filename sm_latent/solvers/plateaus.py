@@ -8,33 +8,38 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sm_latent._numbers import resolution
-from sm_latent.frontends import BoundModel
-from sm_latent.solvers.check import PROBE, Measure
+from sm_latent.solvers.base import Status
+from sm_latent.solvers.check import PROBE, Verdict
 from sm_latent.solvers.directions import CLEAR, FLAT, find_directions, sizes_of
 from sm_latent.solvers.distance import error_scale
-from sm_latent.solvers.local import Local
+from sm_latent.solvers.local import Local, Measure
 from sm_latent.solvers.trust_region import first_rows
 
 _REACHES = 1, -1, 2, -2, 4, -4  # Multiples of `PROBE`. The last changes a scale 160,000-fold.
 _VISITS = 16  # Chains catch up in the first half of these, so their lag counts as noise.
 _TAKES_PART = 0.1  # The least effect of an entry in a flat direction, as a share of the largest.
+_NAMED = 0.1  # An entry is named as part of a plateau if it has this share of the way off it.
 _SPLIT = 0.02  # How far a revived entry lies from the one that it copies.
 _WEIGHS = 0.01  # The least change in log density, between rows, of an entry that weighs modes.
 
 
-def dead_entries(local: Local) -> np.ndarray:
-    """Those that are flat by themselves."""
-    own = local.stats.curvature + local.stats.penalty_curvature
-    return local.free & (own < (resolution() * local.sizes) ** 2)
+def check_flat_directions(verdict: Verdict, local: Local, measure: Measure) -> Verdict:
+    """The `verdict` of a minimum, once it has been told from a plateau."""
+    theta, unseen = local.request.theta, local.dead
+    if unseen.any():
+        # The weights of modes that no row lies between are unseen, not stuck. They change no
+        # score, but they move the log density of some rows against that of others.
+        slopes = local.task.sweep.bound.slopes(theta, slice(None))[1]
+        unseen = unseen & (np.ptp(slopes, axis=0) > _WEIGHS)
+    if (way_off := _way_off(local, measure, local.free & ~unseen)) is None:
+        return verdict._replace(dead=unseen)
+    moved = np.abs(way_off - theta)
+    return verdict._replace(
+        status=Status.PLATEAU, dead=moved > _NAMED * moved.max(), way_off=way_off
+    )
 
 
-def weighs_modes(bound: BoundModel, theta: np.ndarray) -> np.ndarray:
-    """Entries that move the log density of some rows against that of others."""
-    return np.ptp(bound.slopes(theta, slice(None))[1], axis=0) > _WEIGHS
-
-
-def way_off(local: Local, measure: Measure, among: np.ndarray) -> np.ndarray | None:
+def _way_off(local: Local, measure: Measure, among: np.ndarray) -> np.ndarray | None:
     """A θ at which fewer directions `among` these entries are flat, if one is found."""
     task, theta = local.task, local.request.theta
     request = local.request._replace(rows=first_rows(task), visits=2 if task.exact else _VISITS)
@@ -47,7 +52,7 @@ def way_off(local: Local, measure: Measure, among: np.ndarray) -> np.ndarray | N
 
     if not (local.dense and local.directions.flat[among].any()):
         return None
-    if (dead := among & dead_entries(local)).any():
+    if (dead := among & local.dead).any():
         # A response also vanishes at a fold, as that of t² does at 0. There J rises both ways.
         here, *sides = (
             measure(request._replace(theta=theta + way * dead * local.reach)) for way in (0, 1, -1)
@@ -63,7 +68,7 @@ def way_off(local: Local, measure: Measure, among: np.ndarray) -> np.ndarray | N
 def _elsewhere(local: Local, among: np.ndarray) -> Iterator[np.ndarray]:
     theta, bound = local.request.theta, local.task.sweep.bound
     space, noise = bound.space, np.random.default_rng(0).normal(0, _SPLIT, len(theta))
-    if (dead := among & dead_entries(local)).any():
+    if (dead := among & local.dead).any():
         # Each dead entry goes beside a live one of its parameter, which splits a component.
         revived = theta.copy()
         for name in set(space.owners[dead]):

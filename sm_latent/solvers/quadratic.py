@@ -1,6 +1,7 @@
 """The quadratic model of J about a point, and its minimiser within a box and a radius."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import cho_solve
@@ -13,19 +14,23 @@ from sm_latent.solvers.local import Local
 _DAMPINGS = 40  # The most that are tried for one step,
 _ACTIVE_SETS = 4, 20  # and of the sets of entries on the box, by products and with whole matrices.
 _POWELL = 0.2  # The least share of its curvature that a secant leaves along a step (Powell 1978).
+_SECANTS = 20  # The most that are kept.
 _EXACT = 1e-12  # The relative residual that a solve with whole matrices leaves.
 
-Bound = np.ndarray | float
+PerEntry = np.ndarray | float
 
 
+@dataclass(frozen=True)
 class Quadratic:
     """g·δ + ½δᵀAδ. A step's length is that of the change in the score, and of `ridge` · δ.
 
     Without whole matrices, a solve leaves this `share` of its residual.
     """
 
-    def __init__(self, local: Local, times: Products, ridge: np.ndarray, share: float) -> None:
-        self.local, self.times, self._ridge, self._share = local, times, ridge, share
+    local: Local
+    times: Products  # By A.
+    ridge: PerEntry = 0.0
+    share: float = 0.0
 
     def length(self, step: np.ndarray) -> float:
         return np.sqrt(abs(step @ self._metric(step)))
@@ -34,7 +39,7 @@ class Quadratic:
         return -(self.local.gradient + self.times(step) / 2) @ step
 
     def step(
-        self, low: Bound = -np.inf, high: Bound = np.inf, radius: float = np.inf
+        self, low: PerEntry = -np.inf, high: PerEntry = np.inf, radius: float = np.inf
     ) -> np.ndarray:
         """The least damped step within the box whose length is at most `radius`."""
         low, high = (np.where(self.local.free, end, 0) for end in (low, high))
@@ -56,12 +61,12 @@ class Quadratic:
         return best
 
     def _metric(self, vector: np.ndarray) -> np.ndarray:
-        return self.local.curvature(vector) + self._ridge**2 * vector
+        return self.local.curvature(vector) + self.ridge**2 * vector
 
     def _damped(self, damping: float, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """C and the damping are factored. Conjugate gradients add what A has beyond them."""
         local = self.local
-        diagonal = np.sqrt(damping) * self._ridge + resolution() * local.sizes
+        diagonal = np.sqrt(damping) * self.ridge + resolution() * local.sizes
 
         def times(vector: np.ndarray) -> np.ndarray:
             return self.times(vector) + damping * self._metric(vector)
@@ -86,11 +91,12 @@ class Quadratic:
         """
 
         def times(vector: np.ndarray) -> np.ndarray:
-            return self.times(vector) + self._ridge**2 * vector
+            return self.times(vector) + self.ridge**2 * vector
 
         def solve(target: np.ndarray, free: np.ndarray) -> np.ndarray:
-            settings = self.local.sizes**2, target, self._share, free
-            return self.local.solve(times, *settings, stop=lambda x: x @ target > radius**2)[0]
+            return self.local.solve(
+                times, self.local.sizes**2, target, self.share, free, radius**2
+            )[0]
 
         step = _in_box(times, solve, self.local.gradient, low, high, _ACTIVE_SETS[0])
         return step / max(self.length(step) / radius, 1)
@@ -127,9 +133,14 @@ def _in_box(
     return step
 
 
+def add_secant(secants: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """The latest *secants*: pairs of a step and the `change` that it made in the gradient."""
+    return np.array([*secants, (step, change)][-_SECANTS:])
+
+
 def with_secants(times: Products, secants: np.ndarray) -> Products:
-    """The matrix after a BFGS update for each pair of a step and its change in the gradient."""
-    added, removed = np.zeros((2, *secants[:, 0].shape))
+    """The matrix after a BFGS update for each secant."""
+    added, removed = np.zeros_like(secants).swapaxes(0, 1)
 
     def updated(vector: np.ndarray) -> np.ndarray:
         return times(vector) + added @ vector @ added - removed @ vector @ removed
@@ -142,8 +153,6 @@ def with_secants(times: Products, secants: np.ndarray) -> Products:
         if observed < _POWELL * predicted:
             share = (1 - _POWELL) * predicted / (predicted - observed)
             change = share * change + (1 - share) * expected
-        added[index], removed[index] = (
-            change / np.sqrt(step @ change),
-            expected / np.sqrt(predicted),
-        )
+        added[index] = change / np.sqrt(step @ change)
+        removed[index] = expected / np.sqrt(predicted)
     return updated

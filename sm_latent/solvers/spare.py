@@ -5,14 +5,12 @@ errors. In a network, many weights act quite differently after such a move, sinc
 for them. They can go on fitting the rows' own noise, so there is no minimum to be near.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from sm_latent.estimating import Request, Stats
 from sm_latent.solvers.distance import slope_square
-from sm_latent.solvers.local import Local
+from sm_latent.solvers.local import Local, Measure
 from sm_latent.solvers.penalty import Penalty
 from sm_latent.solvers.quadratic import Quadratic
 
@@ -29,18 +27,20 @@ _ROUGHLY = 1e-3
 _DAMPING = 1e-3
 
 
-def has_spare_weights(local: Local, measure: Callable[[Request], Stats]) -> bool:
+def has_spare_weights(local: Local, measure: Measure) -> bool:
     """The move is that which another sample of rows would cause, were there no penalty."""
-    task, request, stats, none = local.task, local.request, local.stats, 0 * local.gradient
+    task, request, stats = local.task, local.request, local.stats
     # J has not settled while the typical entry's slope stands out from the rows' own scatter.
-    if len(none) < _FEWEST or slope_square(stats, local.gradient) > 1:
+    if task.size < _FEWEST or slope_square(stats, local.gradient) > 1:
         return False
     roots = stats.roots._replace(penalty=stats.roots.penalty[:0])
     chance = np.random.default_rng(0).normal(size=len(roots.variance)) @ roots.variance
     stats = stats._replace(gradient=chance / np.sqrt(task.rows), penalty_curvature=0, roots=roots)
-    other = Local(replace(task, penalty=Penalty(None, none)), request, stats, ~local.free)
+    other = Local(
+        replace(task, penalty=Penalty(None, np.zeros(task.size))), request, stats, ~local.free
+    )
     ridge = (_DAMPING * other.sizes) ** 2
-    move = Quadratic(other, lambda v: other.curvature(v) + ridge * v, none, _ROUGHLY).step()
+    move = Quadratic(other, lambda v: other.curvature(v) + ridge * v, share=_ROUGHLY).step()
     before, after = (
         np.sqrt(measure(request._replace(theta=request.theta + share * move, visits=1)).curvature)
         for share in (0, _PROBE)

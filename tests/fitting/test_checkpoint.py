@@ -166,7 +166,7 @@ def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkey
             self.index = 0
 
         def gather(self, mine):
-            return [mine, np.array([0, *theirs])]
+            return [mine, np.array(theirs, int) if mine.dtype == int else mine]
 
     create = checkpoint.Checkpoint.__init__
 

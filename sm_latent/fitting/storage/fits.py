@@ -83,7 +83,7 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
             "l1": record.penalty.weights,
             "curvature": record.curvature_to_store(),
             "names_at_edge": sorted(set(bound.space.owners[record.at_edge])),
-            "names_with_l1": sorted(set(bound.space.owners[record.penalty.weights > 0])),
+            "names_with_l1": sorted(set(bound.space.owners[record.penalty.sparse])),
         },
         "uncertainty": errors,
         "sandwich": sandwich

@@ -1,0 +1,160 @@
+"""The course of a fit: which stage follows which.
+
+| The stage that has ended                          | The next                                    |
+|---------------------------------------------------|---------------------------------------------|
+| None, with `restarts=`                            | A trial of each start, and then the best    |
+| Rough steps, or a leader whose claim failed       | The trust region                            |
+| Score matching, on the way to the likelihood      | The likelihood                              |
+| A likelihood that is not finite at its start      | Another way to its normaliser, or a retreat |
+| A search on a plateau                             | The trust region from elsewhere, once       |
+| A search whose integrals need a finer method      | The same from where it ended, by that one   |
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from sm_latent._numbers import random_key
+from sm_latent.estimating import Carried, Request
+from sm_latent.fitting.loop import Progress, Stage
+from sm_latent.fitting.plan import Plan
+from sm_latent.fitting.starts import log_likelihood, restarts
+from sm_latent.fitting.verdict import collapses, obstacle, refuse_non_finite_start
+from sm_latent.model.parameters import flatten
+from sm_latent.solvers import Status, TrustRegion
+from sm_latent.solvers.base import STUCK
+
+_RUN_OFF = 4.0  # A constrained entry that moves further shows that the rough loss has no bottom.
+_RETREATS = np.array([0, 1 / 8, 1 / 2, 1])  # Shares of the way back from a start that fails.
+
+
+def course(plan: Plan, start: Progress) -> Iterator[Progress]:
+    """The progress at the start of each stage and after each measurement, until the fit ends."""
+    following: Progress | None = start
+    if plan.given.restarts > 1 and not (len(start.trials) or start.stage.trial):
+        best, trials = _best_start(plan, start.stage)
+        following = plan.run(start.stage).start(best, start.key)._replace(trials=trials)
+    while following:
+        yield (now := following)
+        for now in plan.run(following.stage).steps(following, plan.given.show):
+            yield now
+        following = _after(plan, now)
+
+
+def _after(plan: Plan, now: Progress) -> Progress | None:
+    """The stage that follows the one that has just ended, if any does."""
+    stage, status, run = now.stage, now.status, plan.run(now.stage)
+    if run.solver.rough and status != Status.OVERFITTED:
+        return _after_rough_steps(plan, now)
+    if run.leads and status == Status.STALLED:
+        return _hand_over(plan, now, now.carried)
+    if stage.trial:
+        return None
+    if status == Status.NOT_FINITE and not stage.number:
+        refuse_non_finite_start(run.sweep.bound, run.sweep.table, plan.first.theta)
+    if not plan.is_last(stage):
+        return _after_score_matching(plan, now)
+    if status == Status.NOT_FINITE and run.sweep.general.likelihood and not np.isfinite(now.loss):
+        return _another_attempt(plan, now)
+    if status not in (Status.CONVERGED, Status.NOISY, *STUCK):
+        return None
+
+    stage = stage._replace(leading=False)
+    newton = isinstance(plan.run(stage).solver, TrustRegion)
+    if status == Status.PLATEAU and newton and not stage.revived:
+        return _begin(plan, now, stage._replace(revived=True), now.verdict.way_off)
+    finer = run.sweep.finer(now.theta)
+    if status in STUCK and run.sweep.normaliser and not finer.drawn:
+        finer = finer._replace(drawn=bool(obstacle(run, now)))
+    if np.array_equal(flatten(finer), flatten(stage.method)):
+        return None
+    return _begin(plan, now, stage._replace(method=finer), now.theta)
+
+
+def _begin(plan: Plan, now: Progress, stage: Stage, theta: np.ndarray) -> Progress:
+    """A new search from θ, which goes on with the records of `now`."""
+    fresh = plan.run(stage).start(theta, random_key(*now.key, 2))
+    # A likelihood that is not exact is summed along the path, so it takes up the last value.
+    losses = np.append(0, now.history[now.history[:, -1] == stage.number, 0])
+    return now._replace(
+        stage=stage,
+        search=fresh.search,
+        carried=fresh.carried._replace(loss=losses[-1]),
+        held_out=fresh.held_out,
+        key=fresh.key,
+        verdict=fresh.verdict,
+    )
+
+
+def _hand_over(plan: Plan, now: Progress, carried: Carried) -> Progress:
+    """The trust region, where the leader ended and on as many rows."""
+    request = Request(now.theta, now.search.request.rows, 2, by_row=True)
+    begun = _begin(plan, now, now.stage._replace(leading=False), now.theta)
+    return begun._replace(search=replace(begun.search, request=request), carried=carried)
+
+
+def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
+    """Their end is kept unless it has run off, or its true loss is clearly above the start's."""
+    run, start = plan.run(now.stage), now.origins[0]
+    task = run.solver.task
+    ran_off = (np.abs(now.theta - start)[task.bounded] > _RUN_OFF).any()
+    if now.status in (Status.ARRIVED, Status.RUNNING) and not ran_off:
+        # One batch is enough for this. Its chains find the settings with which all others start.
+        rows, carried = min(task.batch, task.rows), run.sweep.new_state()
+        rough = run.measure(Request(start, rows, visits=0), carried, now.key)[0]
+        true, commit, _ = run.measure(Request(now.theta, rows, 2, by_row=True), carried, now.key)
+        fall = rough.loss - true.loss + task.penalty.fall(start, now.theta)
+        if true.finite and fall >= -np.sqrt(true.loss_variance / true.rows):
+            return _hand_over(plan, now, commit())
+    return _begin(plan, now, now.stage._replace(leading=False), start)
+
+
+def _after_score_matching(plan: Plan, now: Progress) -> Progress:
+    """The likelihood, with points on the way back to the first start in reserve."""
+    # A search that failed, or that ended on a floor, has run off. Its start then comes first.
+    sound = now.status in (Status.ARRIVED, Status.RUNNING)
+    shares = _RETREATS if sound and (now.theta > plan.setup.bound.floor).all() else _RETREATS[::-1]
+    starts = now.theta + np.outer(shares, plan.first.theta - now.theta)
+    stage = Stage(1, now.stage.method._replace(anchor=starts[0].copy()))
+    if plan.given.restarts > 1 and plan.run(stage).sweep.exact:
+        # Score matching hardly sees the weights of modes, so it may take all starts to a low hill.
+        starts[0] = _best_start(plan, stage, starts[0])[0]
+    return _begin(plan, now._replace(origins=np.vstack([now.theta, starts])), stage, starts[0])
+
+
+def _another_attempt(plan: Plan, now: Progress) -> Progress | None:
+    """Each start is tried with each way to the normaliser. Failures leave no history."""
+    attempt = now.stage.attempt + 1
+    place, drawn = divmod(attempt, 2 if plan.run(now.stage).sweep.normaliser else 1)
+    if place + 1 >= len(now.origins):
+        return None
+    theta = now.origins[place + 1]
+    method = now.stage.method._replace(anchor=theta, drawn=bool(drawn))
+    stage = now.stage._replace(method=method, attempt=attempt)
+    return _begin(plan, now._replace(history=now.history[: -now.search.steps]), stage, theta)
+
+
+def _best_start(plan: Plan, stage: Stage, *more: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The end of the best trial of the restarts and of `more`, and each one's (J, log-likelihood).
+
+    The likelihood ranks them, because J hardly sees the weights of well separated modes. Where no
+    end has a likelihood, J does.
+    """
+    run, bound, seed = plan.run(stage._replace(trial=True)), plan.setup.bound, plan.given.seed
+    ends, scores = [], []
+    starts = *more, *restarts(bound, plan.first.theta, plan.given.restarts, seed)
+    for number, theta in enumerate(starts):
+        end = deque(course(plan, run.start(theta, random_key(seed, 3, number))), 1).pop()
+        ends.append(end.theta)
+        if end.status in (Status.NOT_FINITE, Status.COLLAPSED):
+            scores.append((end.loss, -np.inf))
+        elif stage.number:  # The objective is the exact likelihood.
+            scores.append((end.loss, -np.inf if collapses(plan, end) else -end.loss))
+        else:
+            scores.append((end.loss, log_likelihood(bound, end.theta, seed)))
+    losses, likelihoods = np.transpose(scores)
+    best = ends[np.lexsort([losses, -likelihoods])[0]]
+    # If every climb of the likelihood fails, it is better to keep the start than any of their ends.
+    return more[0] if more and likelihoods.max() == -np.inf else best, np.array(scores)
