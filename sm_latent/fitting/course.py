@@ -33,12 +33,12 @@ _RETREATS = np.array([0, 1 / 8, 1 / 2, 1])  # Shares of the way back from a star
 def course(plan: Plan, start: Progress) -> Iterator[Progress]:
     """The progress at the start of each stage and after each measurement, until the fit ends."""
     following: Progress | None = start
-    if plan.given.restarts > 1 and not (len(start.trials) or start.stage.trial):
+    if plan.restarts > 1 and not (len(start.trials) or start.stage.trial):
         best, trials = _best_start(plan, start.stage)
         following = plan.run(start.stage).start(best, start.key)._replace(trials=trials)
     while following:
         yield (now := following)
-        for now in plan.run(following.stage).steps(following, plan.given.show):
+        for now in plan.run(following.stage).steps(following, plan.show):
             yield now
         following = _after(plan, now)
 
@@ -53,7 +53,7 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
     if stage.trial:
         return None
     if status == Status.NOT_FINITE and not stage.number:
-        refuse_non_finite_start(run.sweep.bound, run.sweep.table, plan.first.theta)
+        refuse_non_finite_start(plan, plan.first.theta)
     if not plan.is_last(stage):
         return _after_score_matching(plan, now)
     if status == Status.NOT_FINITE and run.sweep.general.likelihood and not np.isfinite(now.loss):
@@ -78,13 +78,12 @@ def _begin(plan: Plan, now: Progress, stage: Stage, theta: np.ndarray) -> Progre
     fresh = plan.run(stage).start(theta, random_key(*now.key, 2))
     # A likelihood that is not exact is summed along the path, so it takes up the last value.
     losses = np.append(0, now.history[now.history[:, -1] == stage.number, 0])
-    return now._replace(
-        stage=stage,
-        search=fresh.search,
+    return fresh._replace(
         carried=fresh.carried._replace(loss=losses[-1]),
-        held_out=fresh.held_out,
-        key=fresh.key,
-        verdict=fresh.verdict,
+        origins=now.origins,
+        best=now.best,
+        history=now.history,
+        trials=now.trials,
     )
 
 
@@ -115,10 +114,10 @@ def _after_score_matching(plan: Plan, now: Progress) -> Progress:
     """The likelihood, with points on the way back to the first start in reserve."""
     # A search that failed, or that ended on a floor, has run off. Its start then comes first.
     sound = now.status in (Status.ARRIVED, Status.RUNNING)
-    shares = _RETREATS if sound and (now.theta > plan.setup.bound.floor).all() else _RETREATS[::-1]
+    shares = _RETREATS if sound and (now.theta > plan.bound.floor).all() else _RETREATS[::-1]
     starts = now.theta + np.outer(shares, plan.first.theta - now.theta)
     stage = Stage(1, now.stage.method._replace(anchor=starts[0].copy()))
-    if plan.given.restarts > 1 and plan.run(stage).sweep.exact:
+    if plan.restarts > 1 and plan.run(stage).sweep.exact:
         # Score matching hardly sees the weights of modes, so it may take all starts to a low hill.
         starts[0] = _best_start(plan, stage, starts[0])[0]
     return _begin(plan, now._replace(origins=np.vstack([now.theta, starts])), stage, starts[0])
@@ -142,19 +141,16 @@ def _best_start(plan: Plan, stage: Stage, *more: np.ndarray) -> tuple[np.ndarray
     The likelihood ranks them, because J hardly sees the weights of well separated modes. Where no
     end has a likelihood, J does.
     """
-    run, bound, seed = plan.run(stage._replace(trial=True)), plan.setup.bound, plan.given.seed
-    ends, scores = [], []
-    starts = *more, *restarts(bound, plan.first.theta, plan.given.restarts, seed)
+    run, ends, scores = plan.run(stage._replace(trial=True)), [], []
+    starts = *more, *restarts(plan.bound, plan.first.theta, plan.restarts, plan.seed)
     for number, theta in enumerate(starts):
-        end = deque(course(plan, run.start(theta, random_key(seed, 3, number))), 1).pop()
-        ends.append(end.theta)
-        if end.status in (Status.NOT_FINITE, Status.COLLAPSED):
-            scores.append((end.loss, -np.inf))
-        elif stage.number:  # The objective is the exact likelihood.
-            scores.append((end.loss, -np.inf if collapses(plan, end) else -end.loss))
-        else:
-            scores.append((end.loss, log_likelihood(bound, end.theta, seed)))
-    losses, likelihoods = np.transpose(scores)
-    best = ends[np.lexsort([losses, -likelihoods])[0]]
-    # If every climb of the likelihood fails, it is better to keep the start than any of their ends.
-    return more[0] if more and likelihoods.max() == -np.inf else best, np.array(scores)
+        end = deque(course(plan, run.start(theta, random_key(plan.seed, 3, number))), 1).pop()
+        if end.status in (Status.NOT_FINITE, Status.COLLAPSED) or (more and collapses(plan, end)):
+            merit = -np.inf
+        else:  # After score matching, the objective is itself the exact likelihood.
+            merit = -end.loss if more else log_likelihood(plan.bound, end.theta, plan.seed)
+        # If every climb of the likelihood fails, a start serves better than any of their ends.
+        ends.append(theta if more and merit == -np.inf else end.theta)
+        scores.append((end.loss, merit))
+    losses, merits = np.transpose(scores)
+    return ends[np.lexsort([losses, -merits])[0]], np.array(scores)

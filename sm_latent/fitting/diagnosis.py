@@ -1,6 +1,6 @@
 """`Diagnosis`: all checks of a fit, as one report."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -54,27 +54,35 @@ def diagnose(density: Density, record: Record, seed: int) -> Diagnosis:
     distance, draws = samples.report(seed), samples.draws.reshape(-1, bound.layout.width)
     draws = bound.units.encode(draws[: max(MODEL_DRAWS, len(samples.rows))])
 
-    findings = [*record.findings, *(mixing_findings(chains) if chains is not None else [])]
-    findings += distance.findings
-    findings += [*data_failures(bound, record.objective, draws), *local_optima(record.restarts)]
-    solution = replace(record, whole=None).solution(bound)
-    findings += [*poor_fit(record, distance, which), *solution.serial_findings()]
-    if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in findings)):
-        findings += tail_findings(bound, samples, not isinstance(record.objective, Likelihood))
-    first = {finding.name: finding for finding in reversed(findings)}  # Of each name.
-    findings = [finding for finding in findings if first[finding.name] is finding]
+    found = [
+        *record.findings,
+        *(mixing_findings(chains) if chains is not None else []),
+        *distance.findings,
+        *data_failures(bound, record.objective, draws),
+        *local_optima(record.restarts),
+        *poor_fit(record, distance, which),
+        *record.solution(bound, bound.sample).serial_findings(),
+    ]
+    climbed = isinstance(record.objective, Likelihood)
+    if not (record.objective._noisy or any(one.name in EXPLAIN_TAILS for one in found)):
+        found += tail_findings(bound, samples, not climbed)
+    named: dict[str, Finding] = {}
+    for finding in found:  # The first of each name stays.
+        named.setdefault(finding.name, finding)
+    findings = list(named.values())
 
     facts = [("Convergence", convergence(record)), *_chain_facts(chains)]
     facts.append(("Total variation", describe_distance(distance, which)))
     if bound.sample.incomplete:
         share = np.isnan(bound.sample.rows()).mean()
-        wholly = "" if isinstance(record.objective, Likelihood) else "completely "
-        assumption = f"are marginalised, which assumes that they are missing {wholly}at random"
-        facts.append(("Missing entries", f"{share:.1%} of cells {assumption}"))
+        assumption = f"assumes that they are missing {'' if climbed else 'completely '}at random"
+        facts.append(
+            ("Missing entries", f"{share:.1%} of cells are marginalised, which {assumption}")
+        )
     if record.objective._noisy:
         facts.append(("Estimates", SMOOTHED))
     count = f"{len(findings)} finding{'s' * (len(findings) > 1)}" if findings else "no findings"
-    page = Page(f"Diagnosis: {count}", facts, findings)
+    page = Page(f"Diagnosis: {count}", facts, [], findings)
     return Diagnosis(record.converged, findings, chains, distance, page)
 
 

@@ -10,7 +10,7 @@ from sm_latent._jax import evaluate
 from sm_latent._numbers import precision, random_key
 from sm_latent._types import Data, Given
 from sm_latent.errors import ModelError, warn
-from sm_latent.estimating import Request, Sweep
+from sm_latent.estimating import Request
 from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
 from sm_latent.frontends import ModelLike
@@ -47,26 +47,29 @@ def value_and_grad(
     (0.0, {'theta': array([1.])})
     """
     setup = set_up(model, data, objective, posterior, missing, given, learning=False)
-    bound, table, objective, engine, *_ = setup
+    bound, key = setup.bound, random_key(seed, 0)
     own = bound.restore(params)
-    theta = bound.space.free(own)  # It refuses values outside their constraints.
-    for finding in kinks(bound) if objective._needs_curvature else []:
+    free = bound.space.free(own)  # It refuses values outside their constraints.
+    for finding in kinks(bound) if setup.objective._needs_curvature else []:
         warn(finding.message)
 
-    direct = replace(bound, space=Space.of(own, {}))  # θ is then the constrained values.
-    sweep, key = Sweep.at(flatten(own), direct, table, objective, engine, seed), random_key(seed, 0)
+    # In a space with no constraints, θ is the parameters themselves.
+    theta, direct = flatten(own), replace(bound, space=Space.of(own, {}))
+    sweep = replace(setup, bound=direct).sweep_at(theta, seed)
     if sweep.general.likelihood and not sweep.exact:
         raise ModelError(
             "value_and_grad cannot use Likelihood() here, as its value would need draws. Maximise "
             "it with `fit`, and evaluate it with `Density.log_prob`."
         )
-    request = Request(flatten(own), len(table))
-    stats = sweep.measure(request, sweep.tuned_state(request.theta, key), key, WARM_UP)[0]
+    stats = sweep.measure(Request(theta, sweep.count), sweep.tuned_state(theta, key), key, WARM_UP)[
+        0
+    ]
     if not stats.finite:
-        refuse_non_finite_start(bound, table, theta)
+        refuse_non_finite_start(setup, free)
         raise ModelError("The objective or its gradient is not finite at these parameters.")
-    for finding in chain_findings(sweep, request.theta, key):
-        warn(finding.message)
+    with precision():
+        for finding in chain_findings(setup, own, seed) if sweep.sampled else []:
+            warn(finding.message)
 
     def pull_back(written: Params, gradient: Params) -> Params:
         return jax.vjp(bound.description.restore, written)[1](gradient)[0]

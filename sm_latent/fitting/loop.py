@@ -14,7 +14,7 @@ from sm_latent.posterior.agreement import R_HAT
 from sm_latent.solvers import MANY, Search, Solver, Status
 from sm_latent.solvers.base import STUCK, claim
 from sm_latent.solvers.check import Verdict, check, even
-from sm_latent.solvers.local import Measure
+from sm_latent.solvers.local import Local, Measure
 from sm_latent.solvers.plateaus import check_flat_directions
 
 # The history has these columns, and then the `number` of each step's stage.
@@ -84,9 +84,9 @@ class Run:
     leads: bool  # Whether the trust region takes over from it, once a claim fails.
 
     def start(self, theta: np.ndarray, key: np.ndarray) -> Progress:
-        carried = self.sweep.new_state(), self.held_out and self.held_out.new_state()
-        origins = np.stack([theta, theta])
-        return Progress(self.stage, self.solver.init(theta), *carried, key, origins, theta)
+        search, carried = self.solver.init(theta), self.sweep.new_state()
+        held_out = self.held_out.new_state() if self.held_out else None
+        return Progress(self.stage, search, carried, held_out, key, np.stack([theta] * 2), theta)
 
     def steps(self, now: Progress, show: bool) -> Iterator[Progress]:
         """The progress after each measurement, until the stage ends."""
@@ -106,6 +106,12 @@ class Run:
         if stats.finite:
             stats = self.solver.task.penalty.add_to(stats, request.theta, self.sweep.dense)
         return stats, commit, info
+
+    def look(self, now: Progress) -> Local:
+        """All rows at the estimate, on new chains and without the penalty."""
+        request = Request(now.theta, self.sweep.count, by_row=True)
+        stats = self.sweep.measure(request, self.sweep.new_state(), now.key)[0]
+        return Local(self.solver.task, request, stats)
 
     def sharpness(self, loss: float) -> float:
         """-J, as a multiple of its value for independent Gaussian columns."""

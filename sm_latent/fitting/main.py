@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating.devices import Devices
 from sm_latent.fitting.course import course
 from sm_latent.fitting.loop import Progress
-from sm_latent.fitting.plan import Plan, Settings
+from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.storage import Checkpoint
@@ -106,12 +107,17 @@ def fit(
         reading = missing, given, clusters, lags, held_out
         setup = set_up(model, data, objective, posterior, *reading, Devices(devices), transform)
         bound = setup.bound
-        start = bound.space.free(bound.restore(init, "init"))
-        restarts = restarts or (bound.model._restarts if init is None else 1)
-        settings = Settings(
-            optimizer, penalty, max_steps, seed, restarts, start, init is None, progress
+        double = plan = Plan(
+            **vars(setup),
+            optimizer=optimizer,
+            penalty_function=penalty,
+            max_steps=max_steps,
+            seed=seed,
+            restarts=restarts or (bound.model._restarts if init is None else 1),
+            start=bound.space.free(bound.restore(init, "init")),
+            own_start=init is None,
+            show=progress,
         )
-        double = plan = Plan(setup, settings)
         doubts = [*before_fitting(bound, setup.objective), *bound.sample.dependence.findings()]
 
     @precision()
@@ -123,19 +129,19 @@ def fit(
     # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
     with precision(np.float32 if single else np.float64), threadpool_limits(1, "blas"):
         if single:
-            plan = Plan(setup._replace(bound=bind(model, bound.sample, transform)), settings)
-        first = plan.first
+            plan = replace(plan, bound=bind(model, bound.sample, transform))
+        now = first = plan.first
         for finding in doubts:
             warn(finding.message)
-        keeper = None if checkpoint is None else Checkpoint(checkpoint, plan, bound, judge)
-        now = keeper.resume() if keeper else first
+        if keeper := checkpoint is not None and Checkpoint(checkpoint, plan, bound, judge):
+            now = keeper.resume()
         try:
             for later in course(plan, now):
                 stepped, now = later.steps > now.steps, later
                 if stepped and keeper:
                     keeper.now_and_then(now)
                 if stepped and callback:
-                    params = plan.setup.bound.export(plan.setup.bound.space.params(now.theta))
+                    params = plan.bound.export(plan.bound.space.params(now.theta))
                     with precision(callers):
                         callback(now.steps, params)
             end = now

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import optax
@@ -30,32 +29,25 @@ _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _TRIAL_ROWS = 4096  # Or ten for each parameter, if that is more.
 
 
-class Settings(NamedTuple):
-    """The arguments of `fit` that steer the search."""
+@dataclass(frozen=True)
+class Plan(Setup):
+    """A set-up in one precision, with the arguments of `fit` that steer the search."""
 
     optimizer: optax.GradientTransformation | None
-    penalty: Callable[[Params], Array] | None
+    penalty_function: Callable[[Params], Array] | None
     max_steps: int | None
     seed: int
     restarts: int
     start: np.ndarray
-    own_start: bool  # Whether that is the model's, as no `init` was given.
+    own_start: bool  # Whether that is the model's, as no `init` was self.
     show: bool
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The stages for a model that is bound in one precision."""
-
-    setup: Setup
-    given: Settings
-    _sweeps: dict[tuple[int, bool], Sweep] = field(default_factory=dict)
-    _runs: dict[bytes, Run] = field(default_factory=dict)
+    _sweeps: dict[tuple[int, bool], Sweep] = field(default_factory=dict, init=False)
+    _runs: dict[bytes, Run] = field(default_factory=dict, init=False)
 
     @cached_property
     def objectives(self) -> list[Objective]:
         """The user's own is the last. Score matching starts the likelihood, where it is valid."""
-        bound, last = self.setup.bound, self.setup.objective
+        bound, last = self.bound, self.objective
         if not isinstance(last, Likelihood):
             return [last]
         if not biases_neighbours(bound) and has_scores(bound):
@@ -66,24 +58,24 @@ class Plan:
 
     @cached_property
     def penalty(self) -> Penalty:
-        return Penalty.of(self.given.penalty, self.setup.bound, self.given.start)
+        return Penalty.of(self.penalty_function, self.bound, self.start)
 
     @cached_property
     def first(self) -> Progress:
         """The first stage, from a start that suits the table and has its symmetries broken."""
-        bound, given, theta = self.setup.bound, self.given, self.given.start
+        bound, theta = self.bound, self.start
         self._sweep(len(self.objectives) - 1, Method(theta))  # Any refusal comes before the work.
-        if not given.optimizer:
-            theta = break_symmetry(bound, theta, given.seed)
+        if not self.optimizer:
+            theta = break_symmetry(bound, theta, self.seed)
         run = self.run(Stage(0, Method(theta), leading=False))
         # A family starts itself from the data, and `init` is the user's own choice.
-        ignorant = given.own_start and type(bound.model) is Model and len(theta) <= MANY
+        ignorant = self.own_start and type(bound.model) is Model and len(theta) <= MANY
         if ignorant and isinstance(run.solver, TrustRegion) and not run.sweep.general.likelihood:
             theta = carry_start(run.sweep, theta, run.solver.task.unit_loss)
         # The start may be far from the answer, so it says more of the modes than of the nodes.
         level, modes = run.sweep.finer(theta, batches=1).rule
         method = run.sweep.method._replace(rule=Rule(min(level, 1), max(modes, 1)))
-        return self.run(Stage(0, method)).start(theta, random_key(given.seed, 0))
+        return self.run(Stage(0, method)).start(theta, random_key(self.seed, 0))
 
     def is_last(self, stage: Stage) -> bool:
         """Whether it has the user's own objective."""
@@ -100,9 +92,9 @@ class Plan:
         return self._runs[key]
 
     def _run(self, stage: Stage) -> Run:
-        task, allowed, last = self._task(stage), self.given.max_steps, self.is_last(stage)
+        task, allowed, last = self._task(stage), self.max_steps, self.is_last(stage)
         likelihood = task.sweep.general.likelihood
-        solvers = choose_solvers(task, None if likelihood else self.given.optimizer)
+        solvers = choose_solvers(task, None if likelihood else self.optimizer)
         solver = solvers[0 if stage.leading else -1]
         max_steps = np.inf if allowed else solver.max_steps
         if isinstance(solver, TrustRegion) and (not last or (stage.trial and stage.number)):
@@ -121,18 +113,18 @@ class Plan:
 
     def _sweep(self, number: int, method: Method) -> Sweep:
         """Stages with the same objective and method share one, and so its traced code."""
-        setup, key = self.setup, (number, method.drawn)
+        key = number, method.drawn
         if key not in self._sweeps:
-            settings = self.objectives[number], setup.engine, self.given.seed, setup.devices, method
-            controlled = method.drawn and has_scores(setup.bound)
-            self._sweeps[key] = Sweep.of(setup.bound, setup.table, *settings, controlled=controlled)
+            settings = self.objectives[number], self.engine, self.seed, self.devices, method
+            controlled = method.drawn and has_scores(self.bound)
+            self._sweeps[key] = Sweep.of(self.bound, self.table, *settings, controlled=controlled)
         self._sweeps[key] = self._sweeps[key].by(method)
         return self._sweeps[key]
 
     def _held_out(self, stage: Stage, sweep: Sweep) -> Sweep | None:
-        rows = self.setup.held_out
+        rows = self.held_out
         if rows and rows.incomplete > sweep.table.incomplete:  # Holes need other code.
-            settings = self.objectives[stage.number], self.setup.engine, self.given.seed
+            settings = self.objectives[stage.number], self.engine, self.seed
             return Sweep.of(sweep.bound, rows, *settings, method=stage.method)
         return sweep.on(rows) if rows else None
 

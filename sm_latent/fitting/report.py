@@ -1,125 +1,128 @@
 """A fit in words, as plain text and as HTML."""
 
 import textwrap
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from html import escape
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from sm_latent.errors import Finding
 from sm_latent.fitting.record import Record
+from sm_latent.fitting.storage.fits import named_leaves
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.total_variation import TotalVariation
 from sm_latent.model import Params
 from sm_latent.objectives import Likelihood
 
 SMOOTHED = "the smoothed density: that of the data with the objective's noise added"
-_WIDTH = 100
-_SHOWN_ENTRIES, _SHOWN_PARAMETERS, _SHOWN_COLUMNS = 36, 20, 12
+_WIDTH = 96  # Of a paragraph, without its indent.
+_SHOWN_ENTRIES = 36  # Of a longer array, only the range is shown.
 # In a notebook, this keeps MathJax from reading a label's dollars as mathematics.
 _VERBATIM = 'class="tex2jax_ignore mathjax_ignore"'
+_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;"
+
+Pairs = Sequence[tuple[str, str]]  # Of a label and a text.
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(NamedTuple):
     """A title, then labelled facts, parameters and findings."""
 
     title: str
-    facts: list[tuple[str, str]]
+    facts: Pairs
+    parameters: Pairs
     findings: list[Finding]
-    parameters: list[tuple[str, str]] = field(default_factory=list)
 
     def text(self) -> str:
-        def aligned(pairs: list[tuple[str, str]]) -> Iterator[str]:
+        lines = []
+        for title, pairs in self._sections():
+            lines.append(title)
             width = max(len(label) for label, _ in pairs)
             for label, value in pairs:
-                yield f"  {label:{width}}  " + value.replace("\n", "\n" + " " * (width + 4))
-
-        lines = [self.title, *aligned(self.facts)]
-        if self.parameters:
-            lines += ["Parameters", *aligned(self.parameters)]
-        if self.findings:
-            lines.append("Findings")
-        for name, message in self.findings:
-            indents = {"initial_indent": "  ", "subsequent_indent": "    "}
-            wrapper = textwrap.TextWrapper(_WIDTH, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
-            lines.append(wrapper.fill(f"{name}: {message}"))
+                if pairs is self.findings:
+                    line = textwrap.fill(f"{label}: {value}", _WIDTH, break_on_hyphens=False)
+                    lines.append("  " + line.replace("\n", "\n    "))
+                else:
+                    lines.append(
+                        f"  {label:{width}}  " + value.replace("\n", "\n    " + " " * width)
+                    )
         return "\n".join(lines)
 
     def html(self) -> str:
-        def section(title: str, pairs: list, style: str = "") -> str:
-            cell = "text-align:left;vertical-align:top;white-space:pre-wrap;"
+        parts = []
+        for title, pairs in self._sections():
+            font = "font-family:monospace" if pairs is self.parameters else ""
             rows = "".join(
-                f'<tr><th style="{cell}">{escape(label)}</th>'
-                f'<td style="{cell}{style}">{escape(value)}</td></tr>'
+                f'<tr><th style="{_CELL}">{escape(label)}</th>'
+                f'<td style="{_CELL}{font}">{escape(value)}</td></tr>'
                 for label, value in pairs
             )
-            return f"<h4>{escape(title)}</h4><table>{rows}</table>" if pairs else ""
+            parts.append(f"<h4>{escape(title)}</h4><table>{rows}</table>")
+        return f"<div {_VERBATIM}>{''.join(parts)}</div>"
 
-        return (
-            f"<div {_VERBATIM}>{section(self.title, self.facts)}"
-            f"{section('Parameters', self.parameters, 'font-family:monospace')}"
-            f"{section('Findings', self.findings)}</div>"
-        )
+    def _sections(self) -> list[tuple[str, Pairs]]:
+        titles = self.title, "Parameters", "Findings"
+        return [(title, pairs) for title, pairs in zip(titles, self[1:], strict=True) if pairs]
 
 
 def fit_page(
-    bound: BoundModel, record: Record, params: Params, distance: str | None, more: list[Finding]
+    bound: BoundModel, record: Record, params: Params, distance: str, more: list[Finding]
 ) -> Page:
     """`distance` describes the total variation, and `more` holds findings made since the fit."""
+    layout, sample = bound.layout, bound.sample
     rows = f"{record.rows:,}"
-    if not bound.sample.dependence.independent:
-        rows += f" {bound.sample.dependence}"
+    if not sample.dependence.independent:
+        rows += f" {sample.dependence}"
     if record.empty_rows:
         rows += f", with {record.empty_rows:,} empty ones left out"
-    if bound.sample.incomplete:
+    if sample.incomplete:
         rows += "; missing entries are marginalised"
-    losses = f"{_latest(record, 'objective'):.5g} on training rows"
-    if np.isfinite(held_out := _latest(record, "held_out")):
-        losses += f", {held_out:.5g} on held-out rows"
+    latest = record.history.ffill().tail(1).mean(numeric_only=True)  # Or NaN, with no steps.
+    losses = f"{latest.objective:.5g} on training rows"
+    if np.isfinite(latest.held_out):
+        losses += f", {latest.held_out:.5g} on held-out rows"
+    kind, outcome = "Score-matching", {"Objective": losses}
+    if isinstance(record.objective, Likelihood):
+        gain = f"{latest.likelihood_gain:.3g} nats a row of log-likelihood, since its first step"
+        kind, outcome = "Maximum-likelihood", {"Gain": gain}
+    used = ", ".join(sorted(set(filter(None, bound.transform))))
 
-    facts = [
-        ("Method", textwrap.shorten(repr(record.objective), 90)),
-        ("Search", convergence(record)),
-    ]
-    if record.objective._noisy:
-        facts.append(("Estimates", SMOOTHED))
-    facts += [("Rows", rows), ("Columns", _listed(bound.layout.names))]
-    if given := bound.layout.given:
-        names = [str(key) if bound.layout.labels else f"x[{key}]" for key in given.keys]
-        facts.append(("Given", _listed(names)))
-    if used := sorted({name for name in bound.transform if name}):
-        facts.append(("Transform", f"{', '.join(used)}; parameters describe the new columns"))
-    climbed = isinstance(record.objective, Likelihood)
-    if climbed:
-        gain = _latest(record, "likelihood_gain")
-        facts.append(("Gain", f"{gain:.3g} nats a row of log-likelihood, since its first step"))
-    facts += [("Objective", losses)] * (not climbed) + [
-        ("Posterior", _sampler_health(bound, record))
-    ]
-    if distance:
-        facts.append(("Total variation", distance))
-    kind = "Maximum-likelihood" if climbed else "Score-matching"
+    facts = {  # Those that are empty are left out.
+        "Method": _short(repr(record.objective)),
+        "Search": convergence(record),
+        "Estimates": SMOOTHED if record.objective._noisy else "",
+        "Rows": rows,
+        "Columns": _short(", ".join(layout.names)),
+        "Given": _short(
+            ", ".join(str(key) if layout.labels else f"x[{key}]" for key in layout.given.keys)
+        ),
+        "Transform": used and f"{used}; parameters describe the new columns",
+        **outcome,
+        "Posterior": _sampler_health(bound, record),
+        "Total variation": distance,
+    }
     claim = "converged" if record.converged else "not converged"
-    title = f"{kind} fit: {'settled, with spare weights' if record.settled else claim}"
-    return Page(title, facts, [*record.findings, *more], _parameters(params))
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _SHOWN_COLUMNS
-    return ", ".join(names[:_SHOWN_COLUMNS]) + (f" and {more:,} more" if more > 0 else "")
+    return Page(
+        f"{kind} fit: {'settled, with spare weights' if record.settled else claim}",
+        [(label, text) for label, text in facts.items() if text],
+        [
+            (path, _values(leaf))
+            for name in params
+            for path, leaf in named_leaves({name: params[name]}).items()
+        ],
+        record.findings + more,
+    )
 
 
 def convergence(record: Record) -> str:
     steps = len(record.history)
     outcome = "converged" if record.converged else "did not converge (see the findings)"
-    outcome = "settled" if record.settled else outcome
     starts = f", from the best of {len(record.restarts)} starts" if len(record.restarts) else ""
-    if isinstance(record.objective, Likelihood):
-        first = int((record.history["stage"] != "likelihood").sum())
-        steps, starts = steps - first, f", after {first:,} of score matching" * (first > 0) + starts
+    if isinstance(record.objective, Likelihood) and (
+        led := sum(record.history.stage != "likelihood")
+    ):
+        steps, starts = steps - led, f", after {led:,} of score matching{starts}"
+    outcome = "settled" if record.settled else outcome
     return f"{record.method} {outcome} in {steps:,} step{'s' * (steps != 1)}{starts}"
 
 
@@ -132,9 +135,8 @@ def describe_distance(distance: TotalVariation, which: str) -> str:
     )
 
 
-def _latest(record: Record, column: str) -> float:
-    values = record.history[column].dropna()
-    return float(values.iloc[-1]) if len(values) else np.nan
+def _short(text: str) -> str:
+    return textwrap.shorten(text, _WIDTH)
 
 
 def _sampler_health(bound: BoundModel, record: Record) -> str:
@@ -149,21 +151,8 @@ def _sampler_health(bound: BoundModel, record: Record) -> str:
     )
 
 
-def _parameters(params: Params) -> list[tuple[str, str]]:
-    leaves = [
-        (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
-        for name, value in params.items()
-        for path, leaf in jax.tree.leaves_with_path({name: value})
-    ]
-    pairs = [(name, _values(leaf)) for name, leaf in leaves[:_SHOWN_PARAMETERS]]
-    if len(leaves) > len(pairs):
-        pairs.append(("…", f"and {len(leaves) - len(pairs):,} more arrays"))
-    return pairs
-
-
 def _values(array: np.ndarray) -> str:
     if array.size > _SHOWN_ENTRIES:
-        shape = " × ".join(map(str, array.shape))
-        return f"{shape} values from {array.min():.4g} to {array.max():.4g}"
+        return f"{' × '.join(map(str, array.shape))} values from {array.min():.4g} to {array.max():.4g}"
     width = max((len(f"{value:.4g}") for value in array.flat), default=0)
     return np.array2string(array, 80, formatter={"float_kind": lambda v: f"{v:{width}.4g}"})

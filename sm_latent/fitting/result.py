@@ -58,7 +58,7 @@ class Fit(Density):
         self.converged, self.history = record.converged, record.history
         self._sandwich: Sandwich | None = None
         self._stored_errors: dict[str, Any] | None = None
-        self._distances: dict[int, TotalVariation] = {}
+        self._distance: TotalVariation | None = None  # The last to its own held-out rows.
 
     @property
     @long_work
@@ -145,16 +145,13 @@ class Fit(Density):
             held_out: Rows that were not fitted. By default, those that `fit` was given.
             seed: Fixes the random draws.
         """
-        if held_out is not None:
-            return total_variation_report(self, held_out, seed)
-        if self._record.held_out is None:
+        rows = self._record.held_out if held_out is None else held_out
+        if rows is None:
             raise DataError("This fit has no held-out rows. Pass some here, or to `fit`.")
-        if seed not in self._distances:
-            self._distances[seed] = total_variation_report(self, self._record.held_out, seed)
-        else:
-            for finding in self._distances[seed].findings:
-                warn(finding.message)
-        return self._distances[seed]
+        found = total_variation_report(self, rows, seed)
+        if held_out is None:
+            self._distance = found
+        return found
 
     @long_work
     def diagnose(self, seed: int = 0) -> Diagnosis:
@@ -212,26 +209,23 @@ class Fit(Density):
 
     @precision()
     def _page(self) -> Page:
-        distance, findings = None, []
-        if self._sandwich or self._stored_errors:
-            findings = [
-                one for one in self._own_estimates.findings if one not in self._record.findings
-            ]
-        if self._record.held_out is not None:
+        bound, record, distance = self._bound, self._record, ""
+        computed = self._own_estimates.findings if self._sandwich or self._stored_errors else []
+        findings = [one for one in computed if one not in record.findings]
+        if record.held_out is not None:
             distance = "not computed, as the model is large: call total_variation()"
-            joint = self._bound.joint()
-            size = self._bound.layout.width + joint.size
-            most = _QUICK_SIZE_GIVEN if self._bound.layout.given else _QUICK_SIZE
-            if 0 in self._distances or (size <= most and joint.cost <= _QUICK_COST):
-                try:
-                    with warnings.catch_warnings():
-                        warnings.simplefilter("ignore", FitWarning)  # It is shown as a finding.
-                        found = self.total_variation()
+            most, joint = _QUICK_SIZE_GIVEN if bound.layout.given else _QUICK_SIZE, bound.joint()
+            if self._distance or (
+                bound.layout.width + joint.size <= most and joint.cost <= _QUICK_COST
+            ):
+                try:  # What it would warn of is shown as findings.
+                    with warnings.catch_warnings(action="ignore", category=FitWarning):
+                        found = self._distance or self.total_variation()
                     distance = describe_distance(found, "held-out")
-                    findings += [*found.findings, *poor_fit(self._record, found, "held-out")]
+                    findings += [*found.findings, *poor_fit(record, found, "held-out")]
                 except (ModelError, DataError) as error:
                     distance = f"unknown. {error}"
-        return fit_page(self._bound, self._record, self.params, distance, findings)
+        return fit_page(bound, record, self.params, distance, findings)
 
     def _table(
         self, fn: Callable[[Params], Any] | None, level: float, noun: str, labels: Mapping | None
@@ -269,7 +263,7 @@ class Fit(Density):
     def _own_estimates(self) -> Estimates:
         quantities = Quantities(self._bound)
         if self._stored_errors:
-            solution = self._record.solution(self._bound)
+            solution = self._record.solution(self._bound, self._bound.sample)
             found = stored_estimates(solution, quantities, self._stored_errors)
         else:
             found = self._estimate(quantities)
@@ -277,8 +271,8 @@ class Fit(Density):
 
     def _estimate(self, quantities: Quantities) -> Estimates:
         # Once there is a sandwich, the table is needed no more.
-        record = replace(self._record, whole=None) if self._sandwich else self._record
-        solution = record.solution(self._bound)
+        table = self._bound.sample if self._sandwich else self._record.fitted_rows(self._bound)
+        solution = self._record.solution(self._bound, table)
 
         def dense() -> Sandwich:
             self._sandwich = self._sandwich or solution.sandwich()
@@ -287,7 +281,7 @@ class Fit(Density):
         return estimate(solution, quantities, dense)
 
 
-def _required(fn: Any) -> Callable[[Params], Any]:
+def _required(fn: object) -> Callable[[Params], Any]:
     if not callable(fn):
         raise ModelError(
             '`fn` must be a function of the parameters, such as `lambda p: p["a"] - p["b"]`, not '

@@ -1,6 +1,6 @@
 """Choosing a penalty's strength or a noise level on held-out rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import pandas as pd
 
 from sm_latent._numbers import precision, random_key
 from sm_latent._types import Data
-from sm_latent.data import read_table
+from sm_latent.data import Table, read_table
 from sm_latent.data.units import Units, mean_and_spread, transform_names
 from sm_latent.errors import ModelError, warn
 from sm_latent.estimating import Request, Sweep
@@ -21,6 +21,7 @@ from sm_latent.objectives import Denoising, Likelihood
 from sm_latent.solvers import L1
 
 _PATH_RATIO, _LONGEST_PATH = 1.6, 40
+_FIRST_SHARE = 2e-3  # Of the strength at which the penalty would be as large as J.
 _PASSES = 8  # Over the held-out rows, when their losses are noisy.
 
 
@@ -61,28 +62,19 @@ def l1_path(
         strengths: The strengths to try, in place of the default path.
         **options: Further arguments of `fit`.
     """
-    options = {"progress": False} | options
-    fits: list[Fit] = []
-    grid = [0.0] if strengths is None else sorted(strengths)
-    counts = []
+    fits, options = [], {"progress": False} | options
+    grid, counts = [0.0] if strengths is None else sorted(strengths), []
     for strength in grid:  # The default grid grows as it is walked.
-        start: dict[str, Any] = {"init": fits[-1].params, "restarts": 1} if fits else {}
-        fits.append(
-            fit(model, data, penalty=L1(strength, *names), held_out=held_out, **options | start)
-        )
-        values = flatten([fits[-1].params[name] for name in names or fits[-1].params])
+        last = fit(model, data, penalty=L1(strength, *names), held_out=held_out, **options)
+        options |= {"init": last.params, "restarts": 1}
+        values = flatten([last.params[name] for name in names or last.params])
+        fits.append(last)
         counts.append(np.count_nonzero(values))
-        sparse = fits[-1]._record.penalty.sparse
-        finished = strength and not fits[-1]._record.theta[sparse].any()
+        finished = strength and not last._record.theta[last._record.l1 > 0].any()
         if strengths is None and not finished and len(grid) < _LONGEST_PATH:
-            first = (
-                2e-3
-                * abs(fits[0].history["objective"].iloc[-1])
-                / max(np.abs(values).sum(), 1e-300)
-            )
-            grid.append(_PATH_RATIO * strength or first)
-    table = _rank("strength", grid, [_held_out_losses(one) for one in fits], fits)
-    return Selection(table.assign(nonzero=counts), fits)
+            even = abs(last.history.objective.iloc[-1]) / max(np.abs(values).sum(), 1e-300)
+            grid.append(_PATH_RATIO * strength or _FIRST_SHARE * even)
+    return Selection(_rank("strength", grid, fits, _losses).assign(nonzero=counts), fits)
 
 
 def choose_sigma(
@@ -107,51 +99,44 @@ def choose_sigma(
     if "objective" in options:
         raise ModelError("`choose_sigma` sets the objective itself, to Denoising(sigma).")
     if sigmas is None:
-        aside: dict[str, Any] = {name: options.get(name) for name in ("given", "clusters")}
-        sample = read_table(data, missing=True, **aside).sample()
-        units = Units.learn(transform_names(options.get("transform"), sample.layout), sample)
-        sigmas = np.median(mean_and_spread(units.encode(sample.rows()))[1]) * 0.5 ** np.arange(
-            5, 0, -1
-        )
+        given, clusters, transform = map(options.get, ("given", "clusters", "transform"))
+        sample = read_table(data, missing=True, given=given, clusters=clusters).sample()
+        units = Units.learn(transform_names(transform, sample.layout), sample)
+        spread = np.median(mean_and_spread(units.encode(sample.rows()))[1])
+        sigmas = spread * 0.5 ** np.arange(5, 0, -1)
     options = {"progress": False} | options
     fits = [
-        fit(model, data, objective=Denoising(sigma), held_out=held_out, **options)
-        for sigma in sigmas
+        fit(model, data, objective=Denoising(one), held_out=held_out, **options) for one in sigmas
     ]
-    selection = Selection(
-        _rank("sigma", sigmas, [-one.log_prob(one._record.held_out) for one in fits], fits), fits
-    )
-    if len(fits) > 1 and selection.table["held_out"].idxmin() == max(sigmas):
+    table = _rank("sigma", sigmas, fits, lambda one, rows: -one.log_prob(rows))
+    if len(fits) > 1 and table.held_out.idxmin() == max(sigmas):
         warn("The best σ is the largest that was tried. Pass `sigmas` that go further.")
-    return selection
+    return Selection(table, fits)
 
 
 @precision()
-def _held_out_losses(one: Fit) -> np.ndarray:
-    record = one._record
-    assert record.held_out is not None
+def _losses(one: Fit, rows: Table) -> np.ndarray:
+    """Each row's term of the fit's own objective."""
+    record, losses = one._record, np.empty(len(rows))
     if isinstance(record.objective, Likelihood):
-        return -one._likelihood(record.held_out, record.seed).values
-    settings = one._bound, record.held_out, record.objective, record.engine, record.seed
-    sweep, losses = Sweep.at(record.theta, *settings), np.empty(len(record.held_out))
-    for batch in sweep.once(Request(record.theta, sweep.count, _PASSES), random_key(record.seed)):
+        return -one._likelihood(rows, record.seed).values
+    sweep = Sweep.at(record.theta, one._bound, rows, record.objective, record.engine, record.seed)
+    for batch in sweep.once(Request(record.theta, len(rows), _PASSES), random_key(record.seed)):
         losses[batch.rows] = batch.losses.mean(0)
     return losses
 
 
 def _rank(
-    name: str, values: Sequence[float], losses: list[np.ndarray], fits: list[Fit]
+    name: str, values: Sequence[float], fits: list[Fit], score: Callable[[Fit, Table], np.ndarray]
 ) -> pd.DataFrame:
-    """Each mean loss, with the standard error of its paired difference from the least."""
-    if not fits:
-        raise ModelError(f"There is no {name} to try.")
-    rows = np.array(losses)
-    differences = rows - rows[np.nanargmin(rows.mean(1))]
-    held_out = fits[0]._record.held_out
-    assert held_out is not None
+    """Each mean held-out loss, with the standard error of its paired difference from the least."""
+    if not (fits and (rows := fits[0]._record.held_out)):
+        raise ModelError(f"There is no {name} to try, or no held-out row to judge it by.")
+    losses = np.array([score(one, rows) for one in fits])
+    differences = losses - losses[np.nanargmin(losses.mean(1))]
     columns = {
-        "held_out": rows.mean(1),
-        "difference_se": np.sqrt(held_out.dependence.variance(differences.T)) / rows.shape[1],
+        "held_out": losses.mean(1),
+        "difference_se": np.sqrt(rows.dependence.variance(differences.T)) / len(rows),
         "converged": [one.converged for one in fits],
     }
     return pd.DataFrame(columns, pd.Index(values, name=name))

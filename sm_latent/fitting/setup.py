@@ -1,11 +1,13 @@
 """The one set-up under `fit`, `Stepper` and `value_and_grad`."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+
+import numpy as np
 
 from sm_latent._types import Clusters, Data, Given, Lags, Transform
 from sm_latent.data import Table, dependence_like
 from sm_latent.errors import ModelError
-from sm_latent.estimating import choose_engine, choose_objective
+from sm_latent.estimating import Sweep, choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
 from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.frontends import BoundModel, ModelLike, bind
@@ -13,7 +15,8 @@ from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 
 
-class Setup(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
     """A model bound to this process's checked rows, with choices for the arguments left out."""
 
     bound: BoundModel
@@ -23,6 +26,10 @@ class Setup(NamedTuple):
     devices: Devices
     empty_rows: int  # They are not in the table.
     held_out: Table | None
+
+    def sweep_at(self, theta: np.ndarray, seed: int = 0) -> Sweep:
+        """By the most exact method that serves at θ."""
+        return Sweep.at(theta, self.bound, self.table, self.objective, self.engine, seed)
 
 
 def set_up(

@@ -13,6 +13,8 @@ from sm_latent.data import Layout, Table, parse_table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.estimating.devices import Devices
 
+_MARKS = 1024  # Tables count as the same if they have one length, and agree in so many rows.
+
 
 def own_rows(
     data: Data, like: Layout | None, missing: bool, devices: Devices, **reading: Any
@@ -21,21 +23,17 @@ def own_rows(
     with together(devices):
         table = parse_table(data, like, text=True, **reading)
     if devices.processes > 1:
-        marks = table.rows(np.linspace(0, len(table) - 1, 16).astype(int))
-        levels = repr((table.layout.given, table.layout.text))
-        (length, first, names), *others = devices.gather(
-            (len(table), marks, np.array([*table.layout.names, levels]))
-        )
-        if any(not np.array_equal(names, other[2]) for other in others):
+        layout, places = table.layout, np.arange(len(table))
+        marks = table.take(places[:: len(table) // _MARKS + 1]).digest()
+        texts = repr((layout.names, layout.given, layout.text)), f"{len(table)} {marks}"
+        columns, rows = map(set, np.transpose(devices.gather(np.array(texts))))
+        if len(columns) > 1:
             raise DataError(
                 "The processes' tables must have the same columns, in the same order, and their "
                 "covariates the same categories."
             )
-        if all(
-            length == n and np.array_equal(first, rows, equal_nan=True) for n, rows, _ in others
-        ):
-            ends = np.linspace(0, len(table), devices.processes + 1).astype(int)
-            table = table.take(np.arange(*ends[devices.index : devices.index + 2]))
+        if len(rows) == 1:
+            table = table.take(np.array_split(places, devices.processes)[devices.index])
     with together(devices):
         table = table.checked(missing)
     return replace(table, incomplete=bool(devices.total(int(table.incomplete))))

@@ -14,7 +14,7 @@ from sm_latent._numbers import as_float, next_key, numbered_keys, random_key
 from sm_latent._types import Data, Given
 from sm_latent.data import Row
 from sm_latent.errors import require_count
-from sm_latent.estimating import Info, Stats, Sweep, store
+from sm_latent.estimating import Info, Stats, store
 from sm_latent.estimating.batch import Batch, draw, mean_loss
 from sm_latent.fitting.setup import set_up
 from sm_latent.frontends import ModelLike
@@ -64,13 +64,11 @@ class Stepper:
         missing: str = "error",
     ) -> None:
         require_count("batch_size", batch_size)
-        bound, table, objective, engine, *_ = set_up(
-            model, data, objective, posterior, missing, given
-        )
-        start, self._bound = bound.space.free(bound.description.params), bound
-        self._problem = Sweep.at(start, bound, table, objective, engine, 0).traceable()
+        setup = set_up(model, data, objective, posterior, missing, given)
+        self._bound = bound = setup.bound
+        self._problem = setup.sweep_at(bound.space.free(bound.description.params)).traceable()
         self._descent = on_vectors(optimizer or DEFAULT_OPTIMIZER, bound.space.free_shapes)
-        self._rows, self._size = bound.rows(table), min(batch_size, len(table))
+        self._rows, self._size = bound.rows(setup.table), min(batch_size, len(setup.table))
         self._step = compiled(one_matrix_at_a_time(self._advance))
 
     @own_settings()

@@ -1,89 +1,86 @@
 """A start that knows nothing of the data, carried into the data's units.
 
-Most models can follow a shift or a stretch of x by a change of θ. Least squares on their scores
+Most models can follow a shift or a stretch of x by a change of θ. Least squares on the slopes of ℓ
 finds that change, without being told which parameter is a location and which a scale. The start
 then suits the table as well as it would suit the standardised one.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float, random_key
 from sm_latent.estimating import Request, Sweep
-from sm_latent.estimating.batch import evaluate
 from sm_latent.frontends import BoundModel
 
 _ORDINARY = 4.0  # Sizes and offsets within this factor of 1 need no carrying.
-_STEP = 0.05  # Of the central differences, in standard deviations.
-_POINTS = 3  # Values of θ at which they are taken, to tell a factor from a term.
 _SUITS = 0.01, 1000.0  # The size of J, over that for independent Gaussians, at a fair start.
+_PAIRS = 2048  # Of points, each of which gives one equation.
+_NEGLIGIBLE = 1e-4  # The least singular value that counts, as a share of the largest.
 
 
 def bulk(bound: BoundModel) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean and deviation or, where a few rows set those, the same from quartiles."""
-    columns, rows = bound.columns, bound.typical_rows(np.arange(len(bound.sample)))
-    lower, median, upper = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+    columns = bound.columns
+    lower, median, upper = np.quantile(bound.typical_rows(slice(None)), [0.25, 0.5, 0.75], axis=0)
     heavy = (upper > lower) & (columns.spread > _ORDINARY * (upper - lower))
     return np.where(heavy, median, columns.centre), np.where(heavy, upper - lower, columns.spread)
 
 
 def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray:
     """θ as it is if it already suits the table, or if the carried one does not."""
-    columns, bounded = sweep.bound.columns, sweep.bound.space.bounded
-    free = columns.support.real
-    centre, spread = bulk(sweep.bound)
-    shift, log_scale = free * centre, free * np.log(spread)
-    ordinary = (np.abs(log_scale) < np.log(_ORDINARY)) & (np.abs(shift) < _ORDINARY * spread)
-    if ordinary.all() or sweep.problem.noisy:
-        return theta
+    bound, (centre, spread) = sweep.bound, bulk(sweep.bound)
+    shift, stretch = bound.columns.support.real * [centre, np.log(spread)]
+    ordinary = (np.abs(stretch) < np.log(_ORDINARY)) & (np.abs(shift) < _ORDINARY * spread)
 
     def loss(theta: np.ndarray) -> float:
-        request = Request(theta, sweep.size, 1, by_row=True)
+        request = Request(theta, sweep.size, by_row=True)
         return sweep.measure(request, sweep.new_state(), random_key(0))[0].loss / unit_loss
 
-    if loss(theta) < -_SUITS[0]:
+    if ordinary.all() or sweep.problem.noisy or loss(theta) < -_SUITS[0]:
         return theta
     with np.errstate(all="ignore"):
-        term, factor, moved = _follow(sweep, theta, free, shift, log_scale)
-        additive = bounded | (np.abs(term) > np.abs(factor))
-        # A location follows one column's offset exactly, and an error of 1% would leave it far off.
-        offsets = np.concatenate([[0], shift, -shift])
-        nearest = offsets[np.abs(moved[:, None] - offsets).argmin(1)]
-        moved = np.where(np.abs(moved - nearest) < 0.1 * np.abs(shift).max(), nearest, moved)
-        carried = np.where(additive, theta + term, theta * np.exp(factor)) + ~bounded * moved
-        fair = np.isfinite(carried).all() and _SUITS[0] < abs(loss(carried)) < _SUITS[1]
-    return carried if fair else theta
+        carried = _follow(bound, theta, shift, stretch)
+        return carried if _SUITS[0] < abs(loss(carried)) < _SUITS[1] else theta
 
 
 def _follow(
-    sweep: Sweep, theta: np.ndarray, free: np.ndarray, shift: np.ndarray, log_scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What the stretch adds to θ or to its logarithm, and what the shift adds to θ."""
-    rng, part = np.random.default_rng(0), sweep.parts[0]
-    places = np.arange(len(part.order))[: part.size]
-    batch, chains = part.batch(places, sweep.new_state().chains[0], by_row=True)
-    signs, x = np.asarray(batch.signs), np.asarray(batch.rows.x)
-    x = np.where(free & ~np.isnan(x), rng.normal(size=x.shape), x)
-    sizes = [np.abs(one).max() / _STEP or 1.0 for one in (log_scale, shift)]
+    bound: BoundModel, theta: np.ndarray, shift: np.ndarray, stretch: np.ndarray
+) -> np.ndarray:
+    """θ once x has become `shift` + exp(`stretch`) · x.
 
-    def terms(theta: np.ndarray, stretch: float = 0, offset: float = 0) -> tuple[np.ndarray, ...]:
-        """The scores of the density after a small stretch or shift, and their slopes in θ."""
-        scale = np.exp(-stretch * log_scale / sizes[0])
-        each = np.append(scale[list(sweep.problem.continuous)], np.ones(sweep.problem.neighbours))
-        own = as_float((scale * x - offset * shift / sizes[1], each * signs))
-        rows, directions = sweep.devices.place((batch.rows._replace(x=own[0]), own[1]))
-        changed = batch._replace(rows=rows, signs=directions)
-        found = evaluate(sweep.problem, as_float(theta), changed, chains, random_key(0))[0]
-        return np.ravel(found.scores), np.reshape(found.responses, (-1, len(theta)))
+    The two changes together must leave the density as it was. To first order, that is a linear
+    equation for each pair of points (x, u) with the same θ and covariates: the difference in ℓ
+    between them must stay the same. The latents u may have to shift and stretch too.
+    """
+    rng, joint, bounded = np.random.default_rng(0), bound.joint(), bound.space.bounded
 
-    lines = []
-    for point in theta + rng.normal(0, 0.3, (_POINTS, len(theta))) * np.where(
-        sweep.bound.space.bounded, 1, 3
-    ):
-        responses = terms(point)[1]
-        stretched = sizes[0] * (terms(point, 1)[0] - terms(point, -1)[0]) / 2
-        shifted = sizes[1] * (terms(point, 0, 1)[0] - terms(point, 0, -1)[0]) / 2
-        factors = responses * point * ~sweep.bound.space.bounded
-        lines.append(np.column_stack([responses, factors, stretched, shifted]))
-    table = np.nan_to_num(sweep.devices.join(np.concatenate(lines)), posinf=0, neginf=0)
-    term, factor = np.split(np.linalg.lstsq(table[:, :-2], table[:, -2], 1e-4)[0], 2)
-    return term, factor, np.linalg.lstsq(table[:, : len(theta)], table[:, -1], 1e-4)[0]
+    def log_joint(theta: Array, x: Array, u: Array, c: Array) -> Array:
+        return joint.given(c)(bound.space.constrain(theta), x, u, jnp.ones_like(u))
+
+    def slopes(theta: Array, x: Array, u: Array, c: Array) -> tuple[Array, ...]:
+        """Of ℓ: in a term for each unknown, in a factor for each, in the stretch and the shift."""
+        in_theta, in_x, in_u = jax.grad(log_joint, (0, 1, 2))(theta, x, u, c)
+        terms, factors = (
+            jnp.append(in_theta, in_u),
+            jnp.append(~bounded * in_theta * theta, in_u * u),
+        )
+        return terms, factors, -in_x * x @ stretch, -in_x @ shift
+
+    # The pairs lie at many values of θ, which tells a factor from a term.
+    thetas = rng.normal(theta, np.where(bounded, 0.3, 1), (_PAIRS, len(theta)))
+    rows = rng.integers(len(bound.sample), size=_PAIRS)
+    x, c = bound.typical_rows(rows), bound.sample.covariates(rows)
+    x = np.where(bound.columns.support.real, rng.normal(size=(2, *x.shape)), x)
+    points = as_float((thetas, x, rng.normal(size=(2, _PAIRS, joint.size)), c))
+    terms, factors, stretched, shifted = (
+        np.nan_to_num(first - second, posinf=0, neginf=0)
+        for first, second in evaluate(jax.vmap(jax.vmap(slopes), (None, 0, 0, None)), *points)
+    )
+    both = np.linalg.lstsq(np.hstack([terms, factors]), stretched, _NEGLIGIBLE)[0]
+    term, factor = both.reshape(2, -1)[:, : len(theta)]
+    offset = np.linalg.lstsq(terms, shifted, _NEGLIGIBLE)[0][: len(theta)]
+    additive = bounded | (np.abs(term) > np.abs(factor))
+    return np.where(additive, theta + term, theta * np.exp(factor)) + ~bounded * offset

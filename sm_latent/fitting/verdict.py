@@ -10,26 +10,23 @@ import pandas as pd
 from jax import Array
 
 from sm_latent._jax import stage
-from sm_latent._numbers import as_float, random_key
-from sm_latent.data import Row, Table
+from sm_latent._numbers import as_float
+from sm_latent.data import Row
+from sm_latent.density import Density
 from sm_latent.errors import Finding, ModelError
-from sm_latent.estimating import Request, Sweep
-from sm_latent.estimating.batch import draw
 from sm_latent.estimating.part import CHAINS
 from sm_latent.fitting.loop import HISTORY_COLUMNS, Progress, Run
 from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.record import Record
-from sm_latent.frontends import BoundModel
+from sm_latent.fitting.setup import Setup
 from sm_latent.inference.findings.separation import separation
-from sm_latent.inference.mixing import mixing_findings
+from sm_latent.inference.mixing import mixing_findings, row_mixing
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
 from sm_latent.objectives import Likelihood
 from sm_latent.posterior import HMC
-from sm_latent.posterior.agreement import LEAST_DRAWS, Agreement
 from sm_latent.solvers import Status
 from sm_latent.solvers.base import STUCK
-from sm_latent.solvers.local import Local
 
 # Findings that say why a search failed,
 _CAUSES = {"separation", "collapsing scale", "precision"}
@@ -82,7 +79,7 @@ _WHY = {
 
 def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding]) -> Record:
     """`doubts` are the findings that were made before the search left `start`."""
-    setup, run, end = plan.setup, plan.run(now.stage), now
+    run, end = plan.run(now.stage), now
     findings = [*_findings(plan, now, start)]
     explained = any(one.name in _CAUSES for one in findings)
     if run.sweep.general.likelihood and not explained and (why := _why_no_maximum(run, now)):
@@ -98,26 +95,25 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
 
     sweep, theta, kinks, findings = run.sweep, end.theta, plan.penalty.kinks, doubts + findings
     source = f", with the normaliser from {sweep.normaliser.name}," if sweep.normaliser else ""
-    long = setup.devices.processes == 1 and len(setup.table) > len(setup.bound.sample)
+    long = plan.devices.processes == 1 and len(plan.table) > len(plan.bound.sample)
     return Record(
         theta=theta,
         converged=not any(one.name in _FATAL for one in findings),
         findings=findings,
         history=_history(plan, now),
         objective=plan.objectives[end.stage.number],
-        engine=HMC(**vars(setup.engine)) if sweep.method.rule == CHAINS else setup.engine,
+        engine=HMC(**vars(plan.engine)) if sweep.method.rule == CHAINS else plan.engine,
         method=run.solver.name + source,
-        seed=plan.given.seed,
+        seed=plan.seed,
         rows=sweep.count,
-        empty_rows=setup.empty_rows,
+        empty_rows=plan.empty_rows,
         averaged=0 if sweep.exact else end.search.averaged,
-        at_edge=end.verdict.at_edge
-        | (theta <= setup.bound.floor)
-        | (theta == kinks) & (kinks != 0),
-        penalty=plan.penalty,
+        at_edge=end.verdict.at_edge | (theta <= plan.bound.floor) | (theta == kinks) & (kinks != 0),
+        l1=plan.penalty.weights,
+        curvature=plan.penalty.curvature(theta),
         restarts=now.trials,
-        held_out=setup.held_out,
-        whole=(setup.table, setup.table.digest())
+        held_out=plan.held_out,
+        whole=(plan.table, plan.table.digest())
         if long and now.status != Status.INTERRUPTED
         else None,
     )
@@ -127,7 +123,7 @@ def _history(plan: Plan, now: Progress) -> pd.DataFrame:
     """That of all stages. For the likelihood, the objective is minus the gain."""
     steps = pd.RangeIndex(1, now.steps + 1, name="step")
     table = pd.DataFrame(now.history[:, :-1], steps, HISTORY_COLUMNS, copy=True)
-    if isinstance(plan.setup.objective, Likelihood):
+    if isinstance(plan.objective, Likelihood):
         climbing = now.history[:, -1] + 1 == len(plan.objectives)
         losses = table.objective[climbing]
         first = losses[:1].sum()  # Or 0, if it has taken no step.
@@ -139,7 +135,7 @@ def _history(plan: Plan, now: Progress) -> pd.DataFrame:
 
 def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]:
     run, status, verdict, theta = plan.run(now.stage), now.status, now.verdict, now.theta
-    bound, space = plan.setup.bound, plan.setup.bound.space
+    bound, space = plan.bound, plan.bound.space
     names = np.array(entry_names(space.free_shapes), object)
     if separated := [*separation(bound, theta, run.sweep.count)]:
         yield from separated
@@ -171,8 +167,12 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
             yield Finding("separated modes", _SEPARATED.format(dead))
         if verdict.at_edge.any():
             yield Finding("edge", _AT_EDGE.format(_list(space.owners[verdict.at_edge])))
-    if status not in (Status.NOT_FINITE, Status.OVERFITTED, Status.INTERRUPTED):
-        yield from chain_findings(run.sweep, theta, now.key)
+    if run.sweep.sampled and status not in (
+        Status.NOT_FINITE,
+        Status.OVERFITTED,
+        Status.INTERRUPTED,
+    ):
+        yield from chain_findings(plan, space.params(theta), plan.seed)
     if floored := _list(names[theta <= bound.floor]):
         yield Finding("edge", _ON_FLOOR.format(floored))
 
@@ -182,8 +182,7 @@ def collapses(plan: Plan, now: Progress) -> bool:
     if not now.stage.number:
         return plan.run(now.stage).sharpness(now.loss) > _COLLAPSING
     run = plan.opening(now.stage)
-    request = Request(now.theta, run.sweep.count, by_row=True)
-    loss = run.sweep.measure(request, run.sweep.new_state(), now.key)[0].loss
+    loss = run.look(now).stats.loss
     # After finite steps, only a density too sharp for the floats makes its score overflow.
     return run.sharpness(loss) > _COLLAPSING if np.isfinite(loss) else np.isfinite(now.loss)
 
@@ -198,52 +197,29 @@ def _why_no_maximum(run: Run, now: Progress) -> str:
 
 def obstacle(run: Run, now: Progress) -> str:
     """What keeps the likelihood from being measured at the estimate, or a short way uphill."""
-    sweep, request = run.sweep, Request(now.theta, run.sweep.count, by_row=True)
-    if (why := sweep.obstacle(request, now.key)) or not sweep.dense:
-        return why
-    local = Local(run.solver.task, request, sweep.measure(request, sweep.new_state(), now.key)[0])
+    local = run.look(now)
+    if not (local.stats.finite and local.dense):
+        return run.sweep.obstacle(local.request, now.key)
     axes = local.directions.determined
     slopes = local.stats.gradient @ axes
     # Newton's step, but a standard error at most.
-    step = -axes @ slopes / max(np.sqrt(slopes @ slopes * sweep.count), 1)
-    return sweep.obstacle(request._replace(theta=now.theta + step), now.key)
+    step = -axes @ slopes / max(np.sqrt(slopes @ slopes * run.sweep.count), 1)
+    return run.sweep.obstacle(local.request._replace(theta=now.theta + step), now.key)
 
 
 def _list(names: np.ndarray) -> str:
     return ", ".join(repr(name) for name in dict.fromkeys(names))
 
 
-def chain_findings(sweep: Sweep, theta: np.ndarray, key: np.ndarray) -> Iterator[Finding]:
-    """Whether new chains, from dispersed starts, agree at θ.
-
-    They run on about a batch of the sample that all processes share, to which each part gives its
-    share of the rows. So this is a quick form of the diagnosis, by the same rule.
-    """
-    if not sweep.sampled:
-        return
-    sweep, tables = sweep.on(sweep.bound.sample), []
-    for part in (one for one in sweep.parts if one.problem.sampled and len(one.order)):
-        (batch, chains), problem = part.warmed(theta, key), part.problem
-        agreement, diverging = Agreement(), []
-        for index in range(-(-LEAST_DRAWS // problem.engine.draws)):
-            own = random_key(*key, index, 1)
-            drawn, chains, health = draw(problem, as_float(theta), batch, chains, own, False)
-            agreement = agreement.add(drawn.draws.epsilon)
-            diverging.append(health.diverging)
-        # A row may have several probes, each with chains of its own.
-        columns = {
-            "r_hat": agreement.r_hat.reshape(part.size, -1).max(1),
-            "divergences": np.mean(diverging, 0).reshape(part.size, -1).mean(1),
-        }
-        labels = sweep.table.row_labels[np.resize(part.order, part.size)]
-        share = -(-len(part.order) * min(sweep.size, sweep.count) // sweep.count)
-        tables.append(pd.DataFrame(columns, labels).head(share))
-    if tables:
-        yield from mixing_findings(pd.concat(tables))
+def chain_findings(setup: Setup, params: Params, seed: int) -> Iterator[Finding]:
+    """Whether new chains, from dispersed starts, agree. All processes look at the same rows."""
+    if (chains := row_mixing(Density._of(setup.bound, params, setup.engine), seed)) is not None:
+        yield from mixing_findings(chains)
 
 
-def refuse_non_finite_start(bound: BoundModel, table: Table, theta: np.ndarray) -> None:
+def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:
     """Raise an error that names the row and the site, if ℓ or a derivative is not finite at θ."""
+    bound, table = setup.bound, setup.table
     model, params = bound.flattened, as_float(bound.space.params(theta))
 
     def along_ones(function: Callable) -> Callable:

@@ -64,7 +64,6 @@ def on_vectors(
 class Window(Search):
     """The optimiser's own *point* is that of the request. θ is a mean of such points."""
 
-    point: np.ndarray
     optimizer: optax.OptState
     last: np.ndarray  # The last window's mean point.
     sums: np.ndarray  # Over this window's rows: of the point, its square, the gradient and V,
@@ -91,7 +90,6 @@ class FirstOrder(Solver[Window]):
         return Window(
             theta,
             Request(theta, self.task.rows, batch=0),
-            point=theta,
             optimizer=evaluate(self.descent.init, as_float(theta)),
             last=theta,
             sums=np.zeros((4, len(theta))),
@@ -99,7 +97,7 @@ class FirstOrder(Solver[Window]):
         )
 
     def step(self, search: Window, stats: Stats) -> Window:
-        task, point, steps = self.task, search.point, search.steps + 1
+        task, point, steps = self.task, search.request.theta, search.steps + 1
         loss = stats.loss + task.penalty.absolute(point)
         gradient = stats.gradient + task.penalty.weights * np.sign(point - task.penalty.kinks)
         change, optimizer = jax.device_get(
@@ -108,9 +106,7 @@ class FirstOrder(Solver[Window]):
         search = replace(search, steps=steps, accepted=stats.finite and np.isfinite(change).all())
         if not search.accepted:  # It goes back to the answer so far.
             status = Status.NOT_FINITE if search.retries >= _RETRIES else Status.RUNNING
-            return self._ask(
-                replace(search, point=search.theta, retries=search.retries + 1), status
-            )
+            return self._ask(replace(search, retries=search.retries + 1), search.theta, status)
 
         if search.rate == 1:  # If it is stopped now, the answer averages the path's last tenth.
             weight = min(1, 10 / steps)
@@ -118,21 +114,23 @@ class FirstOrder(Solver[Window]):
             search = replace(search, theta=theta, averaged=int(stats.rows / weight))
         search = replace(
             search,
-            point=np.maximum(point + search.rate * change, np.minimum(task.floor, point)),
             optimizer=optimizer,
             sums=search.sums + stats.rows * np.stack([point, point**2, gradient, stats.variance]),
             losses=np.vstack([search.losses, [stats.rows, loss, stats.loss_variance]]),
         )
+        point = np.maximum(point + search.rate * change, np.minimum(task.floor, point))
+        search = self._ask(search, point)
         period, length = -(-task.rows // task.batch), len(search.losses)
         if steps % period or length < max(_SHORTEST_WINDOW, steps / 5):
-            return self._ask(search)
+            return search
         return self._close_window(search, max(length // period, 1))
 
     def resume(self, search: Window, stats: Stats) -> Window:
-        return self._ask(search, Status.STALLED if search.rate < _LEAST_RATE else Status.RUNNING)
+        status = Status.STALLED if search.rate < _LEAST_RATE else Status.RUNNING
+        return self._ask(search, search.theta, status)
 
-    def _ask(self, search: Window, status: Status = Status.RUNNING) -> Window:
-        request = Request(search.point, self.task.rows, batch=search.steps)
+    def _ask(self, search: Window, point: np.ndarray, status: Status = Status.RUNNING) -> Window:
+        request = Request(point, self.task.rows, batch=search.steps)
         return replace(search, request=request, status=status)
 
     @cached_property
@@ -175,6 +173,4 @@ class FirstOrder(Solver[Window]):
             previous=loss,
             rate=search.rate * (_DECAY if idle else 1),
         )
-        return (
-            claim(search, task.rows) if idle and search.rate < _CLAIMING_RATE else self._ask(search)
-        )
+        return claim(search, task.rows) if idle and search.rate < _CLAIMING_RATE else search

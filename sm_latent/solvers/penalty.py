@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from sm_latent._jax import Program, stage
 from sm_latent._linear import root_of
 from sm_latent._numbers import Numbers, as_float
 from sm_latent.errors import ModelError
-from sm_latent.estimating import Stats
+from sm_latent.estimating import Products, Stats
 from sm_latent.frontends import BoundModel
 from sm_latent.model import Params
 
@@ -95,18 +95,20 @@ class Penalty:
 
     def smooth(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient of the smooth part."""
-        value, gradient = self._first.run(as_float(theta))
+        (value, gradient), _ = self._derivatives.run(*as_float((theta, theta)))
         return float(value), gradient.astype(float)
 
-    def hessian(self, theta: np.ndarray) -> np.ndarray:
-        """That of the smooth part."""
-        return self._second.run(as_float(theta)).astype(float)
-
     def times(self, theta: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        """The same times a vector, without forming it."""
+        """The Hessian of the smooth part times a vector."""
         if self.program is None:
             return 0 * vector
-        return self._product.run(*as_float((theta, vector))).astype(float)
+        return self._derivatives.run(*as_float((theta, vector)))[1][1].astype(float)
+
+    def curvature(self, theta: np.ndarray) -> Products | None:
+        """Those products at θ, or None if the penalty is all kinks."""
+        nearby = np.random.default_rng(0).normal(theta, 0.1)
+        curved = self.program and (np.abs(self.smooth(nearby)[1]) > 1e-5 * self.weights).any()
+        return partial(self.times, theta) if curved else None
 
     def absolute(self, theta: np.ndarray) -> float:
         """The value of the part that is not smooth."""
@@ -125,29 +127,19 @@ class Penalty:
         if not stats.curvature.size:
             return stats
         if dense:
-            root = root_of(np.nan_to_num(self.hessian(theta)))
+            root = root_of(np.nan_to_num([self.times(theta, axis) for axis in np.eye(len(theta))]))
             roots = stats.roots._replace(penalty=root)
             return stats._replace(penalty_curvature=(root**2).sum(0), roots=roots)
         signs = np.random.default_rng(0).choice([-1.0, 1.0], len(theta))  # Exact for a diagonal.
         return stats._replace(penalty_curvature=np.abs(self.times(theta, signs)))
 
-    def _smooth(self, theta: np.ndarray) -> Array | float:
-        return self(theta) - self.absolute(theta)
-
     @cached_property
-    def _first(self) -> Program:
-        return stage(jax.value_and_grad(self._smooth), self.weights)
-
-    @cached_property
-    def _product(self) -> Program:
-        def product(theta: Array, vector: Array) -> Array:
-            return jax.jvp(jax.grad(self._smooth), (theta,), (vector,))[1]
-
-        return stage(product, self.weights, self.weights)
-
-    @cached_property
-    def _second(self) -> Program:
-        return stage(jax.hessian(self._smooth), self.weights)
+    def _derivatives(self) -> Program:
+        """From θ and a vector: the smooth part's value and gradient, and their slopes along it."""
+        both = jax.value_and_grad(lambda theta: self(theta) - self.absolute(theta))
+        return stage(
+            lambda theta, along: jax.jvp(both, [theta], [along]), self.weights, self.weights
+        )
 
 
 def _find_kinks(whole: Penalty, theta: np.ndarray, bounded: np.ndarray) -> tuple:

@@ -97,18 +97,12 @@ class TrustRegion(Solver[Region]):
     def resume(self, search: Region, stats: Stats) -> Region:
         if search.retries and np.array_equal(search.theta, search.anchor):
             return replace(search, status=Status.STALLED)
-        hidden = self._hides(search) and self._hides(replace(search, seen=stats))
-        if hidden or search.passes > _MOST_PASSES:
+        if search.passes > _MOST_PASSES:
             return replace(search, status=Status.NOISY)
         # The check's draws serve as well as a step's own. But no two checks in a row are free.
         may_claim = not self.task.exact and search.resumed < search.steps
         search = replace(search, outward=0.0, falls=search.falls[:0], resumed=search.steps)
         return self._update(search, stats, may_claim)
-
-    def _hides(self, search: Region) -> bool:
-        """Whether noise would fail even the true minimum in a check, at the most visits allowed."""
-        at_limit = search.seen.visits >= MOST_VISITS and search.seen.finite
-        return at_limit and noisiness(measure_distance(self._local(search))) > 1
 
     def _local(self, search: Region) -> Local:
         """That of the anchor."""

@@ -40,7 +40,7 @@ class Checkpoint:
         if not isinstance(path, str | os.PathLike):
             raise ModelError(f"`checkpoint` must be the path of a file, not {path!r}.")
         self._path, self._plan, self._bound, self._judge = Path(path), plan, bound, judge
-        self._devices, self._identity = plan.setup.devices, identify(plan, bound)
+        self._devices, self._identity = plan.devices, identify(plan, bound)
         if self._devices.processes > 1:
             self._path = self._path.with_suffix(f".{self._devices.index}{self._path.suffix}")
         self._written: Snapshots = {}
@@ -61,10 +61,11 @@ class Checkpoint:
         steps = int(max(common))
         self._written, leaves = {steps: snapshots[steps]}, deepcopy(snapshots[steps])
         # The first leaves are the stage, which decides the structure of the others.
-        structure = jax.tree.structure(first.stage)
-        stage = structure.unflatten(leaves[: structure.num_leaves])
+        stage = jax.tree.unflatten(
+            jax.tree.structure(first.stage), leaves[: len(jax.tree.leaves(first.stage))]
+        )
         blank = self._plan.run(stage).start(first.theta, first.key)
-        return jax.tree.structure(blank).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(blank), leaves)
 
     def now_and_then(self, now: Progress) -> None:
         """Write, if the first process finds that it is time to."""
@@ -95,7 +96,7 @@ class Checkpoint:
         if changed := difference(self._identity, section["identity"]):
             kind = DataError if changed.endswith("data") else ModelError
             raise self._refusal(f"is a checkpoint made with {changed}", kind)
-        if (steps := max(section["snapshots"])) > (self._plan.given.max_steps or np.inf):
+        if (steps := max(section["snapshots"])) > (self._plan.max_steps or np.inf):
             raise self._refusal(f"is a checkpoint at step {steps}, which is past `max_steps`")
         return section["snapshots"]
 

@@ -4,24 +4,25 @@ Every key and every order in a file is written out, here or in `tables`, `settin
 `signature`. None is taken from a class, so the classes are free to change.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 import pandas as pd
 
 from sm_latent.errors import DataError, Finding, ModelError
+from sm_latent.estimating import Products
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container, settings
 from sm_latent.fitting.storage.container import FilePath
 from sm_latent.fitting.storage.migrations import upgrade
 from sm_latent.fitting.storage.signature import mismatch, sign
 from sm_latent.fitting.storage.tables import describe_table, restore_table
-from sm_latent.frontends import BoundModel, Model, bind
+from sm_latent.frontends import BoundModel, ModelLike, bind
 from sm_latent.inference.sandwich import Sandwich
 from sm_latent.model import Params
-from sm_latent.solvers import Penalty
+
+_STORED_CURVATURE = 500  # The most parameters for which a file holds the penalty's Hessian.
 
 # On the left is a key in the file, which never changes. On the right is the field that it stands
 # for. To rename a field, change the right side alone.
@@ -64,11 +65,11 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
     """Write the fit, and any further `sections` beside it."""
     bound, record, params, sandwich, errors = saved
     content = {
-        "params": _named_leaves(params),
+        "params": named_leaves(params),
         "data": describe_table(bound.sample),
         "held_out": None if record.held_out is None else describe_table(record.held_out),
         "transform": bound.transform,
-        "model": sign(bound, _own_form(bound, params, record.theta)),
+        "model": sign(bound, bound.space.params(record.theta)),
         "objective": settings.describe_objective(record.objective),
         "engine": settings.describe_engine(record.engine),
         "record": {key: getattr(record, field) for key, field in _RECORD.items()},
@@ -80,10 +81,10 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
         "free": {
             "theta": record.theta,
             "at_edge": record.at_edge,
-            "l1": record.penalty.weights,
-            "curvature": record.curvature_to_store(),
+            "l1": record.l1,
+            "curvature": _hessian(record),
             "names_at_edge": sorted(set(bound.space.owners[record.at_edge])),
-            "names_with_l1": sorted(set(bound.space.owners[record.penalty.sparse])),
+            "names_with_l1": sorted(set(bound.space.owners[record.l1 > 0])),
         },
         "uncertainty": errors,
         "sandwich": sandwich
@@ -95,13 +96,13 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
     container.write(path, content | sections)
 
 
-def read_fit(path: FilePath, model: Model | Callable) -> Saved:
+def read_fit(path: FilePath, model: ModelLike) -> Saved:
     content = upgrade(container.read(path))
     try:
         bound = bind(model, restore_table(content["data"]), content["transform"])
         params = _params(bound, content["params"])
         free = _free(bound, params, content["free"])
-        if why := mismatch(bound, _own_form(bound, params, free["theta"]), content["model"]):
+        if why := mismatch(bound, bound.space.params(free["theta"]), content["model"]):
             raise ModelError(f"{why}.")
     except (ModelError, DataError) as error:
         family = content["model"]["family"]
@@ -115,8 +116,8 @@ def read_fit(path: FilePath, model: Model | Callable) -> Saved:
         **{field: content["record"][key] for key, field in _RECORD.items()},
         theta=free["theta"],
         at_edge=free["at_edge"],
-        penalty=Penalty(None, free["l1"]),
-        stored_curvature=free["curvature"],
+        l1=free["l1"],
+        curvature=_products(free["curvature"]),
         findings=_findings(content["findings"]),
         history=history.set_axis(pd.RangeIndex(1, len(history) + 1, name="step")),
         objective=settings.restore_objective(content["objective"], bound),
@@ -130,11 +131,33 @@ def read_fit(path: FilePath, model: Model | Callable) -> Saved:
     return Saved(bound, record, params, sandwich, content["uncertainty"])
 
 
+def _hessian(record: Record) -> np.ndarray | None:
+    """A penalty is code, so a file has only its Hessian, or one NaN where that is too large."""
+    if record.curvature is None:
+        return None
+    if record.curvature is _unsaved or len(record.theta) > _STORED_CURVATURE:
+        return np.full((1, 1), np.nan)
+    return np.array([record.curvature(axis) for axis in np.eye(len(record.theta))])
+
+
+def _products(hessian: np.ndarray | None) -> Products | None:
+    if hessian is None:
+        return None
+    return _unsaved if np.isnan(hessian).any() else hessian.dot
+
+
+def _unsaved(_: np.ndarray) -> NoReturn:
+    raise ModelError(
+        "Standard errors need this fit's penalty, which is code and was not saved. "
+        "Fit again with `init=fit.params`, and call `summary()` before `save`."
+    )
+
+
 def _findings(pairs: list) -> list[Finding]:
     return [Finding(name=name, message=message) for name, message in pairs]
 
 
-def _named_leaves(params: Params) -> dict[str, np.ndarray]:
+def named_leaves(params: Params) -> dict[str, np.ndarray]:
     """Each array under its path, such as `net.layers.0`."""
     named: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(params):
@@ -148,7 +171,7 @@ def _named_leaves(params: Params) -> dict[str, np.ndarray]:
 def _params(bound: BoundModel, saved: dict[str, np.ndarray]) -> Params:
     """The saved arrays, in the containers that the model uses."""
     like = bound.export(bound.description.params)
-    ours = _named_leaves(like)
+    ours = named_leaves(like)
     if set(ours) != set(saved):
         raise ModelError(f"its parameters are {list(ours)}, and the saved ones {list(saved)}.")
     for name, value in ours.items():
@@ -157,13 +180,6 @@ def _params(bound: BoundModel, saved: dict[str, np.ndarray]) -> Params:
             raise ModelError(f"its parameter {name!r} has {shapes}.")
     params = jax.tree.unflatten(jax.tree.structure(like), [saved[name] for name in ours])
     return {name: params[name] for name in like}
-
-
-def _own_form(bound: BoundModel, params: Params, theta: np.ndarray) -> Params:
-    try:
-        return bound.restore(params)
-    except ModelError:  # An estimate that was rounded onto its edge has no inverse.
-        return bound.space.params(theta)
 
 
 def _free(bound: BoundModel, params: Params, saved: dict[str, Any]) -> dict[str, Any]:

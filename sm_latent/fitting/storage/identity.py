@@ -26,7 +26,7 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
 
     Code is known by what it computes, and data by a hash of every row.
     """
-    setup, run, start = plan.setup, plan.run(plan.first.stage), plan.first.theta
+    run, start = plan.run(plan.first.stage), plan.first.theta
     # Terms of the model may vanish at the start.
     nearby = start + np.random.default_rng(0).normal(0, 0.3, len(start))
     with precision():
@@ -38,24 +38,24 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
 
     return {
         "another release of sm_latent (pass `init=load(…).params`)": str(_LAYOUT),
-        "other data": setup.table.digest() + stable_repr(bound.layout),
-        "other held-out data": setup.held_out.digest() if setup.held_out else "",
+        "other data": plan.table.digest() + stable_repr(bound.layout),
+        "other held-out data": plan.held_out.digest() if plan.held_out else "",
         "another `dtype`": float_type().name,
         "another `transform`": repr(bound.transform),
-        "another `seed`": str(plan.given.seed),
+        "another `seed`": str(plan.seed),
         "another model or start (`init`)": flatten([start, params, signature["log_joint"]]),
         "other supports in the model": flatten([signature["support"], signature["latent_support"]]),
-        "another `objective`": stable_repr(setup.objective),
+        "another `objective`": stable_repr(plan.objective),
         "other code in the `objective`": flatten(
-            evaluate(probes, setup.bound.rows(bound.sample, slice(64)).x)
+            evaluate(probes, plan.bound.rows(bound.sample, slice(64)).x)
         ),
-        "another `posterior`": stable_repr(setup.engine),
+        "another `posterior`": stable_repr(plan.engine),
         "another `penalty`": flatten([plan.penalty.smooth(nearby)[0], plan.penalty.weights]),
         "another `optimizer`": _hash_update(run.solver, start)
         if isinstance(run.solver, FirstOrder)
         else run.solver.name,
-        "other `restarts`": str(plan.given.restarts),
-        "other `devices`": str([setup.devices.local, setup.devices.processes, run.sweep.size]),
+        "other `restarts`": str(plan.restarts),
+        "other `devices`": str([plan.devices.local, plan.devices.processes, run.sweep.size]),
     }
 
 

@@ -51,16 +51,18 @@ def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | N
     for name, ends in signature["latent_support"].items():
         if not _close(found["latent_support"].get(name, np.nan), ends):
             return f"the support of its latent {name!r} differs"
-    # A constant added to the log joint changes nothing.
+    # A constant added to the log joint changes nothing, so both are taken from one point.
     now, then = found["log_joint"], signature["log_joint"]
-    if (np.isfinite(now) != (finite := np.isfinite(then))).any():
-        return "its log joint is finite at other points"
-    gaps, size = now[finite] - then[finite], np.abs(then[finite])
-    if finite.any():
-        gaps = np.abs(gaps - gaps[size.argmin()])
-        if (gaps > 1e-4 * (1 + size + size.min())).any():
-            return f"its log joint differs by up to {gaps.max():.3g} at the saved parameters"
-    return None
+    origin = np.nan_to_num(np.abs(then), nan=np.inf).argmin()
+    with np.errstate(invalid="ignore"):
+        same = np.allclose(
+            now - now[origin] + then[origin], then, 1e-4, 1e-4 * (1 + abs(then[origin])), True
+        )
+    return (
+        None
+        if same or not np.isfinite(then).any()
+        else "its log joint differs at the saved parameters"
+    )
 
 
 def _family(bound: BoundModel) -> str | None:
@@ -83,7 +85,8 @@ def _measure(bound: BoundModel, params: Params, points: Signature) -> Signature:
             discrete_type = bound.flattened.binary_type if is_binary(support) else int
             return values[name].astype(discrete_type if support.is_discrete else float)
 
-        return sum(map(jnp.asarray, bound.description.terms(params, x, latent, c).values())), ends  # type: ignore[return-value]
+        terms = bound.description.terms(params, x, latent, c)
+        return sum(terms.values(), jnp.zeros(())), ends
 
     x, c = bound.units.encode(points["rows"]), points["covariates"]
     values, ends = evaluate(jax.vmap(at, (None, 0, 0, 0)), params, x, c, points["latents"])
