@@ -62,8 +62,8 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
         return None
 
     stage = stage._replace(leading=False)
-    newton = isinstance(plan.run(stage).solver, TrustRegion)
-    if status == Status.PLATEAU and newton and not stage.revived:
+    revivable = status == Status.PLATEAU and not stage.revived
+    if revivable and isinstance(plan.run(stage).solver, TrustRegion):
         return _begin(plan, now, stage._replace(revived=True), now.verdict.way_off)
     finer = run.sweep.finer(now.theta)
     if status in STUCK and run.sweep.normaliser and not finer.drawn:

@@ -153,6 +153,7 @@ def _sampler_health(bound: BoundModel, record: Record) -> str:
 
 def _values(array: np.ndarray) -> str:
     if array.size > _SHOWN_ENTRIES:
-        return f"{' × '.join(map(str, array.shape))} values from {array.min():.4g} to {array.max():.4g}"
+        shape = " × ".join(map(str, array.shape))
+        return f"{shape} values from {array.min():.4g} to {array.max():.4g}"
     width = max((len(f"{value:.4g}") for value in array.flat), default=0)
     return np.array2string(array, 80, formatter={"float_kind": lambda v: f"{v:{width}.4g}"})

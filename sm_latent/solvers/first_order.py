@@ -1,7 +1,7 @@
 """Any Optax optimiser on mini-batches: one pure update, and a rule for when to stop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import jax
@@ -11,8 +11,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import register_dataclass
 
-from sm_latent._jax import compiled, evaluate
-from sm_latent._numbers import Numbers, as_float
+from sm_latent._jax import Program, evaluate, stage
+from sm_latent._numbers import as_float
 from sm_latent.errors import ModelError
 from sm_latent.estimating import Request, Stats
 from sm_latent.model import Params
@@ -77,6 +77,8 @@ class FirstOrder(Solver[Window]):
     """Steps are grouped in windows of whole passes, and the answer is a window's mean point."""
 
     optimizer: optax.GradientTransformation
+    # One for each shape of a mini-batch, which need not have rows of every part of the table.
+    _updates: dict[tuple, Program] = field(default_factory=dict)
 
     name = "Optax"
     max_steps = 20_000
@@ -100,9 +102,11 @@ class FirstOrder(Solver[Window]):
         task, point, steps = self.task, search.request.theta, search.steps + 1
         loss = stats.loss + task.penalty.absolute(point)
         gradient = stats.gradient + task.penalty.weights * np.sign(point - task.penalty.kinks)
-        change, optimizer = jax.device_get(
-            self._update(*as_float((point, loss, gradient)), stats.objective, search.optimizer)
-        )
+        inputs = *as_float((point, loss, gradient)), stats.objective, search.optimizer
+        shapes = tuple(map(np.shape, jax.tree.leaves(stats.objective)))
+        if shapes not in self._updates:
+            self._updates[shapes] = stage(self._update, *inputs)
+        change, optimizer = self._updates[shapes].run(*inputs)
         search = replace(search, steps=steps, accepted=stats.finite and np.isfinite(change).all())
         if not search.accepted:  # It goes back to the answer so far.
             status = Status.NOT_FINITE if search.retries >= _RETRIES else Status.RUNNING
@@ -133,17 +137,11 @@ class FirstOrder(Solver[Window]):
         request = Request(point, self.task.rows, batch=search.steps)
         return replace(search, request=request, status=status)
 
-    @cached_property
-    def _update(self) -> Callable:
-        def update(
-            point: Array, loss: Array, gradient: Array, objective: Callable, state: optax.OptState
-        ) -> tuple[Numbers, optax.OptState]:
-            stats = Stats(
-                loss, gradient, objective=lambda at: objective(at) + self.task.penalty(at)
-            )
-            return self.descent.update(stats, state, point)
-
-        return compiled(update)
+    def _update(
+        self, point: Array, loss: Array, gradient: Array, objective: Callable, state: optax.OptState
+    ) -> tuple[Array, optax.OptState]:
+        stats = Stats(loss, gradient, objective=lambda at: objective(at) + self.task.penalty(at))
+        return self.descent.update(stats, state, point)
 
     def _close_window(self, search: Window, passes: int) -> Window:
         task, kinks = self.task, self.task.penalty.kinks

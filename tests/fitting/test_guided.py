@@ -15,7 +15,7 @@ from sm_latent.data import read_table
 from sm_latent.estimating import Request, Sweep
 from sm_latent.frontends import bind
 from tests import closed_forms as exact
-from tests.example_models import fit
+from tests.example_models import fit, gaussian
 from tests.posterior import test_split as paired
 
 RNG = np.random.default_rng(0)
@@ -155,3 +155,12 @@ def test_many_experts_reach_the_minimum_of_their_integral():
     first, last = best.history["objective"].iloc[[0, -1]]
     assert found.converged and found.history["acceptance"].isna().mean() > 0.5
     assert first - last < 0.005 * abs(last)
+
+
+def test_the_trust_region_takes_over_from_a_leader_whose_claim_fails(monkeypatch):
+    monkeypatch.setattr(solvers, "MANY", 0)
+    monkeypatch.setattr(solvers.LimitedMemory, "max_steps", 2)
+    x = np.random.default_rng(0).normal([3, -1], [2, 0.5], (1003, 2))
+    result = fit(gaussian, x)
+    assert result.converged and "Gauss-Newton converged" in str(result)
+    np.testing.assert_allclose([*result.params.values()], [x.mean(0), x.std(0)], atol=1e-3)
