@@ -172,7 +172,7 @@ def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkey
 
     def of_two(self, path, plan, *args):
         with monkeypatch.context() as patch:
-            patch.setattr(plan.setup.devices, "processes", 2)
+            patch.setattr(plan.devices, "processes", 2)
             create(self, path, plan, *args)
         self._devices = OfTwo()
 
