@@ -166,13 +166,13 @@ def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkey
             self.index = 0
 
         def gather(self, mine):
-            return [mine, np.array([0, *theirs])]
+            return [mine, np.array(theirs, int) if mine.dtype == int else mine]
 
     create = checkpoint.Checkpoint.__init__
 
     def of_two(self, path, plan, *args):
         with monkeypatch.context() as patch:
-            patch.setattr(plan.setup.devices, "processes", 2)
+            patch.setattr(plan.devices, "processes", 2)
             create(self, path, plan, *args)
         self._devices = OfTwo()
 
