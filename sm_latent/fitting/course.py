@@ -5,7 +5,7 @@
 | None, with `restarts=`                            | A trial of each start, and then the best    |
 | Rough steps, or a leader whose claim failed       | The trust region                            |
 | Score matching, on the way to the likelihood      | The likelihood                              |
-| A likelihood that is not finite at its start      | Another way to its normaliser, or a retreat |
+| A likelihood that is not finite at its start      | A retreat, or another way to its normaliser |
 | A search on a plateau                             | The trust region from elsewhere, once       |
 | A search whose integrals need a finer method      | The same from where it ended, by that one   |
 """
@@ -124,10 +124,10 @@ def _after_score_matching(plan: Plan, now: Progress) -> Progress:
 
 
 def _another_attempt(plan: Plan, now: Progress) -> Progress | None:
-    """Each start is tried with each way to the normaliser. Failures leave no history."""
+    """Each start with the exact normaliser, and then with particles. Failures leave no history."""
     attempt = now.stage.attempt + 1
-    place, drawn = divmod(attempt, 2 if plan.run(now.stage).sweep.normaliser else 1)
-    if place + 1 >= len(now.origins):
+    drawn, place = divmod(attempt, len(now.origins) - 1)
+    if not (place or plan.run(now.stage).sweep.normaliser):
         return None
     theta = now.origins[place + 1]
     method = now.stage.method._replace(anchor=theta, drawn=bool(drawn))

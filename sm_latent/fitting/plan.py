@@ -39,7 +39,7 @@ class Plan(Setup):
     seed: int
     restarts: int
     start: np.ndarray
-    own_start: bool  # Whether that is the model's, as no `init` was self.
+    own_start: bool  # Whether that is the model's, as no `init` was given.
     show: bool
     _sweeps: dict[tuple[int, bool], Sweep] = field(default_factory=dict, init=False)
     _runs: dict[bytes, Run] = field(default_factory=dict, init=False)

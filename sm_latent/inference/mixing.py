@@ -91,7 +91,7 @@ def mixing_findings(table: pd.DataFrame) -> Iterator[Finding]:
     if (slow := disagree(table.r_hat)).mean() > TOLERATED:
         yield Finding(
             "stuck chains",
-            f"The chains mix badly (R-hat above {R_HAT}) in "
+            f"The chains are stuck or mix badly (R-hat above {R_HAT}) in "
             f"{slow.sum()} of {len(table)} rows, such as {table.index[slow][:3].tolist()}, so the "
             "estimate may be biased. Break the latents' symmetries, write separate modes as a "
             "discrete latent, or try NUTS().",
