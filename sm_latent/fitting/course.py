@@ -127,7 +127,7 @@ def _another_attempt(plan: Plan, now: Progress) -> Progress | None:
     """Each start with the exact normaliser, and then with particles. Failures leave no history."""
     attempt = now.stage.attempt + 1
     drawn, place = divmod(attempt, len(now.origins) - 1)
-    if not (place or plan.run(now.stage).sweep.normaliser):
+    if drawn > bool(plan.run(now.stage).sweep.normaliser):
         return None
     theta = now.origins[place + 1]
     method = now.stage.method._replace(anchor=theta, drawn=bool(drawn))
