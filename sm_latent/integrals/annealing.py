@@ -16,10 +16,12 @@ from sm_latent.integrals.mixture import Mixture, resample
 from sm_latent.integrals.transitions import transition
 
 _PILOT, _FEW_ROWS = (512, 4096), 4  # Particles of a row, if there are many rows and if few.
-_PILOTS, _PLAIN = 8, 3  # The most, and the first ones, which are plain importance sampling.
+_PILOTS, _PLAIN = 12, 3  # The most, and the first ones, which are plain importance sampling.
 # A mixture is left alone once its weights have this variance for each pilot so far, or once a
 # pilot that anneals improves them by less than this share.
 _GOOD = 0.3
+# Particles still spread if the range between these quantiles grows by so much, over √particles.
+_TAIL, _SPREAD = 0.02, 4
 _CLUSTERS, _PER_CLUSTER = 8, 32  # The most components that are added, and particles a coordinate.
 # The share of the effective sample size that a change of temperature keeps, and the last one.
 _KEPT, _LAST = 0.6, 0.25
@@ -82,7 +84,8 @@ def _piloted(
     rng: np.random.Generator, rows: Integrands, base: Mixture, count: int, waiting: np.ndarray
 ) -> tuple[Mixture, np.ndarray]:
     """The refitted mixtures, and the `variance`, `stuck` and `moves` of each row's last pilot."""
-    seen = np.zeros((3, len(rows)))
+    seen, modes = np.zeros((3, len(rows))), base.means.shape[1]
+    reach = np.full((len(rows), base.size), np.nan)
     # Plain importance sampling learns nothing of many discrete cells.
     for attempt in counted(range(_PLAIN * bool(rows.integrand.shape.discrete), _PILOTS), "pilot"):
         if not len(waiting):
@@ -91,23 +94,31 @@ def _piloted(
         cloud = _temper(rng, rows[waiting], own, count, _LAST * tempered, tempered)
         improved = (attempt <= _PLAIN) | (cloud.variance < (1 - _GOOD) * seen[0, waiting])
         again = improved & (cloud.variance > _GOOD * (1 + attempt))
+        if tempered:
+            # No weight shows mass that the particles have not reached, but their spreading does.
+            ranges = np.ptp(np.quantile(cloud.points, [_TAIL, 1 - _TAIL], 1), 0)
+            again |= (ranges > (1 + _SPREAD / count**0.5) * reach[waiting]).any(1)
+            reach[waiting] = np.fmax(ranges, reach[waiting])
+            # The refit leans towards the particles that the mixture covers least.
+            cloud = cloud._replace(log_weights=2 * np.log1p(cloud.ratios.argsort().argsort()))
         seen[:, waiting], waiting = (cloud.variance, cloud.stuck, cloud.moves), waiting[again]
         if len(waiting):
-            clusters = min(count // (_PER_CLUSTER * base.size), _CLUSTERS) * (attempt == 1)
-            base = base.put(waiting, _refit(rng, *take((own, cloud), again), clusters))
+            clusters = min(count // (_PER_CLUSTER * base.size), _CLUSTERS) * (attempt > 0)
+            base = base.put(waiting, _refit(rng, *take((own, cloud), again), modes, clusters))
     return base, seen
 
 
 @np.errstate(all="ignore")
-def _refit(rng: np.random.Generator, base: Mixture, cloud: Cloud, clusters: int) -> Mixture:
+def _refit(rng: np.random.Generator, whole: Mixture, cloud: Cloud, modes: int, clusters: int) -> Mixture:
     """Steps of EM, after adding components for so many clusters, as a funnel or a bend needs."""
     points, log_weights = cloud.points, np.nan_to_num(cloud.log_weights)
+    base = whole.padded(modes)
     # The heaviest particles count alike, so that even a poor mixture moves by many of them.
     ceiling = np.sort(log_weights, 1)[:, -int(points.shape[1] ** 0.5), None]
     weights = softmax(np.minimum(log_weights, ceiling), 1)[:, None]
     if clusters > 1:
         # They gather about random particles, by place and by the integrand's height.
-        heights = np.nan_to_num(cloud.ratios + base.log_density(points), neginf=0)[..., None]
+        heights = np.nan_to_num(cloud.ratios + whole.log_density(points), neginf=0)[..., None]
         features = _standardised(np.dstack([points, *[heights] * base.size]))
         seeds = _chosen(features, resample(rng, np.log(weights[:, 0]), clusters))
         nearest = (seeds @ features.mT - (seeds**2).sum(2, keepdims=True) / 2).argmax(1)[:, None]
