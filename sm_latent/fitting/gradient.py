@@ -61,15 +61,13 @@ def value_and_grad(
             "value_and_grad cannot use Likelihood() here, as its value would need draws. Maximise "
             "it with `fit`, and evaluate it with `Density.log_prob`."
         )
-    stats = sweep.measure(Request(theta, sweep.count), sweep.tuned_state(theta, key), key, WARM_UP)[
-        0
-    ]
+    chains = sweep.tuned_state(theta, key)
+    stats = sweep.measure(Request(theta, sweep.count), chains, key, WARM_UP)[0]
     if not stats.finite:
         refuse_non_finite_start(setup, free)
         raise ModelError("The objective or its gradient is not finite at these parameters.")
-    with precision():
-        for finding in chain_findings(setup, own, seed) if sweep.sampled else []:
-            warn(finding.message)
+    for finding in chain_findings(setup, own, seed) if sweep.sampled else []:
+        warn(finding.message)
 
     def pull_back(written: Params, gradient: Params) -> Params:
         return jax.vjp(bound.description.restore, written)[1](gradient)[0]

@@ -211,18 +211,23 @@ class BoundModel:
         self, key: Array, params: Params, row: Row, u: Array, bend: Array, states: int = 1
     ) -> tuple[Array, dict[str, Array]]:
         """The completed row and the latents that one u stands for, with all else drawn exactly."""
-        (x, c), keys = row, jax.random.split(key, 3)
-        model, size = self.flattened.given(c), len(self.flattened.blank[0])
+        (x, c), keys, size = row, jax.random.split(key, 3), self.joint().size
         if len(u) > size:
             x, u, bend = fill(self.columns, self.filled, x, u[size:])[0], u[:size], bend[:size]
         x = self.gaps(states).draw(keys[0], lambda x: self.joint().given(c)(params, x, u, bend), x)
-        h = jnp.zeros(0)
-        if model.discrete:
-            h = self.discrete.draw(keys[1], lambda h: model(params, x, u, bend, h))
-        z = model.trace(params, x, u, bend, h)[1]
-        if self.peeled:
-            x = self.peeled.draw(keys[2], jnp.isnan(x), params, self.padded(x), z, c)
-        return x, self.description.export_latents(params, z)
+
+        # The user's code is traced alone, as it may have to be traced in single precision.
+        def rest(keys: Array, params: Params, x: Array, c: Array, u: Array, bend: Array) -> tuple:
+            model, h = self.flattened.given(c), jnp.zeros(0)
+            if model.discrete:
+                h = self.discrete.draw(keys[1], lambda h: model(params, x, u, bend, h))
+            z = model.trace(params, x, u, bend, h)[1]
+            if self.peeled:
+                x = self.peeled.draw(keys[2], jnp.isnan(x), params, self.padded(x), z, c)
+            return x, self.description.export_latents(params, z)
+
+        given = keys, params, x, c, u, bend
+        return stage(rest, *jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), given))(*given)
 
 
 def _check_text(layout: Layout, support: Support) -> None:

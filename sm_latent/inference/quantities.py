@@ -35,8 +35,8 @@ class Quantities:
         description, self.inputs = bound.description, len(bound.space.owners)
         self.like: dict[Any, Any] = {}
 
-        def entries(theta: Array) -> Array:
-            params = description.export(bound.space.constrain(theta))
+        def entries(own: Params) -> Array:
+            params = description.export(own)
             params = {name: params[name] for name in description.params}
             found = params if function is None else _call(function, params)
             self.like = {name: jax.tree.map(_blank, value) for name, value in found.items()}
@@ -45,7 +45,9 @@ class Quantities:
         def with_rates(pair: Array) -> Array:
             return jnp.stack(jax.jvp(self._entries, (pair[0],), (pair[1],)))
 
-        self._entries = stage(entries, np.zeros(self.inputs))
+        # The user's code is traced alone, as it may have to be traced in single precision.
+        program, constrain = stage(entries, description.params), bound.space.constrain
+        self._entries = stage(lambda theta: program(constrain(theta)), np.zeros(self.inputs))
         self.size = self._entries.shapes.size
         self._tangent = np.random.default_rng(1).normal(size=self.inputs)
         self._batch = int(np.clip(_BATCH_NUMBERS // (self.inputs + self.size), 1, _BATCH))

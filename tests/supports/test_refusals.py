@@ -70,6 +70,9 @@ def test_zeros_under_a_finite_density_say_what_is_estimated():
     np.testing.assert_allclose(with_zero.params["theta"], nearly.params["theta"], rtol=1e-4)
 
 
+BY_CHAINS = {"objective": sml.Implicit(), "posterior": sml.HMC()}
+
+
 @pytest.mark.parametrize(
     ("model", "rows", "options", "message"),
     [
@@ -77,7 +80,7 @@ def test_zeros_under_a_finite_density_say_what_is_estimated():
         (laws.ising(4), ITEMS, {"objective": sml.ParzenImplicit(0.1)}, "discrete.*Use Implicit"),
         (laws.fisher(3), DIRECTIONS, {"objective": sml.Explicit(jnp.sin)}, "sphere.*Use Implicit"),
         (laws.dirichlet(3), SHARES, {"objective": sml.Denoising(0.1)}, "simplex.*Use Implicit"),
-        (laws.item_model(4), ITEMS, {"objective": sml.Implicit()}, "objective=Likelihood"),
+        (laws.item_model(4), ITEMS, BY_CHAINS, "objective=Likelihood"),
         (laws.ising(4), ITEMS, {"objective": sml.Implicit(margin=0.1)}, "no column has one"),
         (laws.dirichlet(3), SHARES, {"objective": sml.Implicit(margin=0.4)}, "Make it smaller"),
         (laws.ising(4), ITEMS, {"transform": "standardize"}, "cannot apply to a discrete"),
