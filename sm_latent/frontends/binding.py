@@ -25,7 +25,6 @@ from sm_latent.model import Description, Joint, Params, Space, build_joint
 from sm_latent.model.description import Known, LatentValue, Peeled
 from sm_latent.model.discrete import DiscreteSum, plan_sum
 from sm_latent.model.gaps import GapSum
-from sm_latent.model.independence import independent_cells
 from sm_latent.model.joint import fill
 from sm_latent.model.latents import Flattened
 from sm_latent.model.parameters import in_double, override
@@ -67,11 +66,7 @@ class BoundModel:
 
     @cached_property
     def known(self) -> Known:
-        """What the model has shown of itself, or else that its categories are independent."""
-        known = self.description.known()
-        if known.whole or not (cells := independent_cells(self.flattened, self.columns)):
-            return known
-        return known._replace(leaves=cells, whole=cells)
+        return self.description.known()
 
     @cached_property
     def leafless(self) -> "BoundModel":

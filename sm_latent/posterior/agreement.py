@@ -7,7 +7,6 @@ import numpy as np
 from sm_latent._numbers import Numbers
 
 R_HAT = 1.2  # Above this, chains disagree (Brooks and Gelman 1998).
-LEAST_DRAWS = 64  # Of each chain. With fewer, chains that mix would often exceed it.
 TOLERATED = 0.02  # The share of rows that may disagree, or of transitions that may diverge.
 
 
