@@ -80,9 +80,11 @@ def rows_hessian(
         batches = sweep.halves(moved, chains, key, sweep.log_normaliser(moved, key)[0])
         return np.sum([weights[one.rows] @ np.nan_to_num(one.gradients[0]) for one in batches], 0)
 
-    steps = counted(secant * basis.T, "direction")
+    # Along a weak direction a secant would leave its curved valley, so no entry may move far.
+    lengths = secant / np.abs(basis.T / sweep.reach(theta)).max(1, keepdims=True, initial=1)
+    steps = counted(lengths * basis.T, "direction")
     changes = [gradient(theta + step) - gradient(theta - step) for step in steps]
-    return np.reshape(changes, basis.T.shape) @ basis / (2 * secant * sweep.count)
+    return np.reshape(changes, basis.T.shape) @ basis / (2 * lengths * sweep.count)
 
 
 def hessian(sweep: "Sweep", request: Request, key: np.ndarray) -> LinearOperator:

@@ -1,7 +1,10 @@
 """The trapezoid rule about each mode of each row, with a measure of its own error.
 
-Its nodes are even in t, and lie at sinh-like multiples of the mode's width, so they reach heavy
-tails too. On a smooth integrand its error falls exponentially (Trefethen and Weideman 2014).
+Its nodes are even in t, and lie t + a·sinh(t) widths from the mode, so they reach heavy tails too.
+On a smooth integrand its error falls exponentially (Trefethen and Weideman 2014).
+
+The nodes stand still as θ and x are differentiated. If the posterior is narrow, the derivatives are
+then small differences of large moments, so the rule must be exact to rounding for a Gaussian.
 """
 
 from functools import cache
@@ -13,8 +16,8 @@ from sm_latent.integrals.integrand import Integrands, Nodes
 from sm_latent.integrals.mixture import Mixture
 
 MOST_AXES = 2
-_EVEN = 3.0  # Widths from the mode within which the nodes are nearly even.
-_SPAN = 48.0  # The largest t, which is ten million widths away.
+_EVEN = 7.0  # Widths within which nodes are nearly even. A Gaussian's moments then err by 1e-12.
+_SPAN = 1.75, 23.0  # The largest t: over √nodes, and at most, which is ten million widths away.
 # The error is read at this frequency, in radians a node. The rule aliases at 2π, so this is about
 # the error with every other node left out. At π itself, a symmetric integrand would show none.
 _FREQUENCY = 0.9 * np.pi
@@ -59,12 +62,12 @@ def _grid(size: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     More nodes lie both closer together and further out.
     """
     index = np.indices((count,) * size).reshape(size, -1).T - count // 2
-    step = 2 * min(2 * count**0.5, _SPAN) / count
-    t = index * step / _EVEN
+    step = 2 * min(_SPAN[0] * count**0.5, _SPAN[1]) / count
+    t, a = index * step, 2 * np.exp(-_EVEN)
     along = np.column_stack([index, index.sum(1), index[:, 0] - index[:, 1:].sum(1)])
     rim = (np.abs(index) >= _RIM * count / 2).any(1)
     gauges = np.column_stack([np.exp(1j * _FREQUENCY * along), rim])
-    return _EVEN * np.sinh(t), np.log(step * np.cosh(t)).sum(1), gauges
+    return t + a * np.sinh(t), np.log(step * (1 + a * np.cosh(t))).sum(1), gauges
 
 
 def _log_shares(modes: Mixture, points: np.ndarray) -> np.ndarray:
