@@ -109,7 +109,9 @@ def _piloted(
 
 
 @np.errstate(all="ignore")
-def _refit(rng: np.random.Generator, whole: Mixture, cloud: Cloud, modes: int, clusters: int) -> Mixture:
+def _refit(
+    rng: np.random.Generator, whole: Mixture, cloud: Cloud, modes: int, clusters: int
+) -> Mixture:
     """Steps of EM, after adding components for so many clusters, as a funnel or a bend needs."""
     points, log_weights = cloud.points, np.nan_to_num(cloud.log_weights)
     base = whole.padded(modes)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as statsmodels
-from numpyro import factor, param
+from numpyro import factor, param, sample
+from numpyro.distributions import Normal
 from scipy import stats
 
 import sm_latent as sml
@@ -165,3 +166,14 @@ def test_a_collapsing_scale_is_reported():
 def test_a_row_on_an_edge_that_has_no_density_is_refused(skewed):
     with pytest.raises(sml.DataError, match=r"Row 400.*no finite density"):
         sml.fit(gamma, np.append(skewed, 0), **LIKELIHOOD)
+
+
+@pytest.mark.slow
+def test_a_normalised_model_has_no_limit_of_parameters():
+    def means(x):
+        sample("x", Normal(param("m", np.zeros(2100))).to_event(1), obs=x)
+
+    x = np.random.default_rng(0).normal(size=(50, 2100))
+    fit = sml.fit(means, x, **LIKELIHOOD)
+    assert fit.converged
+    np.testing.assert_allclose(fit.params["m"], x.mean(0), atol=0.01)

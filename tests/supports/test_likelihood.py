@@ -63,8 +63,8 @@ def test_three_kinds_of_column_with_a_latent():
 
 
 @pytest.mark.slow
-def test_chains_take_over_where_the_grid_cannot_resolve_a_latent(tmp_path):
-    """A count in the hundreds fixes its row's latent to within a fraction of the grid's step."""
+def test_the_nodes_follow_a_narrow_latent(tmp_path):
+    """A count in the hundreds fixes its row's latent to a tenth of its prior's width."""
     rng, z = np.random.default_rng(0), np.linspace(-7, 7, 2801)
     y = rng.poisson(np.exp(5 + 0.7 * rng.normal(size=100)))
 
@@ -80,7 +80,36 @@ def test_chains_take_over_where_the_grid_cannot_resolve_a_latent(tmp_path):
     support, latents = constraints.nonnegative_integer, {"z": sml.Latent(())}
     model = sml.Model.from_log_joint(log_joint, start, latents=latents, support=support)
     fit = sml.fit(model, y, checkpoint=tmp_path / "run.nc", progress=False)
-    assert np.isfinite(fit.history.acceptance.iloc[-1])
+    assert np.isnan(fit.history.acceptance).all()
     assert_at_maximum(fit, log_likelihood, start)
     resumed = sml.fit(model, y, checkpoint=tmp_path / "run.nc", progress=False)
     assert resumed.params == fit.params
+
+
+@pytest.mark.slow
+def test_rows_that_lack_too_many_items_to_sum():
+    """A chain of items, whose exact likelihood is a product of 2 × 2 matrices."""
+    x = 1.0 * (np.random.default_rng(0).random((300, 16)) < 0.4)
+    x[:20, 1:15] = x[20:60, 3] = np.nan
+
+    def log_likelihood(p):
+        def log_mass(rows):
+            sums, on = np.tile([1.0, 0], (len(rows), 1)), np.arange(2)
+            for cells in rows.T:
+                allowed = cells[:, None] != 1 - on
+                sums = allowed * (sums @ np.exp(on * (p["h"] + p["j"] * on[:, None])))
+            return np.log(sums.sum(1))
+
+        return (log_mass(x) - log_mass(np.full((1, 16), np.nan))).mean()
+
+    start = {"h": 0.5, "j": 0.5}
+    model = sml.Model.from_log_joint(
+        lambda p, x, z: p["h"] * x.sum() + p["j"] * x[1:] @ x[:-1],
+        start,
+        support=constraints.boolean,
+    )
+    fit = sml.fit(model, x, objective=sml.Likelihood(), missing="marginalize", progress=False)
+    assert_at_maximum(fit, log_likelihood, start)
+    assert fit.log_prob(x).mean() == pytest.approx(log_likelihood(fit.params), abs=0.005)
+    assert fit.impute(x[:20]).mean[:, 1:15].mean() == pytest.approx(0.4, abs=0.03)
+    assert fit.diagnose().ok
