@@ -63,7 +63,8 @@ def draw(
     """The rows' probes, with nodes or with draws at each of them.
 
     `changed` is false if the chains were last moved at this θ, and `warm_up` is the least number
-    of transitions that they discard.
+    of transitions that they discard. Such a second visit has nodes between those of the first, so
+    that the error of quadrature shows as noise.
     """
     probes, points, params = _prepare(
         problem.probes, problem.constrain, theta, batch.rows, next_key(key)
@@ -72,7 +73,8 @@ def draw(
     if problem.place:
         if not isinstance(points.x, jax.core.Tracer):  # Nodes are placed on the host.
             params, points = jax.device_get((params, points))
-        return drawn._replace(draws=batch.nodes or problem.place(params, points)), None, None
+        nodes = batch.nodes or problem.place(params, points, not changed)
+        return drawn._replace(draws=nodes), None, None
     if chains is None:
         return drawn, None, None
     settings = np.bool_(changed or problem.noisy), np.int32(warm_up)

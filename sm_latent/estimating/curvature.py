@@ -31,16 +31,19 @@ if TYPE_CHECKING:
 _PRODUCTS, _BLOCK = 8, 256  # Vectors that the Hessian multiplies in one call, and in one pass.
 
 
-def hessians(sweep: "Sweep", theta: np.ndarray, basis: np.ndarray, key: np.ndarray) -> list:
+def hessians(
+    sweep: "Sweep", theta: np.ndarray, basis: np.ndarray, key: np.ndarray, stationary: bool
+) -> list:
     """H between the columns of `basis` or, if it is sampled, two draws of it.
 
-    Products along a basis that whitens it keep their digits when parameters are collinear.
+    Products along a basis that whitens it keep their digits when parameters are collinear. θ is
+    `stationary` if the rows' mean gradient would be zero but for noise.
     """
 
     def once(key: np.ndarray) -> np.ndarray:
         if not isinstance(sweep.normaliser, Particles):
-            return rows_hessian(sweep, theta, basis, key, sweep.secant)
-        of_rows = rows_hessian(sweep.unnormalised(), theta, basis, key, sweep.secant)
+            return rows_hessian(sweep, theta, basis, key, 0.0 if stationary else None)
+        of_rows = rows_hessian(sweep.unnormalised(), theta, basis, key)
         return of_rows + sweep.normaliser.hessian(sweep, theta, basis, key)
 
     return [once(random_key(*key, number)) for number in range(2 - sweep.exact)]
@@ -57,34 +60,38 @@ def rows_hessian(
     theta: np.ndarray,
     basis: np.ndarray,
     key: np.ndarray,
-    secant: float,
-    weights: np.ndarray | None = None,
+    mean: np.ndarray | float | None = None,
 ) -> np.ndarray:
-    """One of those, with no particles: by secants of this length or, if that is 0, by products.
+    """One of those, with no particles: by the sweep's secants or, if it has none, by products.
 
-    Secants have the same random numbers at both ends, and may have `weights` for the rows. The
-    rows' Hessian and the normaliser's may nearly cancel, so both are taken in the same way.
+    Secants have the same random numbers at both ends. H holds the gradient that is left times the
+    curvature of the parameters' form, which in a curved valley can swamp the rest. So the rows get
+    weights near 1 under which their gradient has the `mean` that it should have, if that is given
+    (Deville and Särndal 1992).
     """
     request = Request(theta, sweep.count, 1, by_row=True)
-    if not secant:
+    if not sweep.secant:
         operator = hessian(sweep, request, key)
         blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
         parts = [basis.T @ (operator @ one) for one in counted(blocks, "block") if one.size]
         return np.hstack(parts or [np.zeros((0, 0))])
     state = sweep.tuned_state(theta, key, kept=True)
     chains = sweep.measure(request, state, random_key(*key), WARM_UP)[1]().chains
-    weights = np.ones(sweep.count) if weights is None else weights
 
-    def gradient(theta: np.ndarray) -> np.ndarray:
+    def gradients(theta: np.ndarray) -> np.ndarray:
         moved = request._replace(theta=theta)
         batches = sweep.halves(moved, chains, key, sweep.log_normaliser(moved, key)[0])
-        return np.sum([weights[one.rows] @ np.nan_to_num(one.gradients[0]) for one in batches], 0)
+        return np.vstack([np.nan_to_num(one.gradients[0]) @ basis for one in batches])
 
-    # Along a weak direction a secant would leave its curved valley, so no entry may move far.
-    lengths = secant / np.abs(basis.T / sweep.reach(theta)).max(1, keepdims=True, initial=1)
+    weights = np.full(sweep.count, 1 / sweep.count)
+    if mean is not None:
+        g = gradients(theta)
+        weights += np.linalg.lstsq((g - g.mean(0)).T, mean - g.mean(0))[0]
+    # Along a weak direction a secant would leave that valley, so no entry may move far.
+    lengths = sweep.secant / np.abs(basis.T / sweep.reach(theta)).max(1, keepdims=True, initial=1)
     steps = counted(lengths * basis.T, "direction")
-    changes = [gradient(theta + step) - gradient(theta - step) for step in steps]
-    return np.reshape(changes, basis.T.shape) @ basis / (2 * lengths * sweep.count)
+    changes = [weights @ (gradients(theta + step) - gradients(theta - step)) for step in steps]
+    return np.reshape(changes, (basis.shape[1],) * 2) / (2 * lengths)
 
 
 def hessian(sweep: "Sweep", request: Request, key: np.ndarray) -> LinearOperator:

@@ -170,8 +170,6 @@ class Part:
         for index in itertools.count():
             settings = random_key(*key, index), index == 0, (index == 0) * warm_up
             drawn, chains, health = draw(self.problem, theta, batch, chains, *settings)
-            if self.problem.integrand and not self.problem.noisy:  # The same nodes serve again.
-                batch = batch._replace(nodes=drawn.draws)
             yield drawn, chains, health
 
     def measure(
@@ -186,7 +184,7 @@ class Part:
         """The terms of one batch, as means over each half of its visits."""
         problem, slots = self.problem, store.slots(self.problem, places)
         batch, own = self.batch(places, chains, request.by_row, normaliser)
-        # Two visits show the rounding of exact rows, and more would show nothing.
+        # Two visits show the rounding of exact rows and the error of a rule. More show nothing.
         count = min(request.visits, 2) if problem.exact else request.visits
         thetas = as_float([request.theta, _nudged(request.theta)])
         stream = self.visits(thetas[0], batch, own, key, warm_up)

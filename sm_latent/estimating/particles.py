@@ -53,16 +53,16 @@ class Particles(Normaliser):
     ) -> np.ndarray:
         """Cov(g) + the mean of ∂²θ log p̃. Two visits to a particle keep noise out of the first."""
         x = self._draw(theta, self._copies(_SECANT_SHARE * -(-LEAST // 2 // len(self.c))), key)
-        drawn, weights = self._over(sweep, x), None
+        drawn, mean = self._over(sweep, x), None
         g = -drawn.row_gradients(theta, 2, key, basis).reshape(2, *x.shape[:2], -1)
         g = np.nan_to_num(g)
         first, second = (g - g.mean(1, keepdims=True)).reshape(2, drawn.count, -1)
         if sweep.secant:
-            few, rows = max(len(x) // _SECANT_SHARE, 2), sweep.unnormalised()
-            mean = -rows.row_gradients(theta, 2, key, basis).mean((0, 1))
-            drawn, weights = self._over(sweep, x[:few]), _calibrated(g[:, :few].mean(0), mean)
+            # At the maximum, the particles' gradient has the same mean as the rows'.
+            mean = sweep.unnormalised().row_gradients(theta, 2, key, basis).mean((0, 1))
+            drawn = self._over(sweep, x[: max(len(x) // _SECANT_SHARE, 2)])
         covariance = first.T @ second / (len(first) - x.shape[1])
-        return covariance - drawn.rows_hessian(theta, basis, key, sweep.secant, weights)
+        return covariance - drawn.rows_hessian(theta, basis, key, mean)
 
     @property
     def _at(self) -> np.ndarray:
@@ -148,15 +148,6 @@ def _reaches(pool: Pool, theta: np.ndarray) -> bool:
     nearly a point, and weights of the first order are even however wrong it is."""
     step = theta - pool.theta
     return bool(np.exp(-step @ pool.information @ step) >= _KEPT_SHARE)
-
-
-def _calibrated(g: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Weights near 1 under which the particles' g has the rows' `mean`, as at the maximum.
-
-    Most of the scatter of ∂²θ log p̃ is linear in g, and then cancels (Deville and Särndal 1992).
-    """
-    centred = (g - g.mean(0)).reshape(-1, g.shape[2])
-    return 1 + np.linalg.lstsq(centred.T, (mean - g.mean((0, 1))) * len(centred))[0]
 
 
 def _residual(covariance: np.ndarray, size: int) -> np.ndarray:

@@ -123,7 +123,7 @@ class Problem:
     joint: Any = None  # A `Joint`.
     shape: Any = static(default=None)  # A `Shape`.
     integrand: Integrand | None = None
-    place: Callable[[Params, Row], Nodes] | None = static(default=None)
+    place: Callable[[Params, Row, bool], Nodes] | None = static(default=None)
     motion: Motion = static(default=Motion.NOTHING)
     rough: RoughLosses | None = static(default=None)  # It stands in for the draws.
 
@@ -168,8 +168,8 @@ class Problem:
         if shape.discrete or (self.has_nodes(rule) and 0 < shape.continuous <= MOST_AXES):
             integrand = Integrand.of(bound, shape)
 
-            def place(params: Params, rows: Row) -> Nodes:
-                return rule.place(Integrands.of(bound, integrand, params, rows))
+            def place(params: Params, rows: Row, between: bool) -> Nodes:
+                return rule.place(Integrands.of(bound, integrand, params, rows), between)
 
             return replace(self, joint=joint, shape=shape, integrand=integrand, place=place)
         joint, engine = bound.joint(shape.continuous > joint.size, shape.states), self.engine

@@ -307,8 +307,11 @@ class Sweep:
             return Stats(gradient=np.nan * request.theta), lambda: state, Info()
         moments, health, drawn = Moments(request.by_row, self.dense), [], []
         updates: dict[int, list] = {id(part.problem): [] for part in self.parts}
+        # Without its noise, a rule's error would pass for a response along a flat direction.
+        ruled = request.by_row and self.general.has_nodes(self.method.rule)
+        twice = request._replace(visits=max(request.visits, 1 + (ruled and self.exact)))
         with np.errstate(all="ignore"):
-            for found in self.halves(request, state.chains, key, linear, warm_up):
+            for found in self.halves(twice, state.chains, key, linear, warm_up):
                 moments.add(found)
                 updates[id(found.problem)] += found.update
                 if found.health:

@@ -113,7 +113,8 @@ def sandwich(
     more, visits = 1, 2 - sweep.exact
     while True:
         for _ in counted(range(more), "Hessian"):
-            found = sweep.hessians(theta, span.basis, random_key(*key, len(hessians)))
+            own = random_key(*key, len(hessians))
+            found = sweep.hessians(theta, span.basis, own, not np.any(span.penalty))
             hessians += [finite(one + one.T) / 2 + span.penalty for one in found]
         axes, uncurved = _inverse_root(hessians)
         slopes = span.entries @ axes

@@ -36,9 +36,9 @@ class Rule(NamedTuple):
         """The nodes along each axis."""
         return 2 * round(TILE / 2 * 2 ** (self.level / axes))
 
-    def place(self, rows: Integrands) -> Nodes:
+    def place(self, rows: Integrands, between: bool) -> Nodes:
         """With one mode, the rows may be traced."""
-        return self._apply(rows).nodes
+        return self._apply(rows, between).nodes
 
     def needed(self, rows: Integrands, total: int) -> "Rule | None":
         """This rule, or the cheapest finer one that resolves these among `total` rows, if any does.
@@ -58,12 +58,12 @@ class Rule(NamedTuple):
                 return rule
         return None
 
-    def _apply(self, rows: Integrands) -> Ruled:
+    def _apply(self, rows: Integrands, between: bool = False) -> Ruled:
         rows, modes = (
             find_modes(np.random.default_rng(0), rows) if self.modes > 1 else first_mode(rows)
         )
         modes = modes.padded(self.modes) if self.modes > 1 else modes
-        return apply_rule(rows, modes, self.count(modes.size))
+        return apply_rule(rows, modes, self.count(modes.size), between)
 
 
 @np.errstate(all="ignore")

@@ -34,13 +34,16 @@ class Ruled(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def apply_rule(rows: Integrands, modes: Mixture, count: int) -> Ruled:
-    """With `count` nodes along each axis of each mode. With one mode, the rows may be traced."""
+def apply_rule(rows: Integrands, modes: Mixture, count: int, between: bool = False) -> Ruled:
+    """With `count` nodes along each axis of each mode. With one mode, the rows may be traced.
+
+    Nodes that lie `between` the usual ones make the opposite error.
+    """
     xp, length = modes.means.__array_namespace__(), len(rows)
     if not modes.size:  # Nothing is left but the sum within the integrand.
         nodes = Nodes(rows.chart, modes.means, np.zeros((length, 1)))
         return Ruled(nodes, rows.values(modes.means), np.zeros(length))
-    standard, log_volumes, gauges = _grid(modes.size, count)
+    standard, log_volumes, gauges = _grid(modes.size, count, between)
     points = modes.placed(standard)
     log_volumes = log_volumes + modes.log_volumes[..., None]
     if points.shape[1] > 1:
@@ -56,14 +59,14 @@ def apply_rule(rows: Integrands, modes: Mixture, count: int) -> Ruled:
 
 
 @cache
-def _grid(size: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _grid(size: int, count: int, between: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Standard nodes, the log of each one's volume, and the weights that read the error.
 
     More nodes lie both closer together and further out.
     """
     index = np.indices((count,) * size).reshape(size, -1).T - count // 2
     step = 2 * min(_SPAN[0] * count**0.5, _SPAN[1]) / count
-    t, a = index * step, 2 * np.exp(-_EVEN)
+    t, a = (index + between / 2) * step, 2 * np.exp(-_EVEN)
     along = np.column_stack([index, index.sum(1), index[:, 0] - index[:, 1:].sum(1)])
     rim = (np.abs(index) >= _RIM * count / 2).any(1)
     gauges = np.column_stack([np.exp(1j * _FREQUENCY * along), rim])

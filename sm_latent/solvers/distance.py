@@ -71,7 +71,9 @@ def _along(local: Local, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rounding = resolution() * np.sqrt(stats.score_square or 1) * local.sizes[:, None] * basis
     # The responses to the columns are orthonormal, so C is I among them.
     top, penalty = np.sqrt(implied) * np.eye(basis.shape[1]), np.sqrt(prior) * roots.penalty @ basis
-    axes = basis @ inverse(triangle(top, roots.variance @ basis, penalty, rounding))
+    # The errors of two rules cancel in their mean, so V lacks what it would hold of other noise.
+    spread = np.vstack([roots.variance, local.task.exact * roots.noise]) @ basis
+    axes = basis @ inverse(triangle(top, spread, penalty, rounding))
     step, noise = np.sqrt(stats.rows) * local.gradient @ axes, roots.noise @ axes
     if not noise.size:
         return step, 0 * step

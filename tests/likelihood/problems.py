@@ -154,10 +154,10 @@ def climb(problem, x, **options):
 
 
 def against_exact(problem, params, x):
-    """Each entry's distance to the exact maximum in standard errors, and the exact errors.
+    """Each entry's distance to the exact maximum in standard errors, and the errors there.
 
-    Newton's method runs on central differences. The errors are the sandwich's at `params`, since on
-    a flat ridge it changes by a quarter within a tenth of a standard error.
+    Newton's method runs on central differences. Away from the maximum, the sandwich would depend on
+    the form of the parameters: on case b it changes threefold within a tenth of a standard error.
     """
     names = list(params)
     start = np.concatenate([np.ravel(params[name]) for name in names]).astype(float)
@@ -171,11 +171,10 @@ def against_exact(problem, params, x):
         steps = 1e-4 * np.diag(np.maximum(np.abs(v), 0.01))
         return np.array([(function(v + h) - function(v - h)) / (2 * h.max()) for h in steps])
 
-    best, errors = start, None
-    for _ in range(3):
+    best = start
+    for _ in range(12):
         scores, hessian = slopes(rows, best), slopes(lambda v: slopes(rows, v).sum(1), best)
         best = best - np.linalg.solve(hessian, scores.sum(1))
-        own = np.linalg.norm(np.linalg.solve(hessian, scores), axis=1)
-        errors = own if errors is None else errors
+    errors = np.linalg.norm(np.linalg.solve(hessian, scores), axis=1)
     assert np.linalg.eigvalsh(hessian + hessian.T).max() < 0
-    return (start - best) / own, errors
+    return (start - best) / errors, errors

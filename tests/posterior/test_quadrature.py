@@ -135,3 +135,21 @@ def test_chains_take_over_where_no_rule_resolves_a_latent():
     result = fit(stairs, X[:, 0])
     assert np.isfinite(result.history.acceptance.iloc[-1])
     assert result.params["m"] == pytest.approx(X[:, 0].mean(), abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", [sml.Implicit(), sml.Likelihood()], ids=repr)
+def test_the_error_of_the_rule_does_not_pass_for_information(objective):
+    """The scale of a skewed latent cannot be told from that of its loadings."""
+
+    def stretched(x):
+        rate = numpyro.param("rate", 1.0, constraint=constraints.positive)
+        sigma = numpyro.param("sigma", 1.0, constraint=constraints.positive)
+        mean = numpyro.param("W", np.array([0.5, -0.1])) * numpyro.sample("z", dist.Gamma(2, rate))
+        numpyro.sample("x", dist.Normal(mean, sigma).to_event(1), obs=x)
+
+    rng = np.random.default_rng(3)
+    result = fit(stretched, rng.normal(np.outer(rng.gamma(2, size=300), [1, -0.5]), 0.7), objective=objective)
+    with pytest.warns(sml.FitWarning, match="do not identify"):
+        notes = result.summary().note
+    assert list(notes) == ["not identified"] * 3 + [""]

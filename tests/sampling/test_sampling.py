@@ -118,10 +118,10 @@ def test_bad_counts_are_refused():
 @pytest.mark.slow
 def test_a_thin_curved_ridge_is_followed_to_its_ends():
     """x is z² and a little noise, so its mean is the variance of z."""
-    model = sml.Model.from_log_joint(
+    model = Model.from_log_joint(
         lambda p, x, z: -(z["z"] ** 2) / (2 * p["v"]) - 8 * (x - z["z"] ** 2) ** 2,
         {"v": 1.0},
-        latents={"z": sml.Latent(())},
+        latents={"z": Latent(())},
     )
-    density = sml.Density(model, {"v": 4.0}, like=np.ones(1))
+    density = Density(model, {"v": 4.0}, like=np.ones(1))
     assert np.mean([density.sample(4000, seed) for seed in range(3)]) == pytest.approx(4, rel=0.08)
