@@ -54,15 +54,13 @@ class Conditioned:
             numbers = joint.cost * (2 * self.chains + joint.size if joint.size else 1)
             size = batch_size(numbers, _FEW_ROWS if len(same) <= 2 * _FEW_ROWS else _MANY_ROWS)
             for places in counted(np.split(same, range(size, len(same), size)), "batch"):
-                rows, key = (
-                    take(self.rows, np.resize(places, size)),
-                    random_key(self.seed, places[0]),
-                )
+                rows = take(self.rows, np.resize(places, size))
+                key = random_key(self.seed, places[0])
                 yield Stream(places, rows, bound, shape, joint, as_float(self.params), engine, key)
 
 
 class Source(NamedTuple):
-    """What gives a batch's marginals: draws with their `bend`, the nodes of an integrand, or none."""
+    """What gives a batch's marginals: draws with their `bend`, an integrand's nodes, or none."""
 
     draws: Draws | Nodes | None
     bend: np.ndarray

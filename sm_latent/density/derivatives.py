@@ -70,9 +70,8 @@ def _sampled_scores(stream: Stream, tolerance: float) -> Scores:
 
 def _usual(squares: np.ndarray) -> np.ndarray:
     """Each column's mean, with the few largest values cut down to the next."""
-    return np.fmin(squares, np.quantile(np.nan_to_num(squares), 0.98, axis=0, method="lower")).mean(
-        0
-    )
+    ceiling = np.quantile(np.nan_to_num(squares), 0.98, axis=0, method="lower")
+    return np.fmin(squares, ceiling).mean(0)
 
 
 def objective_terms(rows: Conditioned) -> np.ndarray:
@@ -132,7 +131,7 @@ def _views(
 ) -> Array:
     def of_row(row: Row, draws: Draws | Nodes | None, *more: Array) -> Array:
         own = source.integrand.summed(draws) if source.integrand else joint  # type: ignore[arg-type]
-        inputs = own.given(row.c), params, row.x
+        inputs = own.given(row.c), params, jnp.asarray(row.x)
         if view is _terms:  # They follow the support's fields, and the others its axes.
             draws = draws if isinstance(draws, Draws) else None
             return view(marginal_of(*inputs, draws, source.bend, motion))

@@ -86,7 +86,7 @@ def draw_blocks(rows: Conditioned, draws: int) -> Iterator[Block]:
                 health, agreement = stream.health, agreement.add(u)
                 divergences += health[1].mean((1, 2)) / blocks
                 doubtful = disagree(agreement.r_hat) | (divergences > _DIVERGENCES)
-            own = take((*found, *health, doubtful), slice(count))
+            own: tuple = take((*found, *health, doubtful), slice(count))
             yield Block(stream.places, slice(index * BLOCK, (index + 1) * BLOCK), *own)
 
 

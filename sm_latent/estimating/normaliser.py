@@ -72,6 +72,10 @@ class Normaliser(ABC):
         """The Hessian of the mean log Z times each row of `vectors`, or 0 if it is sampled."""
         return 0 * vectors
 
+    def _empty(self, c: np.ndarray) -> Row:
+        """Rows that lack every cell, whose integrals are the normalisers at c."""
+        return Row(np.full((len(c), self.bound.layout.width), np.nan), c)
+
 
 class ClosedForm(Normaliser):
     name = "a closed form"
@@ -103,9 +107,8 @@ class Summed(Normaliser):
         distinct, groups = self._distinct
         found = Linear(*(np.empty((len(distinct), *one)) for one in [(2,), (2, len(theta)), (1,)]))
         for places, size, inputs, nodes in self._nodes(theta):
-            for whole, part in zip(
-                found, in_batches(partial(_linear, *inputs), size, nodes), strict=True
-            ):
+            own = in_batches(partial(_linear, *inputs), size, nodes)
+            for whole, part in zip(found, own, strict=True):
                 whole[places] = part
         return Measured(Linear(*(part[groups] for part in found)))
 
@@ -121,32 +124,26 @@ class Summed(Normaliser):
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
         """Each distinct value of the covariates, and each row's place among them."""
-        return (
-            np.unique(self.c, axis=0, return_inverse=True)
-            if self.c.size
-            else (self.c[:1], np.zeros(1, int))
-        )
+        if not self.c.size:
+            return self.c[:1], np.zeros(1, int)
+        return np.unique(self.c, axis=0, return_inverse=True)
 
     def _nodes(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, int, tuple, Nodes]]:
         """Places among those values, a size for their batches, what they share, and their nodes."""
         bound, c, count = self.bound, self._distinct[0], 0
-        rows, tolerance = (
-            Row(np.full((len(c), bound.layout.width), np.nan), c),
+        params, rows, tolerance = (
+            bound.space.params(theta),
+            self._empty(c),
             _ERROR / self.total**0.5,
         )
-        params = bound.space.params(theta)
         for found in integrate(bound.remainder, params, rows, 0, tolerance, annealed=False):
             if (found.status == Status.INFINITE).any():
                 raise Blocked(IMPROPER)
             integrand, count = found.rows.integrand, count + (found.status == Status.SOUND).sum()
             size = batch_size(integrand.cost * found.points.shape[1], 2 ** len(c).bit_length() - 1)
             inputs = integrand, bound.space.constrain, as_float(theta)
-            yield (
-                found.places,
-                size,
-                inputs,
-                Nodes(found.rows.chart, found.points, found.log_volumes),
-            )
+            nodes = Nodes(found.rows.chart, found.points, found.log_volumes)
+            yield found.places, size, inputs, nodes
         if count < len(c):
             raise Blocked("quadrature does not resolve the density there")
 
@@ -163,10 +160,9 @@ def _linear(integrand: Integrand, constrain: Program, theta: Array, nodes: Nodes
         both = jnp.stack([jax.nn.logsumexp(terms), mean])
         return both, (both, jnp.sqrt(shares @ (first - mean) ** 2)[None])
 
-    slopes, (values, deviations) = jax.vmap(jax.jacrev(moments, has_aux=True), (None, 0))(
-        theta, nodes
-    )
-    return Linear(values, slopes, deviations)
+    each = jax.vmap(jax.jacrev(moments, has_aux=True), (None, 0))
+    gradients, (values, deviations) = each(theta, nodes)
+    return Linear(values, gradients, deviations)
 
 
 @compiled

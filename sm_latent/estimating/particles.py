@@ -77,10 +77,7 @@ class Particles(Normaliser):
 
     def _draw(self, theta: np.ndarray, copies: int, key: np.ndarray) -> np.ndarray:
         bound, c = self.bound, self._at
-        empty, counts = (
-            Row(np.full((len(c), bound.layout.width), np.nan), c),
-            np.full(len(c), copies),
-        )
+        empty, counts = self._empty(c), np.full(len(c), copies)
         x, _, _, status = completed(bound, bound.space.params(theta), empty, counts, int(key[0]))
         if (status == Status.INFINITE).any():
             raise Blocked(IMPROPER)

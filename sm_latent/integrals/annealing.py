@@ -27,7 +27,7 @@ _CLUSTERS, _PER_CLUSTER = 8, 32  # The most components that are added, and parti
 _KEPT, _LAST = 0.6, 0.25
 _MOST_STAGES, _BISECTIONS = 200, 10
 _ACCEPTANCE, _MOST_MOVES = 0.8, 16
-# Moves end when the particles' correlation with their start is this low: on the way, and at the end.
+# Moves end at this correlation of the particles with their start: on the way, and at the end.
 _PARTED = 0.4, 0.1
 _WORK = 2e10  # A last run computes at most about this many numbers, over all rows.
 _MOST_THINNING = 8
@@ -139,12 +139,13 @@ def _temper(
 
     If the weights are to be `even`, the particles are then resampled and moved once more.
     """
-    points, rest = base.draw(rng, count), np.zeros((3, len(rows)))
+    points, (variance, stuck, moves) = base.draw(rng, count), np.zeros((3, len(rows)))
     densities = base.log_density(points)
     ratios, ancestors = rows.values(points) - densities, np.indices(points.shape[:2])[1]
     # A control variate (Owen and Zhou 2000) makes importance sampling exact for Gaussian modes.
     control = np.expm1(base.log_density(points, gaussian=True) - densities)
-    cloud = Cloud(points, ratios, 0 * densities, *rest, np.full(len(rows), base.size**-0.25))
+    step_size = np.full(len(rows), base.size**-0.25)
+    cloud = Cloud(points, ratios, 0 * densities, variance, stuck, moves, step_size)
     beta, own = np.zeros(len(rows)), np.arange(len(rows))
     for _ in counted(range(_MOST_STAGES), "temperature", at_most=True):
         if not len(own := own[effective_share((1 - beta[own, None]) * ratios[own]) < last]):

@@ -71,7 +71,7 @@ def shapes(
     ]
     found, places = np.unique(np.column_stack(keys).astype(int), axis=0, return_inverse=True)
     most = (int(states[places == place].max()) for place in range(len(found)))
-    return [Shape(*one, n) for one, n in zip(found[:, :2].tolist(), most, strict=True)], places
+    return list(map(Shape, *found[:, :2].T.tolist(), most)), places
 
 
 class Chart(NamedTuple):
@@ -183,11 +183,7 @@ class Integrand:
 
     def _filled(self, x: Array, places: Array, bend: Array, v: Array) -> tuple[Array, Array]:
         """x with the cells that these coordinates stand for, and the log of their volume."""
-        kinds, cuts, support = (
-            self.kinds[places],
-            self.cuts[places],
-            self.columns.support,
-        )
+        kinds, cuts, support = self.kinds[places], self.cuts[places], self.columns.support
         normal = (kinds == CATEGORY) | (kinds == SPARE)
         log_volumes = jnp.where(normal, -(v**2 + np.log(2 * np.pi)) / 2, 0)
         if CATEGORY in self.present:
@@ -268,10 +264,10 @@ class Integrands:
         tiles = jax.tree.map(
             lambda a: a[:, padded].reshape(rows * each, width, *a.shape[2:]), points
         )
-        chart, *others = take((self.chart, *others), np.arange(rows).repeat(each))
+        chart, *more = take((self.chart, *others), np.arange(rows).repeat(each))
         size = batch_size(self.integrand.cost * width, _MOST_TILES * TILE // width)
         found = in_batches(
-            lambda *batch: kernel(self.integrand, self.params, *batch), size, chart, tiles, *others
+            lambda *batch: kernel(self.integrand, self.params, *batch), size, chart, tiles, *more
         )
         return jax.tree.map(lambda a: a.reshape(rows, each * width, *a.shape[2:])[:, :count], found)
 
@@ -281,7 +277,7 @@ class Integrands:
         return np.where(self.kinds == BENT, np.log(bend * np.logaddexp(points / bend, 0)), points)
 
     def position(self, natural: np.ndarray) -> np.ndarray:
-        """The coordinates of those, in which a discrete cell is its distance from its least value."""
+        """The inverse of that. There, a discrete cell is its distance from its least value."""
         chart, kinds, gaps = self.chart, self.kinds, np.exp(natural)
         sizes = 1 + np.isfinite(self.integrand.cuts).sum(1)[chart.places][:, None]
         bend, origin = chart.bend[:, None], chart.origin[:, None]

@@ -70,7 +70,8 @@ def find_modes(
 def covering(modes: Mixture) -> Mixture:
     """A normalised mixture from which to anneal. Several modes get one more that covers them."""
     # Laplace's masses are rough, so light modes get more than their share.
-    weights = sum(softmax(np.nan_to_num(modes.log_weights) / power, 1) for power in (1, 2)) / 2
+    log_masses = np.nan_to_num(modes.log_weights)
+    weights = (softmax(log_masses, 1) + softmax(log_masses / 2, 1)) / 2
     if (modes.counts <= 1).all():
         return modes._replace(log_weights=np.log(weights))
     first, shares = modes.padded(1), np.isfinite(modes.log_weights) / modes.counts[:, None].clip(1)

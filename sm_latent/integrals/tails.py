@@ -26,7 +26,7 @@ def is_infinite(rng: np.random.Generator, rows: Integrands, mode: Mixture) -> np
     white = rng.normal(size=moved.shape) * moved
     white /= np.linalg.norm(white, axis=1, keepdims=True)
     # Along all coordinates at once a ray follows the mode's own axes, and so any ridge.
-    rays = np.where(moved.all(1)[:, None], white @ root.mT, white / steepness[:, None])
+    rays = np.where((sizes == size), white @ root.mT, white / steepness[:, None])
     rays = np.where(rows.kinds == COUNT, np.abs(rays), rays)
     rays = np.hstack([rays, -rays]) * ~np.isin(rows.kinds, [CATEGORY, SPARE])
     points = mean[:, None] + rays[:, :, None] * _RADII[:, None]

@@ -33,7 +33,7 @@ def transition(
     beta: np.ndarray,
     step_size: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The new points, their `ratios` log(integrand / base), and each path's chance of acceptance."""
+    """The new points, their `ratios` log(integrand / base), and each path's acceptance."""
     others = base.draw(rng, points.shape[1])
     gains = rows.values(others) - base.log_density(others) - ratios
     jumped = beta[:, None] * gains > -rng.exponential(size=ratios.shape)

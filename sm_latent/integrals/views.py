@@ -48,13 +48,11 @@ def masses(
     exact: bool = True,
 ) -> Masses:
     """Unless they are to be `exact`, nothing is peeled and all is annealed."""
-    found = Masses(*np.zeros((2, len(rows.x))), np.zeros(len(rows.x), int))
+    found = Masses(*(np.zeros(len(rows.x), kind) for kind in (float, float, int)))
     for places, model in _peeled(bound, rows.x) if exact else [(np.arange(len(rows.x)), bound)]:
         for one in integrate(model, params, take(rows, places), seed, tolerance, exact=exact):
-            own, unknown = (
-                places[one.places],
-                (one.status == Status.INFINITE) & (one.log_mass > -np.inf),
-            )
+            own = places[one.places]
+            unknown = (one.status == Status.INFINITE) & (one.log_mass > -np.inf)
             found.values[own] = np.where(unknown, np.nan, one.log_mass)
             found.errors[own], found.status[own] = one.errors, one.status
     return found
@@ -80,8 +78,8 @@ def completed(
             np.maximum.at(status, owners[one.places], one.status)
             own = wanted[one.places]
             points.append((owners[one.places].repeat(own), *_picked(rng, one, own)))
-        drawn_for, *points = _joined(points)
-        parts.append((drawn_for, *_drawn(rng, model, params, *points)))
+        drawn_for, *picked = _joined(points)
+        parts.append((drawn_for, *_drawn(rng, model, params, *picked)))
     # Only a row that has cells keeps all its latents, and none are asked of the others.
     drawn_for, x, latents = _joined(
         [(*part[:2], part[2] if len(parts) == 1 else {}) for part in parts]

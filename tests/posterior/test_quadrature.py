@@ -149,7 +149,9 @@ def test_the_error_of_the_rule_does_not_pass_for_information(objective):
         numpyro.sample("x", dist.Normal(mean, sigma).to_event(1), obs=x)
 
     rng = np.random.default_rng(3)
-    result = fit(stretched, rng.normal(np.outer(rng.gamma(2, size=300), [1, -0.5]), 0.7), objective=objective)
+    result = fit(
+        stretched, rng.normal(np.outer(rng.gamma(2, size=300), [1, -0.5]), 0.7), objective=objective
+    )
     with pytest.warns(sml.FitWarning, match="do not identify"):
         notes = result.summary().note
     assert list(notes) == ["not identified"] * 3 + [""]
