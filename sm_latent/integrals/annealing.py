@@ -64,12 +64,13 @@ def anneal(
     independent. Any other gets enough for an error of about `tolerance`. One that is `hopeless`
     gets a few that are not even moved.
     """
-    least, hopeless = _PILOT[int(total <= _FEW_ROWS)], np.broadcast_to(hopeless, len(rows))
+    few = total <= _FEW_ROWS and not rows.integrand.shape.discrete  # Those make every move dear.
+    least, hopeless = _PILOT[int(few)], np.broadcast_to(hopeless, len(rows))
     base, (variance, stuck, moves) = _piloted(rng, rows, base, least, np.flatnonzero(~hopeless))
     work = (1 + moves * (rows.integrand.shape.discrete + _MOST_MOVES)) * rows.integrand.cost
     wanted = np.fmin(variance / tolerance**2, np.minimum(_WORK / total / work, NUMBERS / base.size))
     # Copies that the moves do not part are worth fewer draws, so more particles are made.
-    thinned = draws * np.fmin(1 + stuck**2 * variance, _MOST_THINNING)
+    thinned = draws * np.fmin(1 + stuck**2 * variance, _MOST_THINNING).round()
     multiples = np.ceil(np.fmax(np.where(draws > 0, thinned, wanted) / least, 1))
     sizes = least * multiples.astype(int) * ~hopeless
     for size in np.unique(sizes):
@@ -85,16 +86,16 @@ def _piloted(
 ) -> tuple[Mixture, np.ndarray]:
     """The refitted mixtures, and the `variance`, `stuck` and `moves` of each row's last pilot."""
     seen, modes = np.zeros((3, len(rows))), base.means.shape[1]
-    reach = np.full((len(rows), base.size), np.nan)
-    # Plain importance sampling learns nothing of many discrete cells.
-    for attempt in counted(range(_PLAIN * bool(rows.integrand.shape.discrete), _PILOTS), "pilot"):
+    reach, smooth = np.full((len(rows), base.size), np.nan), not rows.integrand.shape.discrete
+    # Of many discrete cells, plain importance sampling learns nothing, and nor do clusters.
+    for attempt in counted(range(0 if smooth else _PLAIN, _PILOTS), "pilot"):
         if not len(waiting):
             break
         own, tempered = take(base, waiting), attempt >= _PLAIN
         cloud = _temper(rng, rows[waiting], own, count, _LAST * tempered, tempered)
         improved = (attempt <= _PLAIN) | (cloud.variance < (1 - _GOOD) * seen[0, waiting])
         again = improved & (cloud.variance > _GOOD * (1 + attempt))
-        if tempered:
+        if tempered and smooth:
             # No weight shows mass that the particles have not reached, but their spreading does.
             ranges = np.ptp(np.quantile(cloud.points, [_TAIL, 1 - _TAIL], 1), 0)
             again |= (ranges > (1 + _SPREAD / count**0.5) * reach[waiting]).any(1)
@@ -103,7 +104,7 @@ def _piloted(
             cloud = cloud._replace(log_weights=2 * np.log1p(cloud.ratios.argsort().argsort()))
         seen[:, waiting], waiting = (cloud.variance, cloud.stuck, cloud.moves), waiting[again]
         if len(waiting):
-            clusters = min(count // (_PER_CLUSTER * base.size), _CLUSTERS) * (attempt > 0)
+            clusters = min(count // (_PER_CLUSTER * base.size), _CLUSTERS) * (smooth and attempt > 0)
             base = base.put(waiting, _refit(rng, *take((own, cloud), again), modes, clusters))
     return base, seen
 

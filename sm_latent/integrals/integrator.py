@@ -146,9 +146,8 @@ def integrate(
     wanted, total = np.zeros(len(axes)) if draws is None else draws, waiting.sum()
     for own, some in batches(waiting & annealed, False):
         some, modes, escaped = _surveyed(rng, some, total)
-        for part, cloud in anneal(
-            rng, some, covering(modes), total, tolerance, wanted[own], escaped
-        ):
+        base = covering(some, modes)
+        for part, cloud in anneal(rng, some, base, total, tolerance, wanted[own], escaped):
             errors = np.sqrt(cloud.variance / cloud.points.shape[1])
             found = Integral(own[part], some[part], cloud.points, cloud.log_weights, errors, part)
             yield _judged(found, escaped[part])

@@ -67,7 +67,7 @@ def find_modes(
 
 
 @np.errstate(all="ignore")
-def covering(modes: Mixture) -> Mixture:
+def covering(rows: Integrands, modes: Mixture) -> Mixture:
     """A normalised mixture from which to anneal. Several modes get one more that covers them."""
     # Laplace's masses are rough, so light modes get more than their share.
     log_masses = np.nan_to_num(modes.log_weights)
@@ -81,7 +81,9 @@ def covering(modes: Mixture) -> Mixture:
     scatter = ((offsets * offsets.mT + roots @ roots.mT) * shares[..., None, None]).sum(1)
     cover = first.moved(0 * weights[:, :1], mean[:, 0], scatter[:, None] + np.eye(modes.size))
     # Where more modes exist than are held, particles bound for them would die out beside the rest.
-    share = np.where(_crowded(modes), 1, (modes.counts > 1) * _COVER)[:, None]
+    # So it is beside discrete cells, each state of which has modes of its own.
+    crowded = _crowded(modes) | bool(rows.integrand.shape.discrete)
+    share = np.where(crowded, 1, (modes.counts > 1) * _COVER)[:, None]
     log_weights = np.log(np.hstack([share, (1 - share) * weights]))
     return cover if (share == 1).all() else cover.join(modes)._replace(log_weights=log_weights)
 

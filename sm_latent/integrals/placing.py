@@ -71,7 +71,7 @@ def particles(rng: np.random.Generator, rows: Integrands) -> Nodes:
     """Draws that serve as nodes, for rows whose discrete holes are too many to sum."""
     (rows, modes), draws = find_modes(rng, rows), np.full(len(rows), PARTICLES)
     points, log_masses = np.empty((len(rows), PARTICLES, modes.size)), np.empty((len(rows), 1))
-    for own, cloud in anneal(rng, rows, covering(modes), PARTICLES, ERROR, draws):
+    for own, cloud in anneal(rng, rows, covering(rows, modes), PARTICLES, ERROR, draws):
         points[own] = cloud.points[:, :PARTICLES]
         log_masses[own, 0] = logsumexp(cloud.log_weights, 1)
     return Nodes(rows.chart, points, log_masses - np.log(PARTICLES) - rows.values(points))

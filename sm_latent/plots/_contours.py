@@ -12,7 +12,7 @@ from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.held_out import Rows
 from sm_latent.plots._regions import OUTLYING, cell_centres, draw_regions, smoothed
-from sm_latent.plots._rows import complete_rows, labelled, named_sources
+from sm_latent.plots._rows import column_places, complete_rows, labelled, named_sources
 from sm_latent.plots._style import MARGIN, axes, name_axes
 
 
@@ -70,10 +70,7 @@ def contours(
 def _pair(bound: BoundModel, columns: Sequence[Hashable]) -> list[int]:
     """The places of two columns whose values fill an area."""
     geometry, layout = bound.columns, bound.layout
-    known: dict[Hashable, int] = {i: i for i in range(layout.width)}
-    known |= {label: i for i, label in enumerate(layout.labels or ())}
-    pair = [known[column] for column in columns if column in known]
-    if not len(columns) == len(set(pair)) == 2:
+    if not (pair := column_places(layout, columns, 2)):
         raise DataError(f"Contours need two `columns` among {layout.names}, not {columns!r}.")
     for column in np.array(pair)[geometry.discrete[pair]]:
         raise ModelError(f"Contours need continuous columns, unlike {layout.describe(column)}.")

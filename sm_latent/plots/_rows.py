@@ -1,5 +1,7 @@
 """Rows on their way from one density to another."""
 
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -33,6 +35,14 @@ def named_sources(learned: Density, true: Density | Rows | None) -> dict[str, De
     if true is None:
         return {"learned": learned}
     return {"true" if isinstance(true, Density) else "data": true, "learned": learned}
+
+
+def column_places(layout: Layout, columns: Sequence[Hashable], count: int) -> list[int] | None:
+    """The places of columns given by label or by position, if they are `count` different ones."""
+    known: dict[Hashable, int] = {i: i for i in range(layout.width)}
+    known |= {label: i for i, label in enumerate(layout.labels or ())}
+    places = [known[column] for column in columns if column in known]
+    return places if len(columns) == len(set(places)) == count else None
 
 
 def complete_rows(

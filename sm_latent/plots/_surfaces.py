@@ -1,5 +1,6 @@
 """Compositions in a triangle, and directions on a globe."""
 
+from collections.abc import Hashable, Sequence
 from itertools import cycle
 
 import numpy as np
@@ -10,10 +11,10 @@ from scipy.spatial.transform import Rotation
 
 from sm_latent._numbers import precision
 from sm_latent.density import Density
-from sm_latent.errors import ModelError
+from sm_latent.errors import DataError, ModelError
 from sm_latent.inference.held_out import Rows
 from sm_latent.plots._regions import OUTLYING, cell_centres, draw_regions, smoothed
-from sm_latent.plots._rows import complete_rows, named_sources
+from sm_latent.plots._rows import column_places, complete_rows, named_sources
 from sm_latent.plots._style import MARGIN, axes, draw_data, name_point
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, np.sqrt(3) / 2]])
@@ -28,21 +29,23 @@ def ternary(
     learned: Density,
     true: Density | Rows | None = None,
     *,
+    columns: Sequence[Hashable] | None = None,
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """Three shares of a simplex in a triangle, with the regions that `contours` would draw.
 
     A point is nearer to a corner the more it has of that share. If the simplex has further shares,
-    its first three are scaled to sum to 1. Contours are those of smoothed draws.
+    the three are scaled to sum to 1. Contours are those of smoothed draws.
 
     Args:
         learned: A `Fit` or a `Density` with columns on a simplex.
         true: Rows of data, which are shown as points, another `Density`, or None.
+        columns: Three columns of one simplex, by label or by position. By default, its first.
         seed: Fixes the random draws.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    names, shares = _three(learned, true, "simplex", seed)
+    names, shares = _three(learned, true, "simplex", columns, seed)
     ax, grid = axes(ax), []
     for corner, name in enumerate(names):
         here, first, second = np.roll(_CORNERS, -corner, 0)
@@ -59,6 +62,7 @@ def sphere(
     learned: Density,
     true: Density | Rows | None = None,
     *,
+    columns: Sequence[Hashable] | None = None,
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -66,16 +70,17 @@ def sphere(
 
     The map is centred on the directions' main axis. It shows both hemispheres from outside or, if
     one holds nearly all, only the part that is used. Grid lines are 15° apart, about the third
-    column's axis. Contours are those of smoothed draws. If the sphere has further columns, its
-    first three are scaled to unit length.
+    column's axis. Contours are those of smoothed draws. If the sphere has further columns, the
+    three are scaled to unit length.
 
     Args:
         learned: A `Fit` or a `Density` with columns on a sphere.
         true: Rows of data, which are shown as points, another `Density`, or None.
+        columns: Three columns of one sphere, by label or by position. By default, its first.
         seed: Fixes the random draws.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    names, directions = _three(learned, true, "sphere", seed)
+    names, directions = _three(learned, true, "sphere", columns, seed)
     view = _view(next(iter(directions.values())))
     # The height towards the viewer above which nearly all directions lie.
     depth = min(np.quantile(one @ view[2], OUTLYING) for one in directions.values())
@@ -114,19 +119,26 @@ def sphere(
 
 
 def _three(
-    learned: Density, true: Density | Rows | None, noun: str, seed: int
+    learned: Density,
+    true: Density | Rows | None,
+    noun: str,
+    columns: Sequence[Hashable] | None,
+    seed: int,
 ) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The names of the first three columns of a sphere or simplex, and each source's rows of them.
+    """The names of three columns of one sphere or simplex, and each source's rows of them.
 
     The rows are scaled to lie on such a surface by themselves.
     """
     sources = named_sources(learned, true)
     geometry, layout = learned._bound.columns, learned._bound.layout
     blocks = geometry.support.block
-    wide = (geometry.noun == noun) & (np.bincount(blocks + 1)[blocks + 1] >= 3)
-    if not wide.any():
+    members = (np.flatnonzero(blocks == one) for one in np.unique(blocks[geometry.noun == noun]))
+    if not (wide := [one.tolist() for one in members if len(one) >= 3]):
         raise ModelError(f"This plot needs three columns or more on a {noun}. See `support=`.")
-    chosen = np.flatnonzero(blocks == blocks[wide][0])[:3].tolist()
+    chosen = wide[0][:3] if columns is None else column_places(layout, columns, 3)
+    if not (chosen and any(set(chosen) <= set(one) for one in wide)):
+        names = [layout.names[column] for one in wide for column in one]
+        raise DataError(f"`columns` must be three of one {noun}, among {names}, not {columns!r}.")
     scaled = {}
     for name, rows in complete_rows(learned, sources, chosen, seed).items():
         rows = rows[rows.any(1)]

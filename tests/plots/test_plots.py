@@ -100,6 +100,8 @@ def test_the_map_of_a_sphere_holds_the_stated_mass(ax):
     density = sml.Density(laws.fisher(3), {"eta": eta}, like=x)
     assert plots.sphere(density, x, ax=ax) is ax
     assert share_within_the_second_contour(ax) == pytest.approx(0.75, abs=0.05)
+    with pytest.raises(sml.DataError, match="three of one sphere"):
+        plots.sphere(density, columns=[0, 1, 1])
 
 
 def test_bars_tell_a_wrong_density_from_the_floor(ax):
