@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -142,7 +143,7 @@ class Problem:
         if likelihood := isinstance(objective, Likelihood):
             bound.require_density_on_edges(table)
             if bound.known.moments:
-                moments = stage(bound.known.moments, bound.description.params, *row)
+                moments = stage(partial(_moments, bound), bound.description.params, *row)
         return cls(
             constrain=bound.space.constrain,
             probes=program,
@@ -244,6 +245,12 @@ class Problem:
             return False
         theta = as_float(np.zeros(len(bound.floor)))
         return not dependence(response, theta, _first_row(bound), theta, on=(0,))
+
+
+def _moments(bound: BoundModel, params: Params, x: Array, c: Array) -> Array:
+    """Those that the model knows. They rest on a cell's parents, so a row with holes has none."""
+    assert bound.known.moments
+    return jnp.where(jnp.isnan(x).any(), np.nan, bound.known.moments(params, bound.padded(x), c))
 
 
 def _first_row(bound: BoundModel) -> Row:

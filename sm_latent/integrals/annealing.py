@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from sm_latent._progress import counted
+from sm_latent.integrals.hints import hints
 from sm_latent.integrals.integrand import NUMBERS, Integrands, take
 from sm_latent.integrals.mixture import Mixture, resample
 from sm_latent.integrals.transitions import transition
@@ -22,6 +23,7 @@ _PILOTS, _PLAIN = 12, 3  # The most, and the first ones, which are plain importa
 _GOOD = 0.3
 # Particles still spread if the range between these quantiles grows by so much, over √particles.
 _TAIL, _SPREAD = 0.02, 4
+_BASINS = 4  # The components that are added for discrete cells, each of which slows every move.
 _CLUSTERS, _PER_CLUSTER = 8, 32  # The most components that are added, and particles a coordinate.
 # The share of the effective sample size that a change of temperature keeps, and the last one.
 _KEPT, _LAST = 0.6, 0.25
@@ -85,9 +87,11 @@ def _piloted(
     rng: np.random.Generator, rows: Integrands, base: Mixture, count: int, waiting: np.ndarray
 ) -> tuple[Mixture, np.ndarray]:
     """The refitted mixtures, and the `variance`, `stuck` and `moves` of each row's last pilot."""
+    if rows.integrand.shape.discrete:
+        base = _quenched(rng, rows, base, count)
     seen, modes = np.zeros((3, len(rows))), base.means.shape[1]
     reach, smooth = np.full((len(rows), base.size), np.nan), not rows.integrand.shape.discrete
-    # Of many discrete cells, plain importance sampling learns nothing, and nor do clusters.
+    # Of many discrete cells, plain importance sampling learns nothing.
     for attempt in counted(range(0 if smooth else _PLAIN, _PILOTS), "pilot"):
         if not len(waiting):
             break
@@ -104,9 +108,25 @@ def _piloted(
             cloud = cloud._replace(log_weights=2 * np.log1p(cloud.ratios.argsort().argsort()))
         seen[:, waiting], waiting = (cloud.variance, cloud.stuck, cloud.moves), waiting[again]
         if len(waiting):
-            clusters = min(count // (_PER_CLUSTER * base.size), _CLUSTERS) * (smooth and attempt > 0)
+            clusters = min(count // (_PER_CLUSTER * base.size), _CLUSTERS) * (
+                smooth and attempt > 0
+            )
             base = base.put(waiting, _refit(rng, *take((own, cloud), again), modes, clusters))
     return base, seen
+
+
+@np.errstate(all="ignore")
+def _quenched(rng: np.random.Generator, rows: Integrands, base: Mixture, count: int) -> Mixture:
+    """With components for the basins of the discrete cells, which no gradient can climb.
+
+    Particles and hints fall straight into them. Tempering alone would lose a basin that is narrow.
+    """
+    cloud, hinted = _temper(rng, rows, base, count, 0, False), hints(rng, rows, count // 4)
+    points = cloud.points[:, : hinted.shape[1]]
+    points[:], cloud.log_weights[:] = np.where(np.isfinite(hinted), hinted, points), 0
+    cloud.ratios[:] = rows.values(cloud.points) - base.log_density(cloud.points)
+    _renew(rng, rows, base, cloud, np.arange(len(rows)), np.ones(len(rows)))
+    return _refit(rng, base, cloud, base.means.shape[1], _BASINS)
 
 
 @np.errstate(all="ignore")
@@ -128,7 +148,7 @@ def _refit(
         copies = take(base, (slice(None), [0] * clusters))
         base = base.join(copies.refit(points, weights * (nearest == np.arange(clusters)[:, None])))
     for _ in range(1 + 2 * (base.means.shape[1] > 1)):
-        base = base.refit(points, weights * softmax(base.log_parts(points), 1))
+        base = base.refit(points, weights * softmax(base.log_parts(base.whitened(points)), 1))
     return base
 
 

@@ -159,9 +159,11 @@ def _surveyed(
 ) -> tuple[Integrands, Mixture, np.ndarray]:
     """The rows with their charts, their modes, and which integrals are infinite.
 
-    Only an integral over cells, or that of an empty row, is suspected of that.
+    Only an integral over cells, or that of an empty row, is suspected of that, and only if the
+    model is not known to be normalised.
     """
     rows, modes = find_modes(rng, sheared(rows), total)
     holes = np.isnan(rows.chart.x)
     suspects = (holes.all(1) | (holes & rows.bound.unpeeled).any(1)) & (modes.size > 0)
+    suspects &= not rows.bound.known.normalised
     return rows, modes, suspects & (suspects.any() and is_infinite(rng, rows, modes))

@@ -61,9 +61,9 @@ class Mixture(NamedTuple):
         """The inverse of that."""
         return _times(points[..., None, :, :] - self.means[..., None, :], self.inverses)
 
-    def log_parts(self, points: Numbers, gaussian: bool = False) -> Any:
-        """Each component's weighted log density, with the axes (…, components, points)."""
-        radii, size, nu = (self.whitened(points) ** 2).sum(-1), self.size, freedom(self.size)
+    def log_parts(self, white: Numbers, gaussian: bool = False) -> Any:
+        """Each component's weighted log density at `whitened` points: (…, components, points)."""
+        radii, size, nu = (white**2).sum(-1), self.size, freedom(self.size)
         peaks = (self.log_weights - self.log_volumes)[..., None]
         if gaussian:
             return peaks - (radii + size * np.log(2 * np.pi)) / 2
@@ -72,7 +72,7 @@ class Mixture(NamedTuple):
         )
 
     def log_density(self, points: np.ndarray, gaussian: bool = False) -> np.ndarray:
-        return np.logaddexp.reduce(self.log_parts(points, gaussian), 1)
+        return np.logaddexp.reduce(self.log_parts(self.whitened(points), gaussian), 1)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Each component gives its share of the draws, to within one, in a random order."""

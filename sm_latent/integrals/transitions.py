@@ -71,9 +71,9 @@ def _transition(
     """`coins` has three uniform numbers for each discrete cell, and then for the path."""
     (point, momentum, coins), size = particle, integrand.shape.continuous
 
-    def tempered(v: Array) -> tuple[Array, tuple[Array, Array]]:
+    def tempered(v: Array, white: Array | None = None) -> tuple[Array, tuple[Array, Array]]:
         """The log density, then the log ratio and the log of each component's share of the base."""
-        parts = base.log_parts(v[None])[:, 0]
+        parts = base.log_parts(base.whitened(v[None]) if white is None else white)[:, 0]
         total = parts[0] if len(parts) == 1 else logsumexp(parts)
         ratio = usable(integrand(params, chart, v)) - total
         return total + beta * ratio, (ratio, parts - total)
@@ -89,14 +89,15 @@ def _transition(
         listed = integrand.kinds[chart.places[place]] == CATEGORY
         value = jnp.where(listed, category, v + stride)
         moved = jnp.where(jnp.arange(len(point)) == place, value, state[0])
-        new = moved, *tempered(moved)
+        white = state[3] + (value - v) * base.inverses[:, None, :, place]
+        new = moved, *tempered(moved, white), white
         gain = new[1] - state[1] + listed * (value**2 - v**2) / 2
         return jax.tree.map(partial(jnp.where, gain > logit(coin)), new, state)
 
-    state = point, *tempered(point)
+    state = point, *tempered(point), base.whitened(point[None])
     if integrand.shape.discrete:
         state = jax.lax.fori_loop(size, len(point), update, state)
-    point, before, (ratio, shares) = state
+    point, before, (ratio, shares), _ = state
     if not size:
         return point, ratio, jnp.ones(())
     # The path is whitened by one of the components, which is drawn as if it had given the point.

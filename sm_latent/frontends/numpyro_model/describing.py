@@ -90,7 +90,7 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
                 kept = np.all(jax.tree.leaves(pairs), axis=0)
             except ModelError:
                 kept = ~kept
-        return peel(survey, run, latents, kept)
+        return peel(survey, run, latents, kept, covariates)
 
     return Description(
         lambda *point: run(*point).terms(),

@@ -31,6 +31,7 @@ from sm_latent.model.parameters import unflatten
 
 Runner = Callable[[Params, Array, LatentValue, Array], Run]
 _MOVE = 0.7  # Away from the start, at which chances may sum to one by coincidence.
+_LOOKUPS = 512  # Points at which chances must sum to one. They reach tables of 64 lines.
 _FIXED, _CELLS, _OTHER = range(3)  # What a value is made of.
 
 
@@ -125,12 +126,14 @@ class _Sites:
 
 
 @numpyro.validation_enabled(False)
-def peel(survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.ndarray) -> Known:
-    """`kept` marks the columns whose support is that of the site which observes them."""
+def peel(
+    survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.ndarray, c: np.ndarray
+) -> Known:
+    """`kept` marks the columns that have their site's support. c has examples of covariates."""
     width = len(kept)
     size = width + sum(one.size for one in latents.values())
     shapes = {name: np.empty(one.shape) for name, one in latents.items()}
-    proper, kinked = _proper_sites(survey, unflatten(np.arange(width, size), shapes), kept)
+    proper, kinked = _proper_sites(survey, unflatten(np.arange(width, size), shapes), kept, c)
     sites, labels = _Sites(run, latents, proper), np.full(size, -1)
     owners = np.repeat(np.array(list(proper), object), [len(one) for one in proper.values()])
     for name, places in proper.items():
@@ -180,15 +183,15 @@ def peel(survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.nd
 
 
 def _proper_sites(
-    survey: Survey, latents: Params, kept: np.ndarray
+    survey: Survey, latents: Params, kept: np.ndarray, covariates: np.ndarray
 ) -> tuple[dict[str, np.ndarray], bool]:
     """The `proper` of `_Sites`, given the places of the `latents`, and whether any has a kink."""
     sizes: dict[str, tuple[int, int]] = {}
     kinds: set[str] = set()
 
-    def inspect(x: Array, c: Array, move: Array) -> tuple[Params, Params]:
+    def inspect(x: Array, c: Array, level: Array) -> tuple[Params, Params]:
         """The observed values, and by how much each site's chances fail to sum to one."""
-        run, values, excess = survey.run(x[None], c[None], [move], move), {}, {}
+        run, values, excess = survey.run(x[None], c[None], [level], _MOVE), {}, {}
         for name, site in run.sites.items():
             fn, parts = elements(site), ingredients(site["fn"])
             if run.is_scaled(site) or not all(map(is_simple, parts)):
@@ -207,6 +210,12 @@ def _proper_sites(
     inputs = as_float((np.arange(len(kept)), survey.c, _MOVE))
     program = stage(inspect, *inputs)
     values, excess = program.run_small(*inputs)
+    # Chances may be looked up in a table, by a column, a covariate or a latent.
+    rng = np.random.default_rng(0)
+    for trial in range(_LOOKUPS * ("CategoricalProbs" in kinds)):
+        c = covariates[trial % len(covariates)] if len(covariates) else survey.c
+        x = rng.integers(2 << trial % 6, size=len(kept))
+        excess = jax.tree.map(np.fmax, excess, program.run_small(*as_float((x, c, trial % 64)))[1])
     given = [_FIXED] * len(program.constants) + [_CELLS, _OTHER, _OTHER]
     origins = dict(zip(values, program.graph.propagate(given, _origin, _fixed), strict=False))
     proper, free = {}, kept.copy()

@@ -108,7 +108,8 @@ def feasible(support: Constraint, shape: Shape, level: Array | float) -> Array:
         return free
     if support.is_discrete:
         lowest = getattr(elementwise(support), "lower_bound", 0)
-        return ((free > 0) + lowest).astype(int)
+        highest = getattr(elementwise(support), "upper_bound", lowest + 1)
+        return jnp.clip(lowest + jnp.ceil(free), lowest, highest).astype(int)
     if bounds(support):
         lower, upper = ends(support)
         lower = jnp.where(jnp.isfinite(lower), lower, jnp.minimum(upper, 1) - 2)
