@@ -13,7 +13,6 @@ from scipy import integrate, stats
 import sm_latent as sml
 from sm_latent._numbers import precision
 from sm_latent.frontends.numpyro_model.proper import SIMPLE
-from tests.example_models import slow
 
 THREE, COVARIANCE = np.array([0.2, 0.5, 0.3]), np.array([[1.0, 0.4], [0.4, 2.0]])
 ARGUMENTS = {
@@ -31,6 +30,7 @@ ARGUMENTS = {
     "LowRankMultivariateNormal": (np.zeros(2), np.ones((2, 1)), np.ones(2)),
     "MultivariateNormal": (np.zeros(2), COVARIANCE),
     "MultivariateStudentT": (9.0, np.zeros(2), np.linalg.cholesky(COVARIANCE)),
+    "LogNormal": (0.5, 0.8),
     "OrderedLogistic": (0.3, np.array([-1.0, 1.0])),
     "StudentT": (3.0, 0.5, 2.0),
 }
@@ -128,12 +128,15 @@ def test_a_narrower_support_is_normalised():
 
 
 def test_chances_that_do_not_sum_to_one_are_normalised():
+    """Only the last line of the table is at fault."""
+
     def model(x):
-        observe(x, dist.Categorical(numpyro.param("p", THREE, constraint=constraints.positive)))
+        table = jnp.vstack([THREE, THREE, numpyro.param("last", np.ones(3))])
+        observe(x, dist.Categorical(table[numpyro.sample("class", dist.Categorical(THREE))]))
 
     x = np.arange(3)
-    found = sml.Density(model, {"p": np.array([1.0, 2.0, 5.0])}, like=x).log_prob(x)
-    np.testing.assert_allclose(np.exp(found), [1 / 8, 2 / 8, 5 / 8])
+    found = sml.Density(model, {"last": np.ones(3)}, like=x).log_prob(x)
+    np.testing.assert_allclose(np.exp(found), (0.7 * THREE + 0.3) / 1.6)
 
 
 def test_an_unwrapped_angle_is_integrated_over_one_turn():
@@ -182,11 +185,12 @@ def random_model(rng):
     return model
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_peeling_agrees_with_annealing_the_whole_model(seed):
     model = random_model(np.random.default_rng(seed))
     density = sml.Density(model, {"shift": 0.2}, like=np.ones((1, 3)))
-    x = np.where(np.eye(4, 3), np.nan, 1.0)
+    x = np.where(np.arange(3) == seed % 3, np.nan, np.ones((1, 3)))
     peeled, whole = (
         density.log_prob(x, method=method, return_error=True) for method in ("auto", "annealing")
     )

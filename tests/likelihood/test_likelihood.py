@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as statsmodels
 from numpyro import factor, param, sample
 from numpyro.distributions import Normal
-from scipy import stats
+from scipy import optimize, stats
 
 import sm_latent as sml
 from tests.likelihood.problems import (
@@ -177,3 +177,20 @@ def test_a_normalised_model_has_no_limit_of_parameters():
     fit = sml.fit(means, x, **LIKELIHOOD)
     assert fit.converged
     np.testing.assert_allclose(fit.params["m"], x.mean(0), atol=0.01)
+
+
+def test_a_missing_cell_that_is_a_parent():
+    def chain(x):
+        sample("cause", Normal(param("m", 0.0)), obs=x[0])
+        sample("effect", Normal(param("b", 0.0) * x[0]), obs=x[1])
+
+    def loss(v):
+        both = stats.norm.logpdf(x[20:] - np.c_[np.full(180, v[0]), v[1] * x[20:, 0]]).sum()
+        return -both - stats.norm.logpdf(x[:20, 1], v[0] * v[1], np.hypot(1, v[1])).sum()
+
+    x = np.random.default_rng(0).normal(size=(200, 2)).cumsum(1)
+    x[:20, 0] = np.nan
+    found = sml.fit(chain, x, missing="marginalize", **LIKELIHOOD).params
+    np.testing.assert_allclose(
+        [found["m"], found["b"]], optimize.minimize(loss, [0, 0]).x, atol=1e-3
+    )

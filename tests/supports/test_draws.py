@@ -122,3 +122,15 @@ def test_annealing_agrees_with_the_sum_for_counts():
     density = sml.Density(laws.CONWAY, params, like=like, given=["c"])
     exact = laws.conway_law(params, c)[[0, 1, 2], like.y]
     assert_log_prob(density, like, exact, method="annealing")
+
+
+@pytest.mark.slow
+def test_two_phases_of_many_items_get_their_weights():
+    """Nearly all the mass is on "all 0" and "all 1", which no path of likely states joins."""
+    model = sml.Model.from_log_joint(
+        lambda p, x, z: 0.04 * x.sum() + p["j"] * (2 * x - 1).sum() ** 2,
+        {"j": 0.0},
+        support=constraints.boolean,
+    )
+    draws = sml.Density(model, {"j": 0.08}, like=np.eye(30)).sample(500)
+    assert draws.mean() == pytest.approx(1 / (1 + np.exp(-0.04 * 30)), abs=0.08)
