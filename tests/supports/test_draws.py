@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from numpyro.distributions import constraints
 from scipy import special, stats
 
 import sm_latent as sml
