@@ -11,6 +11,7 @@ from jax import Array
 
 from sm_latent._jax import compiled, inlined
 from sm_latent._numbers import Numbers, as_float
+from sm_latent.geometry import softplus
 from sm_latent.integrals.integrand import (
     ANGLE,
     BENT,
@@ -21,6 +22,7 @@ from sm_latent.integrals.integrand import (
     Integrands,
     batch_size,
     in_batches,
+    unbent,
 )
 from sm_latent.integrals.mixture import Mixture
 from sm_latent.model import Params
@@ -32,8 +34,8 @@ DENSE = 400  # With more coordinates, a climb keeps scales and no correlations.
 _SCANNED = np.geomspace(0.03, 100, TILE)  # Distances from the centre, in units, at which to look.
 # Frames are fitted to this power of the density. Under heavy tails they would widen for ever.
 _POWER = 4
-_UPDATES, _BEND_UPDATES = 48, 8  # A frame at most triples in one, so it can reach 10¹⁵.
-_FITS = 0.05  # The misfit at which a frame is left alone.
+_UPDATES, _BEND_UPDATES = 48, 24  # A frame at most triples in one, so it can reach 10¹⁵.
+_FITS = 0.05  # The misfit at which a frame, or a bend, is left alone.
 _MOST_CLIMBS = 128  # In a compiled call, where all wait for the slowest.
 _SAME = 1e-6  # The relative difference within which a shear is the same in two places.
 
@@ -109,16 +111,18 @@ def _climb(
     @inlined
     def update(state: tuple[Array, Frame, Chart, Array]) -> tuple[Array, Frame, Chart, Array]:
         count, frame, chart, _ = state
-        bending = adapt & (BENT in integrand.present) & (count < _BEND_UPDATES)
+        bending = jnp.array(False)
         if ANGLE in integrand.present:
-            chart = chart._replace(
-                origin=jnp.where(adapt, whole(frame.mean, chart.origin), chart.origin)
-            )
+            origin = jnp.where(adapt, whole(frame.mean, chart.origin), chart.origin)
+            chart = chart._replace(origin=origin)
         if BENT in integrand.present:
             bend, own = chart.bend[:size], partial(log_density, chart)
             change = jnp.log(choose_bend(kinds[:size] == BENT, own, frame.mean, bend) / bend)
-            bend *= jnp.exp((bending & (count > 0)) * jnp.nan_to_num(change).clip(-2, 2))
-            chart = chart._replace(bend=whole(bend, chart.bend))
+            changed = adapt & (jnp.abs(change) > _FITS) & (count < _BEND_UPDATES)
+            z, new = bend * softplus(frame.mean / bend), bend * jnp.exp(change.clip(-2, 2))
+            frame = replace(frame, mean=jnp.where(changed, unbent(z, new), frame.mean))
+            chart = chart._replace(bend=whole(jnp.where(changed, new, bend), chart.bend))
+            bending = changed.any()
         damping = jnp.where(count % 3 == 2, 0.5, 1)  # Full steps alone can cycle.
         frame, misfit = refine(plain, lambda v: _POWER * log_density(chart, v), frame, damping)
         return count + 1, frame, chart, bending | (misfit > _FITS)

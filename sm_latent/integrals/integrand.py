@@ -284,7 +284,7 @@ class Integrands:
         v = np.select(
             [kinds == kind for kind in (BENT, ANGLE, CATEGORY, COUNT)],
             [
-                gaps + bend * np.log(-np.expm1(-gaps / bend)),
+                unbent(gaps, bend),
                 origin + np.angle(np.exp(1j * (natural - origin))),
                 ndtri((natural + 0.5) / sizes),
                 np.log(natural + 0.5),
@@ -294,6 +294,12 @@ class Integrands:
         if chart.shear is None:
             return v
         return v - np.nan_to_num(np.where(kinds == BENT, gaps, 0)) @ chart.shear
+
+
+def unbent(z: Numbers, bend: Numbers) -> Any:
+    """The coordinate of a value on a half-line."""
+    xp = z.__array_namespace__()
+    return z + bend * xp.log(-xp.expm1(-z / bend))
 
 
 def take(tree: _T, rows: Any) -> _T:
