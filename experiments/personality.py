@@ -21,7 +21,7 @@ from ._output import new_figure, save
 
 ITEMS = 25
 FIRST, SECOND = np.triu_indices(ITEMS, 1)
-STRENGTHS = 0.008, 0.004, 0.002  # Of the L1 penalty. A fifth of the training rows chooses.
+STRENGTH = 0.002  # Of the L1 penalty. It is about half a standard error of a coupling's gradient.
 
 
 def log_joint(p: dict, x: np.ndarray, z: dict) -> np.ndarray:
@@ -72,25 +72,6 @@ def exact_log_prob(params: dict, x: np.ndarray) -> np.ndarray:
     return ising_log_prob(params["field"], couplings(params) + np.outer(slope, slope), x)
 
 
-def network_with_trait(train: np.ndarray) -> tuple[sml.Fit, float, float]:
-    """The fit, the strength that was chosen, and the seconds of the first fit, which compiles."""
-
-    def fit(rows: np.ndarray, strength: float, start: sml.Fit | None = None) -> sml.Fit:
-        options = {"init": start.params if start else None, "missing": "marginalize"}
-        begun, penalty = time.process_time(), sml.L1(strength, "coupling")
-        found = sml.fit(MODEL, rows, penalty=penalty, progress=False, **options)
-        seconds.append(time.process_time() - begun)
-        return found
-
-    chooser, rest = np.split(train, [len(train) // 5])
-    path: dict[float, sml.Fit] = {}
-    seconds: list[float] = []
-    for strength in STRENGTHS:
-        path[strength] = fit(rest, strength, next(reversed(path.values()), None))
-    best = max(path, key=lambda one: exact_log_prob(path[one].params, chooser).mean())
-    return fit(train, best, path[best]), best, seconds[0]
-
-
 def nodewise_network(train: np.ndarray, test: np.ndarray) -> np.ndarray:
     """A cross-validated lasso regression of each item on the others (van Borkulo et al. 2014)."""
     field, coupling = np.zeros(ITEMS), np.zeros((ITEMS, ITEMS))
@@ -127,7 +108,9 @@ def main() -> None:
     answers = data("psych", "bfi").filter(regex="^[ACENO][1-5]$")
     rows = np.random.default_rng(0).permutation((answers > 3).astype(float).where(answers.notna()))
     train, test = np.split(rows, [int(0.7 * len(rows))])
-    fit, strength, seconds = network_with_trait(train)
+    begun, penalty = time.process_time(), sml.L1(STRENGTH, "coupling")
+    fit = sml.fit(MODEL, train, penalty=penalty, missing="marginalize")
+    seconds = time.process_time() - begun
     scores = pd.DataFrame({
         "network with a trait": exact_log_prob(fit.params, test),
         "network alone": nodewise_network(train, test),
@@ -146,8 +129,7 @@ def main() -> None:
     trait.set(title="The trait", xlabel="slope")
     numbers = {
         "rows": [len(train), len(test)],
-        "strength": strength,
-        "first_fit_seconds": seconds,
+        "fit_seconds": seconds,
         "converged": fit.converged,
         "edges": np.count_nonzero(fit.params["coupling"]),
         "log_likelihood": scores.mean().to_dict(),
