@@ -24,7 +24,7 @@ from sm_latent.estimating.stats import Request
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals import Integrands, Nodes, Shape, shapes
 from sm_latent.integrals.integrand import take
-from sm_latent.integrals.placing import Rule, are_worn, particles
+from sm_latent.integrals.placing import Rule, particles, wear
 from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model.discrete import MAX_STATES
 from sm_latent.posterior.agreement import Agreement
@@ -137,14 +137,13 @@ class Part:
 
         The rule is `CHAINS` if none is fine enough for a table of `total` rows.
         """
-        rule = self.method.rule
+        rule, worn = self.method.rule, 0.0
         for places, rows in itertools.islice(self._integrands(theta), batches):
             if self._particles:
-                if are_worn(rows, take(self._particles, places)):
-                    return *rule, True
+                worn += wear(rows, take(self._particles, places), total)
             elif (rule := rule.needed(rows, total) or CHAINS) == CHAINS:
                 break
-        return *rule, False
+        return *rule, worn > 1
 
     def _integrands(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, Integrands]]:
         """The places and the integrands of each batch, if its rows have nodes."""

@@ -23,7 +23,7 @@ PARTICLES = 256  # They leave a sixteenth of the noise that the cells' absence i
 _FINEST = 5  # The last level, which has 1,024 nodes on a line and 180² on a plane.
 _MOST_MODES = 4
 _ERROR = 0.1  # The mean bound on a row's error that is allowed, in units of 1 / √rows.
-_WORN = 0.5  # Particles are drawn again once they are worth less than this share of their number.
+_WORN = 0.5  # Particles are worn out once they are worth less than this share of their number.
 
 
 class Rule(NamedTuple):
@@ -78,7 +78,10 @@ def particles(rng: np.random.Generator, rows: Integrands) -> Nodes:
 
 
 @np.errstate(all="ignore")
-def are_worn(rows: Integrands, nodes: Nodes) -> bool:
-    """Whether the parameters have moved too far from those at which the particles were drawn."""
+def wear(rows: Integrands, nodes: Nodes, total: int) -> float:
+    """What moving the parameters has cost these particles, as a share of what `total` rows allow.
+
+    A row whose particles are worn out may err by about as much as rows differ.
+    """
     terms = replace(rows, chart=nodes.chart).values(nodes.points) + nodes.log_volumes
-    return bool((effective_share(terms) < _WORN).any())
+    return (effective_share(terms) < _WORN).sum() / (_ERROR * np.sqrt(total))
