@@ -97,7 +97,8 @@ def _climb(
 ) -> tuple[Array, ...]:
     """The chart's bend and origin, and the log mass, mean and root by Laplace's approximation."""
     size, adapt, joint = integrand.shape.continuous, width == 1, integrand.joint
-    kinds, units = integrand.kinds[chart.places], width * integrand.units[chart.places][:size]
+    kinds = jnp.take(integrand.kinds, chart.places)
+    units = width * jnp.take(integrand.units, chart.places[:size])
     dense = size <= DENSE and not (joint.separable and size == joint.size)
     plain = replace(joint, periodic=(), smooth=False, band=None, separable=joint.separable > dense)
 

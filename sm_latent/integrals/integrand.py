@@ -155,7 +155,8 @@ class Integrand:
 
     def terms(self, params: Params, chart: Chart, v: Array) -> tuple[Array, Array, Array]:
         """For each state of the sum, the log integrand and the completed row. Then the latents."""
-        size, kinds, joint = self.joint.size, self.kinds[chart.places], self.joint.given(chart.c)
+        size, joint = self.joint.size, self.joint.given(chart.c)
+        kinds = jnp.take(self.kinds, chart.places)
         x, log_weights = self.gaps.completions(chart.x)
         if chart.shear is not None:
             v += times((kinds == BENT) * chart.bend * softplus(v / chart.bend), chart.shear)
@@ -183,7 +184,8 @@ class Integrand:
 
     def _filled(self, x: Array, places: Array, bend: Array, v: Array) -> tuple[Array, Array]:
         """x with the cells that these coordinates stand for, and the log of their volume."""
-        kinds, cuts, support = self.kinds[places], self.cuts[places], self.columns.support
+        kinds, cuts = jnp.take(self.kinds, places), jnp.take(self.cuts, places, 0)
+        support = self.columns.support
         normal = (kinds == CATEGORY) | (kinds == SPARE)
         log_volumes = jnp.where(normal, -(v**2 + np.log(2 * np.pi)) / 2, 0)
         if CATEGORY in self.present:

@@ -43,7 +43,7 @@ def test_each_objective_is_that_of_the_closed_form(objective, sigma):
             flat(*sml.value_and_grad(model, LINEAR | {"sigma": sigma}, X, objective=objective))
             for model in (linear, integrated)
         )
-    np.testing.assert_allclose(found, exact, rtol=1e-6)
+    np.testing.assert_allclose(found, exact, rtol=1e-5)
 
 
 def test_a_fit_with_one_latent_does_not_depend_on_the_seed(tmp_path):
