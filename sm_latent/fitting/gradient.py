@@ -21,6 +21,8 @@ from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import WARM_UP
 
+_CHECKED_ROWS = 32  # A check of more rows' chains would cost far more than the gradient.
+
 
 def value_and_grad(
     model: ModelLike,
@@ -66,7 +68,7 @@ def value_and_grad(
     if not stats.finite:
         refuse_non_finite_start(setup, free)
         raise ModelError("The objective or its gradient is not finite at these parameters.")
-    for finding in chain_findings(setup, own, seed) if sweep.sampled else []:
+    for finding in chain_findings(setup, own, seed, _CHECKED_ROWS) if sweep.sampled else []:
         warn(finding.message)
 
     def pull_back(written: Params, gradient: Params) -> Params:

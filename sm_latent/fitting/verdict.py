@@ -211,9 +211,10 @@ def _list(names: np.ndarray) -> str:
     return ", ".join(repr(name) for name in dict.fromkeys(names))
 
 
-def chain_findings(setup: Setup, params: Params, seed: int) -> Iterator[Finding]:
+def chain_findings(setup: Setup, params: Params, seed: int, *rows: int) -> Iterator[Finding]:
     """Whether new chains, from dispersed starts, agree. All processes look at the same rows."""
-    if (chains := row_mixing(Density._of(setup.bound, params, setup.engine), seed)) is not None:
+    density = Density._of(setup.bound, params, setup.engine)
+    if (chains := row_mixing(density, seed, *rows)) is not None:
         yield from mixing_findings(chains)
 
 

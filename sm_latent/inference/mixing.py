@@ -20,8 +20,8 @@ _ENTRIES = 8192  # and between those, the most rows × sampled quantities.
 _OUTLYING = 64  # One row in so many is chosen for being far from the others.
 
 
-def row_mixing(density: Density, seed: int = 0) -> pd.DataFrame | None:
-    """A table of some training rows, worst first, or None if nothing is sampled.
+def row_mixing(density: Density, seed: int = 0, most: int = _ROWS[1]) -> pd.DataFrame | None:
+    """A table of at `most` so many training rows, worst first, or None if nothing is sampled.
 
     A row's R-hat and ESS are the worst over its continuous latents and missing cells.
     """
@@ -29,7 +29,7 @@ def row_mixing(density: Density, seed: int = 0) -> pd.DataFrame | None:
     filled = np.isnan(bound.sample.rows()).any(0) & ~bound.columns.discrete
     if not (size := bound.joint().size + filled.sum()):
         return None
-    table = bound.sample.take(_chosen(bound, np.clip(_ENTRIES // size, *_ROWS)))
+    table = bound.sample.take(_chosen(bound, np.clip(_ENTRIES // size, _ROWS[0], most)))
     given, holes = density._given(table, seed), np.isnan(table.rows()) & filled
     if not (bound.joint().size or holes.any()):
         return None
