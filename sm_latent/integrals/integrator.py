@@ -31,6 +31,7 @@ _RULE_ERROR = 2e-3  # The largest bound on a rule's error at which it is used.
 # A row may have this many states and nodes, which is about what annealing it costs. A few rows may
 # share the second number.
 _ROW_NODES, _ALL_NODES = 1 << 14, 1 << 18
+_LEVELS = 5  # The doublings of the nodes for which a batch has room.
 _DEGENERATE = 0.25  # The error at which a row's weights are worth about 15 draws.
 _HIDDEN = 0.003  # The share of mass within rounding of a boundary that an error would conceal.
 _UNSEEN = 1e-6  # The most mass in the last quarter of a count's list,
@@ -130,18 +131,25 @@ def integrate(
     for own, some in batches(ruled & counts, False):
         infinite[own] = _surveyed(rng, some, len(axes))[2]
 
-    for level in itertools.count():
-        nodes = bound.gaps(stretch=_STRETCH**level).count(rows.x) * float(TILE << level) ** axes
+    # Lists that grow change the integrand. Otherwise one search for modes serves several rules.
+    levels = _LEVELS if axes.max(initial=0) == 1 and not counts.any() else 1
+    for first in itertools.count(0, levels):
+        nodes = bound.gaps(stretch=_STRETCH**first).count(rows.x) * float(TILE << first) ** axes
         if not (chosen := waiting & (ruled & (nodes <= room) | (nodes == 1))).any():
             break
-        for own, some in batches(chosen, True, level):
+        for own, some in batches(chosen, True, first + levels - 1):
             some, modes, escaped = _surveyed(rng, some, len(axes))
-            (_, points, log_volumes), log_weights, errors = apply_rule(some, modes, TILE << level)
-            found = Integral(own, some, points, log_weights, errors, own, log_volumes)
-            found = _judged(found, escaped | infinite[own])
-            if (done := found.errors < min(tolerance, _RULE_ERROR)).any():
-                waiting[own[done]] = False
-                yield take(found, done)
+            infinite[own] |= escaped
+            for level in range(first, first + levels):
+                (_, points, log_volumes), *terms = apply_rule(some, modes, TILE << level)
+                found = Integral(own, some, points, terms[0], terms[1], own, log_volumes)
+                found = _judged(found, infinite[own])
+                if (done := found.errors < min(tolerance, _RULE_ERROR)).any():
+                    waiting[own[done]] = False
+                    yield take(found, done)
+                if not (left := ~done & (nodes[own] * 2 ** (level + 1 - first) <= room)).any():
+                    break
+                own, some, modes = take((own, some, modes), left)
 
     wanted, total = np.zeros(len(axes)) if draws is None else draws, waiting.sum()
     for own, some in batches(waiting & annealed, False):
