@@ -67,9 +67,10 @@ class SteinKernel:
         owners = np.append(np.arange(x.shape[1]), self._owners)
 
         origin = self._embedded(x)
-        # What the covariates explain is taken off, so that the waves suit x given c. So is the
-        # median, and holes are put there.
+        # What the covariates explain is taken off, so that the waves suit x given c, but an angle
+        # stays on its circle. The median is taken off too, and holes are put there.
         points = residuals(covariate_basis(table), origin) if table.layout.given else origin
+        points = np.where(own.support.circular[owners], origin, points)
         points = np.ma.array(points, mask=holes[:, owners])
         points = (points - np.ma.median(points, axis=0)).filled(0)
         # The median deviation, scaled to match a Gaussian's standard one, suits any tails. The

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sm_latent.integrals.integrand import CATEGORY, COUNT, SPARE, Integrands
+from sm_latent.integrals.integrand import ANGLE, CATEGORY, COUNT, SPARE, Integrands
 from sm_latent.integrals.mixture import Mixture
 
 _FAR = 1e15  # A mode beyond this has run off: squares would soon overflow in float32.
@@ -28,7 +28,9 @@ def is_infinite(rng: np.random.Generator, rows: Integrands, mode: Mixture) -> np
     # Along all coordinates at once a ray follows the mode's own axes, and so any ridge.
     rays = np.where((sizes == size), white @ root.mT, white / steepness[:, None])
     rays = np.where(rows.kinds == COUNT, np.abs(rays), rays)
-    rays = np.hstack([rays, -rays]) * ~np.isin(rows.kinds, [CATEGORY, SPARE])
+    rays = np.hstack([rays, -rays]) * ~np.isin(
+        rows.kinds, [ANGLE, CATEGORY, SPARE]
+    )  # These are bounded.
     points = mean[:, None] + rays[:, :, None] * _RADII[:, None]
     heights = rows.values(points.reshape(len(rows), -1, size)) - peak
     heights = heights.reshape(points.shape[:3])
