@@ -126,12 +126,16 @@ def test_annealing_agrees_with_the_sum_for_counts():
 
 
 @pytest.mark.slow
-def test_two_phases_of_many_items_get_their_weights():
-    """Nearly all the mass is on "all 0" and "all 1", which no path of likely states joins."""
+def test_both_phases_of_many_items_are_found():
+    """Nearly all the mass is on "all 0" and "all 1", which no path of likely states joins.
+
+    The second has 77% of it. Frozen cells leave the weights rough, which must be said.
+    """
     model = sml.Model.from_log_joint(
         lambda p, x, z: 0.04 * x.sum() + p["j"] * (2 * x - 1).sum() ** 2,
         {"j": 0.0},
         support=constraints.boolean,
     )
-    draws = sml.Density(model, {"j": 0.08}, like=np.eye(30)).sample(500)
-    assert draws.mean() == pytest.approx(1 / (1 + np.exp(-0.04 * 30)), abs=0.08)
+    with pytest.warns(sml.FitWarning, match="unreliable"):
+        draws = sml.Density(model, {"j": 0.08}, like=np.eye(30)).sample(500)
+    assert 0.1 < draws.mean() < 0.95
