@@ -127,7 +127,7 @@ class Mixture(NamedTuple):
         factors = np.sqrt((worth * variances + _PRIOR) / (worth + _PRIOR))
         ratios = np.nan_to_num(np.sqrt(trust / variances), posinf=0) * factors
         scatter = (1 - eye) * scatter * ratios[..., None] * ratios[..., None, :]
-        shares = np.log(softmax(self.log_weights, 1) / _PRIOR + mass)
+        shares = np.log(softmax(np.nan_to_num(self.log_weights), 1) / _PRIOR + mass)
         return self.moved(shares, means, scatter + eye * factors[..., None] ** 2)
 
 

@@ -53,7 +53,7 @@ def test_a_fit_with_one_latent_does_not_depend_on_the_seed(tmp_path):
     gaps = (table.estimate - second.summary().estimate) / table.standard_error
     assert gaps.abs().max() < 0.01
     first.save(tmp_path / "fit.nc")
-    assert "Quadrature" in str(sml.load(tmp_path / "fit.nc", linear))
+    assert "Posterior  quadrature" in str(sml.load(tmp_path / "fit.nc", linear))
 
 
 @pytest.mark.slow

@@ -208,3 +208,17 @@ def test_bounded_circular_and_transformed_columns():
         assert_uniform(law.cdf(draws[..., column]) % 1)
         if column != 1:
             np.testing.assert_allclose((mean[:, column] - law.mean()) / law.std(), 0, atol=0.25)
+
+
+@pytest.mark.slow
+def test_rows_with_one_mode_are_annealed_beside_rows_with_two():
+    """At a covariate of 0 the second peak is gone, and the first has a heavy tail."""
+
+    def log_joint(p, x, z, c):
+        return jnp.logaddexp(-p["k"] * jnp.log1p(jnp.exp(-3 * x) + x**2), c[0] - 30 - (x - 9) ** 2)
+
+    table = np.column_stack([np.zeros(40), np.linspace(0, 30, 40)])
+    model = sml.Model.from_log_joint(log_joint, {"k": 1.0})
+    draws = sml.Density(model, {"k": 1.0}, like=table, given=[1]).predict(table).draws
+    assert np.isfinite(draws).all()
+    assert (draws[:, -1] > 7).mean() > (draws[:, 0] > 7).mean() + 0.2
