@@ -218,7 +218,7 @@ def test_rows_with_one_mode_are_annealed_beside_rows_with_two():
         return jnp.logaddexp(-p["k"] * jnp.log1p(jnp.exp(-3 * x) + x**2), c[0] - 30 - (x - 9) ** 2)
 
     table = np.column_stack([np.zeros(40), np.linspace(0, 30, 40)])
-    model = sml.Model.from_log_joint(log_joint, {"k": 1.0})
-    draws = sml.Density(model, {"k": 1.0}, like=table, given=[1]).predict(table).draws
+    model = Model.from_log_joint(log_joint, {"k": 1.0})
+    draws = Density(model, {"k": 1.0}, like=table, given=[1]).predict(table).draws
     assert np.isfinite(draws).all()
     assert (draws[:, -1] > 7).mean() > (draws[:, 0] > 7).mean() + 0.2
