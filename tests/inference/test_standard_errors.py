@@ -89,7 +89,11 @@ def test_noisy_chains_do_not_inflate_the_errors():
     result = fit(linear, X)
     expected = linear_sandwich(result)
     noisy = replace(result._record, engine=sml.HMC(draws=8, frame=False), averaged=ROWS)
-    table = sml.Fit(result._bound, noisy).summary()
+    # Each seed's errors are uncertain by 6%, so it takes a few to show that they have no bias.
+    table = sum(
+        sml.Fit(result._bound, replace(noisy, seed=seed)).summary().drop(columns="note") / 3
+        for seed in range(3)
+    )
     np.testing.assert_allclose(table.standard_error, expected, rtol=0.1)
     assert (table.monte_carlo_error > 0.7 * table.standard_error).any()
 

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 from sm_latent import DataError, Density, FitWarning, Model
+from sm_latent.integrals.mixture import Mixture
 from tests.sampling import examples
 
 ROWS = examples.simulate_regression(40, seed=1)
@@ -210,15 +211,9 @@ def test_bounded_circular_and_transformed_columns():
             np.testing.assert_allclose((mean[:, column] - law.mean()) / law.std(), 0, atol=0.25)
 
 
-@pytest.mark.slow
-def test_rows_with_one_mode_are_annealed_beside_rows_with_two():
-    """At a covariate of 0 the second peak is gone, and the first has a heavy tail."""
-
-    def log_joint(p, x, z, c):
-        return jnp.logaddexp(-p["k"] * jnp.log1p(jnp.exp(-3 * x) + x**2), c[0] - 30 - (x - 9) ** 2)
-
-    table = np.column_stack([np.zeros(40), np.linspace(0, 30, 40)])
-    model = Model.from_log_joint(log_joint, {"k": 1.0})
-    draws = Density(model, {"k": 1.0}, like=table, given=[1]).predict(table).draws
-    assert np.isfinite(draws).all()
-    assert (draws[:, -1] > 7).mean() > (draws[:, 0] > 7).mean() + 0.2
+def test_a_component_with_no_weight_can_be_refitted():
+    """Beside rows with several modes, that which would cover a single one has none."""
+    unused = Mixture.of(np.full((1, 1), -np.inf), np.zeros((1, 1, 1)), np.ones((1, 1, 1, 1)))
+    points = np.random.default_rng(0).normal(1, 1, (1, 500, 1))
+    fitted = unused.refit(points, np.full((1, 1, 500), 1 / 500))
+    assert (fitted.log_weights.item(), fitted.means.item()) == pytest.approx((0, 1), abs=0.1)
