@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -63,7 +63,7 @@ class Source(NamedTuple):
     """What gives a batch's marginals: draws with their `bend`, an integrand's nodes, or none."""
 
     draws: Draws | Nodes | None
-    bend: np.ndarray
+    bend: Any
     integrand: Integrand | None = None
 
 

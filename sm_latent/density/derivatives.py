@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,7 @@ def _views(
 ) -> Array:
     def of_row(row: Row, draws: Draws | Nodes | None, *more: Array) -> Array:
         own = source.integrand.summed(draws) if source.integrand else joint  # type: ignore[arg-type]
-        inputs: tuple[Joint, Params, Any] = own.given(row.c), params, row.x
+        inputs = own.given(row.c), params, row.x
         if view is _terms:  # They follow the support's fields, and the others its axes.
             draws = draws if isinstance(draws, Draws) else None
             return view(marginal_of(*inputs, draws, source.bend, motion))
