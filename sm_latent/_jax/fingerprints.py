@@ -1,6 +1,5 @@
 """What makes two traces the same code, so that one compilation serves both."""
 
-import os
 import uuid
 from collections.abc import Hashable
 from typing import Any
@@ -14,8 +13,6 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from sm_latent._jax.graphs import Graph
 from sm_latent._jax.rewriting import DERIVATIVES, RULE
-
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def fingerprint(jaxpr: Jaxpr, derivatives: int = DERIVATIVES) -> Hashable:
@@ -31,9 +28,9 @@ def fingerprint(jaxpr: Jaxpr, derivatives: int = DERIVATIVES) -> Hashable:
         if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
             return _summarise(eqn.params, derivatives)
         body = _summarise(eqn.params["call_jaxpr"], 0)
-        source = Graph.of(eqn.params["call_jaxpr"]).jaxpr.debug_info.func_src_info or ""
-        if _OWN_FOLDER in source:  # Our own rules never change, and tracing them takes long.
-            return body, source
+        graph = Graph.of(eqn.params["call_jaxpr"])
+        if graph.is_ours:  # Our own rules never change, and tracing them takes long.
+            return body, graph.jaxpr.debug_info.func_src_info
         return body, derivatives and _derivative_rule(eqn, derivatives - 1)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))

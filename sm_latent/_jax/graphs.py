@@ -15,7 +15,9 @@ from sm_latent._jax.settings import own_settings
 
 _T = TypeVar("_T")
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+INCOMPLETE = "igamma", "igammac", "regularized_incomplete_beta"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,17 +62,6 @@ class Operation:
         """Whether it only passes its inputs to its one body, and returns the results."""
         return self.name in _CALLS
 
-    @property
-    def callers(self) -> Iterator[tuple[str, str]]:
-        """The file and the name of each function that led to it, innermost first.
-
-        For JAX's own functions, the file is "jax".
-        """
-        traceback: Any = self.eqn.source_info.traceback
-        for code in traceback.raw_frames()[0] if traceback else ():
-            file = code.co_filename
-            yield "jax" if file.startswith(_JAX_FOLDER) else file, code.co_name
-
 
 @dataclass(frozen=True)
 class Graph:
@@ -98,6 +89,24 @@ class Graph:
     @property
     def is_from_jax(self) -> bool:
         return _JAX_FOLDER in self.jaxpr.debug_info.func_src_info
+
+    @property
+    def lacks_rules(self) -> bool:
+        """Whether it has a function that `special.py` has yet to give its derivatives."""
+        own = map(Operation, self.jaxpr.eqns)
+        return any(
+            one.name in INCOMPLETE
+            or any(
+                body.lacks_rules
+                for body in one.bodies
+                if not (one.name == "custom_jvp_call" and body.is_ours)
+            )
+            for one in own
+        )
+
+    @property
+    def is_ours(self) -> bool:
+        return _OWN_FOLDER in (self.jaxpr.debug_info.func_src_info or "")
 
     @property
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
@@ -175,39 +184,6 @@ class Graph:
             results = rule(Operation(eqn), [read(var) for var in eqn.invars])
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
-
-    def watch(
-        self, inputs: Sequence, observe: Callable[[Operation, list], list[_T] | None]
-    ) -> tuple[list, list[_T]]:
-        """The results, and all that `observe` makes of each operation's inputs.
-
-        Where it returns None, it is shown the operations within, except those of a `while`.
-        """
-        seen: list[_T] = []
-
-        def rule(operation: Operation, given: list) -> list:
-            found = observe(operation, given)
-            seen.extend(_watch_within(operation, given, observe) if found is None else found)
-            return apply(self.jaxpr, operation.eqn, given)
-
-        return self.propagate(inputs, rule), seen
-
-
-def _watch_within(operation: Operation, given: list, observe: Callable) -> list:
-    bodies = operation.bodies
-    if operation.is_call or operation.name == "cond":
-        skipped = len(given) - len(bodies[0].inputs)
-        return [one for body in bodies for one in body.watch(given[skipped:], observe)[1]]
-    if operation.name != "scan":
-        return []
-    fixed, carried = operation.loop_counts
-
-    def step(carry: list, sliced: list) -> tuple[list, Any]:
-        results, seen = bodies[0].watch([*given[:fixed], *carry, *sliced], observe)
-        return results[:carried], seen
-
-    options = {name: operation.settings[name] for name in ("length", "reverse")}
-    return jax.lax.scan(step, given[fixed:][:carried], given[fixed + carried :], **options)[1]
 
 
 def apply(jaxpr: Jaxpr, eqn: JaxprEqn, inputs: Sequence) -> list:

@@ -20,7 +20,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from sm_latent._jax.fingerprints import fingerprint
 from sm_latent._jax.graphs import Graph
 from sm_latent._jax.rewriting import one_matrix_at_a_time, rewritten, trace_afresh, whole_power
-from sm_latent._jax.settings import arrays_read_afresh, own_settings
+from sm_latent._jax.settings import arrays_read_afresh, on_cpu, own_settings
+from sm_latent._jax.special import with_all_derivatives
 from sm_latent._numbers import static
 from sm_latent._types import Shape
 
@@ -43,8 +44,8 @@ def compiled(function: Callable, *, static: str = "", effort: int = 1) -> Any:
     """
 
     @functools.cache
-    def jitted() -> Any:
-        options = _known_options()
+    def jitted(cpu: bool) -> Any:
+        options = _known_options() if cpu else {}
         options = options and options | {"xla_backend_optimization_level": effort}
         afresh = arrays_read_afresh()(one_matrix_at_a_time(function))
         return jax.jit(afresh, static_argnames=static.split(), compiler_options=options or None)
@@ -52,7 +53,7 @@ def compiled(function: Callable, *, static: str = "", effort: int = 1) -> Any:
     @functools.wraps(function)
     @own_settings()
     def call(*args: object, **named: object) -> Any:
-        return (function if _tracing() else jitted())(*args, **named)
+        return (function if _tracing() else jitted(on_cpu()))(*args, **named)
 
     return call
 
@@ -67,8 +68,6 @@ def _tracing() -> bool:
 @functools.cache
 def _known_options() -> dict[str, Any]:
     """XLA drops options between releases, and refuses those that it does not know."""
-    if jax.default_backend() != "cpu":
-        return {}
     known = {}
     for name, value in _CPU_OPTIONS.items():
         try:
@@ -150,6 +149,7 @@ def stage(function: Callable, *args: object) -> Program:
     traced, outputs = trace_afresh(function, *args)
     leaves = jax.tree.leaves(args)
     traced = rewritten(traced, lambda graph: graph.uses("pow"), whole_power)
+    traced = rewritten(traced, lambda graph: graph.lacks_rules, with_all_derivatives)
     evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     opened = jax.make_jaxpr(evaluate)(traced.consts, *leaves).jaxpr
     keep = [False] * len(traced.consts) + [True] * len(leaves)

@@ -13,7 +13,7 @@ from jax.extend import core, linear_util
 from jax.extend.core import JaxprEqn
 
 from sm_latent._jax.graphs import Graph, Operation, apply
-from sm_latent._jax.settings import arrays_read_afresh, own_settings
+from sm_latent._jax.settings import arrays_read_afresh, on_cpu, own_settings
 from sm_latent._numbers import float_type, precision
 from sm_latent.errors import ModelError
 
@@ -44,10 +44,21 @@ def trace_afresh(function: Callable, *args: object) -> tuple:
                 traced, results = trace(*args)
         except (TypeError, ModelError):
             raise error from error.__cause__
+    traced = rewritten(traced, lambda graph: any(map(_debugs, graph.jaxpr.effects)), _silenced)
     if float_type() == np.float64 and is_narrow(Graph.of(traced)):
         wide = Graph.of(in_double(traced))
         traced = jax.make_jaxpr(lambda *a: wide(*cast(jax.tree.leaves(a), wide.inputs)))(*args)
     return traced, jax.tree.structure(results)
+
+
+def _debugs(effect: object) -> bool:
+    return "Debug" in type(effect).__name__
+
+
+def _silenced(eqn: JaxprEqn) -> JaxprEqn | None:
+    """Without the calls of `jax.debug`, which would be compiled once for each row of a batch."""
+    effects = {one for one in eqn.effects if not _debugs(one)}
+    return None if eqn.primitive.name.startswith("debug_") else eqn.replace(effects=effects)
 
 
 def rewritten(
@@ -76,7 +87,9 @@ def rewritten(
             for side in ("constvars", "invars", "outvars")
         }
         eqns = [rule(eqn.replace(params=jax.tree.map(setting, eqn.params))) for eqn in old.eqns]
-        new = old.replace(eqns=eqns, **ends)
+        eqns = [eqn for eqn in eqns if eqn is not None]
+        effects = {one for one in old.effects if not _debugs(one)}
+        new = old.replace(eqns=eqns, effects=effects, **ends)
         if not hasattr(traced, "consts"):
             return new
         return core.ClosedJaxpr(new, list(map(retype, traced.consts)))
@@ -179,4 +192,4 @@ def one_matrix_at_a_time(function: Callable) -> Callable:
         traced = rewritten(traced, lambda graph: graph.uses(*_LAPACK), looped)
         return jax.tree.unflatten(jax.tree.structure(results), Graph.of(traced)())
 
-    return call if jax.default_backend() == "cpu" else function
+    return call if on_cpu() else function

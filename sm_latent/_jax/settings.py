@@ -57,6 +57,12 @@ def arrays_read_afresh() -> Iterator[None]:
             dtypes.canonicalize_value = original
 
 
+def on_cpu() -> bool:
+    """Whether this thread's work runs on one, which the default backend does not say."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+
+
 def inlined(function: _F) -> _F:
     """`function`, traced without the `jit` around each `jnp` call, which takes a third less time.
 

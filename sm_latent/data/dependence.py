@@ -13,7 +13,8 @@ from sm_latent.errors import DataError, Finding
 _KEPT_BLOCKS = 200  # A subset keeps this many clusters or windows, for errors good to 5%.
 _RUNS = 10  # A subset of a series is this many runs, spread evenly over it.
 _FEW_CLUSTERS, _FEW_WINDOWS = 10, 5  # Below these, Student's t no longer repairs the coverage.
-_WATCHED_TERMS = 64  # The most persistent columns of terms, which choose the lags.
+_WATCHED_CELLS = 1 << 20  # The terms whose autocorrelations are taken at a time.
+_FALSE_SEASON = 0.01  # The chance that one of all the later lags stands out by chance.
 # A lag counts fully while the autocorrelation has stayed above two standard errors, and not at all
 # once it has fallen to one. At a sharp cut, Monte Carlo noise in one lag would drop all later ones.
 _FADE = 1, 2
@@ -206,12 +207,27 @@ class RowDependence:
 
 
 def _mean_lag(terms: np.ndarray) -> float:
-    """The largest Σ|k|ρₖ / Σρₖ of a column, over the first lags whose ρ stands out from chance."""
+    """The largest Σ|k|ρₖ / Σρₖ of a column, over the lags whose ρ stands out from chance.
+
+    Those are the first ones, and any later ones that chance would not give among so many, as the
+    multiples of a season.
+    """
     rows = len(terms)
     series = np.nan_to_num(terms - terms.mean(0)).reshape(rows, -1)
     lengths = np.linalg.norm(series, axis=0)
     series = series / np.where(lengths > 0, lengths, 1)  # Sums of products are now correlations.
-    series = series[:, np.argsort(-(series[1:] * series[:-1]).sum(0))[:_WATCHED_TERMS]]
-    rho = scipy.signal.fftconvolve(series, series[::-1], axes=0)[rows:]
-    rho *= np.interp(np.minimum.accumulate(rho) * np.sqrt(rows), _FADE, (0, 1))
+    step = max(_WATCHED_CELLS // rows, 1)
+    return max(map(_longest, np.split(series, range(step, series.shape[1], step), axis=1)))
+
+
+def _longest(series: np.ndarray) -> float:
+    rows = len(series)
+    rho, squares = (
+        scipy.signal.fftconvolve(one, one[::-1], axes=0)[rows:] for one in (series, series**2)
+    )
+    first = np.interp(np.minimum.accumulate(rho) * np.sqrt(rows), _FADE, (0, 1))
+    # Bartlett's error of ρ, from the products' own squares, so that two outliers make no season.
+    errors = np.sqrt(squares.clip(1 / rows) * (1 + 2 * ((first * rho) ** 2).sum(0)))
+    least = -scipy.special.ndtri(_FALSE_SEASON / series.size)
+    rho *= np.maximum(first, (rho / errors - least).clip(0, 1))
     return float((2 * np.arange(1, rows) @ rho / (1 + 2 * rho.sum(0))).max(initial=0))

@@ -1,6 +1,6 @@
 """Data frames of any library as pandas frames, and their columns as numbers."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -15,11 +15,14 @@ _SHOWN = 20  # The most labels or levels in one message.
 
 def as_pandas(data: object) -> Any:
     """A pandas frame or series if `data` has labels, and otherwise `data` itself."""
-    if isinstance(data, pd.DataFrame | pd.Series):
-        return data
+    if isinstance(data, pd.Series):
+        return _with_categories(data)
+    if isinstance(data, pd.DataFrame):
+        coded = any(isinstance(one, pd.ArrowDtype) for one in data.dtypes)
+        return data.apply(_with_categories) if coded else data
     if isinstance(data, Mapping):
         return pd.DataFrame(data)
-    match nw.from_native(data, pass_through=True, allow_series=True):
+    match _wrapped(data):
         case nw.LazyFrame():
             raise DataError("The data are a lazy frame. Collect it first.")
         case nw.DataFrame() as frame:
@@ -27,6 +30,20 @@ def as_pandas(data: object) -> Any:
         case nw.Series() as series:
             return _series(series).rename(series.name or None)
     return data
+
+
+def _wrapped(data: object) -> Any:
+    """Narwhals' view of it, if there is one. It knows Arrow's tables, but not their batches."""
+    found = nw.from_native(data, pass_through=True, allow_series=True)
+    batch = found is data and hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema")
+    return nw.from_arrow(data, backend="pyarrow") if batch else found  # type: ignore[arg-type]
+
+
+def _with_categories(column: pd.Series) -> pd.Series:
+    """An Arrow dictionary as pandas' own categories."""
+    if not hasattr(getattr(column.dtype, "pyarrow_dtype", None), "index_type"):
+        return column
+    return column.array.__arrow_array__().to_pandas().set_axis(column.index).rename(column.name)
 
 
 def as_array(data: Data) -> np.ndarray:
@@ -48,21 +65,22 @@ def as_array(data: Data) -> np.ndarray:
     return np.asarray(data, object) if cells.dtype.kind in "SU" else cells
 
 
-def like_native(frame: pd.DataFrame, data: Data) -> Data:
-    """`data` with the columns of `frame`, if it is a frame or series of another library."""
-    if isinstance(data, pd.DataFrame | pd.Series):
-        return frame
-    match nw.from_native(data, pass_through=True, allow_series=True):
-        case nw.DataFrame() as own:
-            columns = (
-                nw.new_series(name, column.to_numpy(), backend=own.implementation)
-                for name, column in frame.items()
-            )
-            return own.with_columns(*columns).to_native()
-        case nw.Series() as own:
-            values = frame.to_numpy().ravel()
-            return nw.new_series(own.name, values, backend=own.implementation).to_native()
-    return frame
+def like_native(frame: pd.DataFrame, data: Data, whole: Collection[Hashable]) -> Data:
+    """A frame or series of another library, with the columns of `frame` in place of its own.
+
+    Each keeps its type, but that whole numbers become floats unless their label is among `whole`.
+    """
+    own = _wrapped(data)
+
+    def column(old: nw.Series, new: pd.Series) -> nw.Series:
+        values = new.astype(object).where(new.notna(), None).tolist()
+        found = nw.new_series(old.name, values, backend=own.implementation)
+        kept = old.dtype.is_float() or old.dtype in (nw.Enum, nw.Categorical) or new.name in whole
+        return found.cast(old.dtype) if kept else found
+
+    if isinstance(own, nw.Series):
+        return column(own, frame.iloc[:, 0]).to_native() if frame.shape[1] else data
+    return own.with_columns(*(column(own[name], new) for name, new in frame.items())).to_native()
 
 
 def _series(series: nw.Series) -> pd.Series:
@@ -73,7 +91,8 @@ def _series(series: nw.Series) -> pd.Series:
     if series.dtype == nw.Enum or (
         series.dtype == nw.Categorical and not series.implementation.is_polars()
     ):
-        return values.astype(pd.CategoricalDtype(series.cat.get_categories().to_list()))
+        levels = series.cat.get_categories().to_list()
+        return values.astype(pd.CategoricalDtype(levels, nw.is_ordered_categorical(series)))
     return values
 
 
@@ -91,8 +110,12 @@ def check_header(frame: pd.DataFrame) -> None:
 
 
 def is_unnamed(label: Hashable) -> bool:
-    """Whether pandas or Arrow made this label up, as they do for an index that was saved."""
-    return str(label).startswith(("Unnamed: ", "__index_level_"))
+    """Whether pandas, Polars or Arrow made this label up, as for an index that was saved."""
+    return label == "" or str(label).startswith(("Unnamed: ", "__index_level_"))
+
+
+def is_ordered(column: pd.Series) -> bool:
+    return isinstance(column.dtype, pd.CategoricalDtype) and bool(column.dtype.ordered)
 
 
 def is_numeric(column: pd.Series) -> bool:
@@ -114,7 +137,7 @@ def numbers(label: Hashable, column: pd.Series) -> np.ndarray:
             for row, value in [*unreadable.head(1).items(), *text.head(1).items()]:
                 raise DataError(
                     f"Column {label!r} holds {value!r} in row {row}, which is not a number. Leave "
-                    "the column out, name it in `given=` if it is text to condition on, or convert "
+                    "the column out, name it in `given=` or `clusters=`, or convert "
                     "it: see `sep`, `decimal`, `thousands` and `na_values` in pandas.read_csv."
                 )
         column = pd.to_numeric(column.astype(object))

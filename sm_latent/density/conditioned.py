@@ -90,7 +90,7 @@ class Stream:
         self.sampled, self.motion = bool(joint.size and not shape.discrete), Motion.NOTHING
         self.health: Health
         if self.sampled:
-            self.motion = choose_motion(joint, params, take(rows, 0), engine.frame)  # type: ignore[arg-type]
+            self.motion = choose_motion(joint, engine.frame)
             self._chains = warmed(joint, engine, params, rows, key)
             self.advance(WARM_UP)
 

@@ -160,6 +160,7 @@ class Density:
                 "A score is a derivative in x, and every column is discrete. For the ratio of two "
                 "rows' chances, subtract their `log_prob`."
             )
+        self._bound.require_no_atoms("A score")
         table = self._bound.read(x, missing=True)
         scores = self._bound.columns.tangent(self._rows(table).x, self._scores(table, seed, 0.01))
         scores = self._bound.units.decode_score(table.rows(), scores)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sm_latent._types import Data
 from sm_latent.data import Layout
-from sm_latent.data.frames import as_pandas, is_numeric, like_native
+from sm_latent.data.frames import as_pandas, like_native
 
 
 class Imputation(NamedTuple):
@@ -41,7 +41,7 @@ def refill(
     levels = layout.levels
 
     def filled_column(old: pd.Series, i: int) -> pd.Series:
-        if holes[:, i].any() and i in levels and not is_numeric(old):
+        if holes[:, i].any() and i in levels and not levels[i].holds_codes(old):
             new = np.asarray(levels[i].decode(values[:, i]), object)
             return old.mask(holes[:, i], new)
         return _refill_column(old, holes[:, i], values[:, i], whole[i])
@@ -61,9 +61,14 @@ def refill(
         return frame
     if not isinstance(data, np.ndarray) and (frame := as_pandas(data)) is not data:
         filled = pd.DataFrame(refill(frame, layout, holes, values, whole))
-        return like_native(
-            filled[list(layout.labels)] if layout.header and layout.labels else filled, data
+        labels = pd.Index(
+            layout.labels
+            if layout.labels and filled.shape[1] > 1
+            else filled.columns[
+                list(layout.keys) if layout.header and not layout.labels else slice(None)
+            ]
         )
+        return like_native(filled[labels[holes.any(0)]], data, labels[whole])
     array = np.array(data)
     if holes.any():
         array = array if array.dtype.kind in "fO" else array.astype(float)

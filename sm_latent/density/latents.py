@@ -129,6 +129,16 @@ def draw_latents(rows: Conditioned, draws: int) -> LatentDraws:
     return result
 
 
+def row_coordinates(labels: pd.Index) -> np.ndarray:
+    """The rows' labels in a form that netCDF holds, or their places. Times with a zone are UTC."""
+    if not (labels.is_unique and labels.nlevels == 1):
+        return np.arange(len(labels))
+    if isinstance(labels, pd.DatetimeIndex):
+        return labels.to_numpy("datetime64[ns]")
+    values = labels.to_numpy()
+    return np.array(list(map(str, values))) if values.dtype == object else values
+
+
 def to_arviz(draws: LatentDraws, row_labels: pd.Index) -> Any:
     """The installed ArviZ's own container, with the groups `posterior` and `sample_stats`."""
     import arviz
@@ -136,8 +146,7 @@ def to_arviz(draws: LatentDraws, row_labels: pd.Index) -> Any:
 
     axes = ("chain", "draw", "row")
     coords = dict(zip(axes, map(np.arange, draws.diverging.shape), strict=True))
-    if row_labels.is_unique and row_labels.nlevels == 1:
-        coords["row"] = row_labels.to_numpy()
+    coords["row"] = row_coordinates(row_labels)
     variables: dict[str, Any] = {}
     own_coords: dict[str, np.ndarray] = {}
     for name, values in draws.latents.items():

@@ -1,9 +1,9 @@
 """Where batches run: over this process's devices, and summed over all processes."""
 
 import io
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -36,6 +36,10 @@ class Devices:
                 "`devices` must hold devices of this process alone, or of every process."
             )
 
+    def as_default(self) -> AbstractContextManager:
+        """Work that is not shared out then runs on the first of them, and not on another kind."""
+        return jax.default_device(self.sharding.mesh.devices[0]) if self.sharding else nullcontext()
+
     def place(self, tree: _Tree) -> _Tree:
         """Arrays with their first axis shared out among this process's devices."""
         return tree if self.sharding is None else jax.device_put(tree, self.sharding)
@@ -47,8 +51,13 @@ class Devices:
         every task on several devices, whose work must stay in order.
         """
         alone = len(tasks) if self.sharding or len(tasks) == 1 else kind not in self._compiled
-        # A thread has settings of its own, so it is given this one's precision.
-        run = precision(float_type())(np.errstate(all="ignore")(operator.call))
+        dtype, device = float_type(), jax.config.jax_default_device  # type: ignore[attr-defined]
+
+        def run(task: Callable) -> object:
+            """A thread has settings of its own, so it is given this one's."""
+            with precision(dtype), jax.default_device(device), np.errstate(all="ignore"):
+                return task()
+
         yield from map(run, tasks[:alone])
         self._compiled.add(kind)
         with ThreadPoolExecutor(2) as threads:

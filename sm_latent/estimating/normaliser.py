@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,16 +19,21 @@ from sm_latent.estimating.problem import Linear
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals import Integrand, Nodes, Status, in_batches, integrate
 from sm_latent.integrals.integrand import batch_size, take
+from sm_latent.integrals.integrator import RULE_ERROR, Placement
 
 if TYPE_CHECKING:
     from sm_latent.estimating.sweep import Sweep
 
 IMPROPER = "the density has no finite normaliser there"
+_UNRESOLVED = "quadrature does not resolve the density there"
 _ERROR = 0.1  # The bound on the error of log Z that is allowed, in units of 1 / √rows.
 
 
 class Pool(NamedTuple):
-    """Rows drawn from the model at `theta`, with the axes (copies, covariate rows, columns)."""
+    """Rows drawn from the model at `theta`, with the axes (copies, covariate rows, columns).
+
+    A rule keeps only the `theta` at which its nodes were placed.
+    """
 
     theta: np.ndarray
     x: np.ndarray
@@ -98,23 +104,38 @@ class ClosedForm(Normaliser):
         return stage(jax.value_and_grad(self._log_z), as_float(self.bound.floor))
 
 
+@dataclass(frozen=True)
 class Summed(Normaliser):
-    """The integrator's sums and rules, on what is left of an empty row."""
+    """The integrator's sums and rules, on what is left of an empty row.
+
+    Nodes stay where they were placed, at the pool's θ, until their error has doubled. That spares
+    the search for modes, and keeps log Z smooth in θ even if the density has a step.
+    """
+
+    _placed: dict[bytes, list[Placement]] = field(default_factory=dict)  # The last few.
 
     name, moments = "quadrature or a sum", 1
 
-    def measure(self, sweep: "Sweep", theta: np.ndarray, *_: Any) -> Measured:
+    def measure(
+        self, sweep: "Sweep", theta: np.ndarray, visits: int, pool: Pool, key: np.ndarray
+    ) -> Measured:
+        if pool.theta.size:
+            with suppress(Blocked):
+                return Measured(self._linear(theta, pool.theta), pool=pool)
+        return Measured(self._linear(theta, theta), pool=pool._replace(theta=theta))
+
+    def _linear(self, theta: np.ndarray, anchor: np.ndarray) -> Linear:
         distinct, groups = self._distinct
         found = Linear(*(np.empty((len(distinct), *one)) for one in [(2,), (2, len(theta)), (1,)]))
-        for places, size, inputs, nodes in self._nodes(theta):
+        for places, size, inputs, nodes in self._nodes(theta, anchor):
             own = in_batches(partial(_linear, *inputs), size, nodes)
             for whole, part in zip(found, own, strict=True):
                 whole[places] = part
-        return Measured(Linear(*(part[groups] for part in found)))
+        return Linear(*(part[groups] for part in found))
 
     def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         shares, total = np.bincount(self._distinct[1]) / len(self._distinct[1]), 0 * vectors
-        for places, size, inputs, nodes in self._nodes(theta):
+        for places, size, inputs, nodes in self._nodes(theta, theta):
             for start in range(0, len(places), size):
                 own = np.resize(np.arange(start, len(places)), size)
                 weights = shares[places[own]] * (np.arange(size) < len(places) - start)
@@ -128,24 +149,38 @@ class Summed(Normaliser):
             return self.c[:1], np.zeros(1, int)
         return np.unique(self.c, axis=0, return_inverse=True)
 
-    def _nodes(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, int, tuple, Nodes]]:
+    @property
+    def _tolerance(self) -> float:
+        return min(_ERROR / self.total**0.5, RULE_ERROR)
+
+    def _placements(self, theta: np.ndarray) -> list[Placement]:
+        if (key := theta.tobytes()) not in self._placed:
+            rows, found = self._empty(self._distinct[0]), []
+            settings = self.bound.space.params(theta), rows, 0, self._tolerance
+            for one in integrate(self.bound.remainder, *settings, annealed=False):
+                if (one.status == Status.INFINITE).any():
+                    raise Blocked(IMPROPER)
+                found.append(Placement.of(one))
+            if sum(len(one.places) for one in found) < len(rows.c):
+                raise Blocked(_UNRESOLVED)
+            for old in list(self._placed)[:-1]:
+                del self._placed[old]
+            self._placed[key] = found
+        return self._placed[key]
+
+    def _nodes(
+        self, theta: np.ndarray, anchor: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, int, tuple, Nodes]]:
         """Places among those values, a size for their batches, what they share, and their nodes."""
-        bound, c, count = self.bound, self._distinct[0], 0
-        params, rows, tolerance = (
-            bound.space.params(theta),
-            self._empty(c),
-            _ERROR / self.total**0.5,
-        )
-        for found in integrate(bound.remainder, params, rows, 0, tolerance, annealed=False):
-            if (found.status == Status.INFINITE).any():
-                raise Blocked(IMPROPER)
-            integrand, count = found.rows.integrand, count + (found.status == Status.SOUND).sum()
-            size = batch_size(integrand.cost * found.points.shape[1], 2 ** len(c).bit_length() - 1)
-            inputs = integrand, bound.space.constrain, as_float(theta)
+        params, most = self.bound.space.params(theta), 2 ** len(self._distinct[0]).bit_length() - 1
+        for placement in self._placements(anchor):
+            found, integrand = placement.at(params), placement.rows.integrand
+            if found.status.any() or (found.errors > 2 * self._tolerance).any():
+                raise Blocked(_UNRESOLVED)
+            size = batch_size(integrand.cost * found.points.shape[1], most)
+            inputs = integrand, self.bound.space.constrain, as_float(theta)
             nodes = Nodes(found.rows.chart, found.points, found.log_volumes)
             yield found.places, size, inputs, nodes
-        if count < len(c):
-            raise Blocked("quadrature does not resolve the density there")
 
 
 @compiled

@@ -74,6 +74,7 @@ class Part:
     devices: Devices
     rows_at: Callable[[np.ndarray], Row]
     order: np.ndarray
+    signs: np.ndarray | None  # As in `Sweep`.
 
     def places(self, request: Request, total: int, batch: int) -> list[np.ndarray]:
         """Those of each batch that serves a request, to which each part gives its share of rows.
@@ -116,6 +117,10 @@ class Part:
     def _signs(self, places: np.ndarray) -> np.ndarray:
         """A row keeps its own, so the Gauss-Newton matrix is smooth in θ."""
         width, count = self.problem.directions, self.responses
+        if self.signs is not None:
+            return as_float(
+                self.signs[self.order[np.resize(places, self.size)], None].repeat(count, 1)
+            )
         signs = np.random.default_rng(places[0]).choice([-1, 1], (self.size, count, width))
         return as_float(signs * (np.eye(width) if count == width else 1 / np.sqrt(count)))
 

@@ -181,10 +181,7 @@ class Problem:
                 f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
                 "this model. Use fewer `draws` or `chains`: `fit` averages noise away by itself."
             )
-        start = as_float(bound.description.params), _first_row(bound)
-        return replace(
-            self, joint=joint, shape=shape, motion=choose_motion(joint, *start, engine.frame)
-        )
+        return replace(self, joint=joint, shape=shape, motion=choose_motion(joint, engine.frame))
 
     def has_nodes(self, rule: Rule) -> bool:
         """Whether rows with few continuous unknowns get the nodes of this rule."""

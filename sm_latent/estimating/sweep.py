@@ -80,6 +80,10 @@ class Sweep:
     seed: int
     drawn_rows: Row | None = None  # They stand in for the table, in their own order.
     normalised: bool = True  # False leaves the normaliser out of a likelihood.
+    kinked: bool = False  # Whether rows lie at kinks in θ, which hide curvature.
+    signs: np.ndarray | None = (
+        None  # A direction for each row's responses, in place of random ones.
+    )
     # For each shape, the first three fields of its part. They fix the compiled code, so copies of
     # a sweep on other rows share them.
     _code: dict[Shape, tuple[Problem, int, int]] = field(default_factory=dict)
@@ -113,8 +117,8 @@ class Sweep:
             if not isinstance(normaliser, ClosedForm) and entries > DENSE_PARAMETERS:
                 raise ModelError(
                     f"Likelihood is limited to {DENSE_PARAMETERS:,} parameters unless the "
-                    f"normaliser is known, and this model has {entries:,}. Use score matching, or "
-                    "write the model with proper distributions."
+                    f"normaliser is known, and this model has {entries:,}. Write the model with "
+                    "NumPyro's proper distributions, or with fewer parameters."
                 )
         return replace(sweep, dense=dense or sweep._cheap or method.drawn)
 
@@ -208,7 +212,8 @@ class Sweep:
         rows_at = partial(self.bound.rows, self.table)
         if self.drawn_rows:
             rows_at = partial(take, self.drawn_rows)
-        return Part(*self._code[shape], self._model, self.method, self.devices, rows_at, order)
+        settings = self._model, self.method, self.devices, rows_at, order, self.signs
+        return Part(*self._code[shape], *settings)
 
     @cached_property
     def normaliser(self) -> Normaliser | None:
@@ -249,7 +254,7 @@ class Sweep:
         With chains, ∂²θ log p̃ is a small difference of two noisy terms. At a kink it is not seen
         at all, and enough rows must cross that (Hall and Sheather 1988).
         """
-        if self.general.likelihood and self.bound.known.kinked:
+        if self.general.likelihood and self.kinked:
             return max(self.count ** (-1 / 3), _SECANT)
         return _SECANT * (self.general.likelihood and self.sampled)
 

@@ -5,6 +5,7 @@
 | None, with `restarts=`                            | A trial of each start, and then the best    |
 | Rough steps, or a leader whose claim failed       | The trust region                            |
 | Score matching, on the way to the likelihood      | The likelihood                              |
+| Score matching by default, if it has fallen short | The likelihood                              |
 | A likelihood that is not finite at its start      | A retreat, or another way to its normaliser |
 | A search on a plateau                             | The trust region from elsewhere, once       |
 | A search whose integrals need a finer method      | The same from where it ended, by that one   |
@@ -18,10 +19,13 @@ import numpy as np
 
 from sm_latent._numbers import random_key
 from sm_latent.estimating import Carried, Request
+from sm_latent.fitting.choice import Shortfall
 from sm_latent.fitting.loop import Progress, Stage
 from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.starts import log_likelihood, restarts
-from sm_latent.fitting.verdict import collapses, obstacle, refuse_non_finite_start
+from sm_latent.fitting.verdict import collapses, is_collapsing, obstacle, refuse_non_finite_start
+from sm_latent.inference.findings.distance import is_far_from_rows
+from sm_latent.inference.findings.modes import separated_modes
 from sm_latent.model.parameters import flatten
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.base import STUCK
@@ -58,8 +62,32 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
         return _after_score_matching(plan, now)
     if status == Status.NOT_FINITE and run.sweep.general.likelihood and not np.isfinite(now.loss):
         return _another_attempt(plan, now)
-    if status not in (Status.CONVERGED, Status.NOISY, *STUCK):
-        return None
+    if status in (Status.CONVERGED, Status.NOISY, *STUCK) and (again := _again(plan, now)):
+        return again
+    provisional = plan.choice.provisional and not stage.number
+    if provisional and (why := _shortfall(plan, now)):
+        return _after_score_matching(plan, now, why)
+    return None
+
+
+def _shortfall(plan: Plan, now: Progress) -> Shortfall:
+    """The first that the end of score matching shows."""
+    if is_collapsing(plan, now):
+        return Shortfall.COLLAPSED
+    if now.status not in (Status.CONVERGED, *STUCK):
+        return Shortfall.NONE
+    if plan.bound.along("x").near(now.theta):
+        return Shortfall.STEEP
+    unseen = now.status == Status.CONVERGED and now.verdict.dead.any()
+    if unseen or any(separated_modes(plan.bound)):
+        return Shortfall.MODES
+    far = is_far_from_rows(plan.run(now.stage).sweep, now.theta)
+    return Shortfall.FAR if far else Shortfall.NONE
+
+
+def _again(plan: Plan, now: Progress) -> Progress | None:
+    """The same objective from off a plateau, or with finer integrals, if either is called for."""
+    stage, status, run = now.stage, now.status, plan.run(now.stage)
 
     stage = stage._replace(leading=False)
     revivable = status == Status.PLATEAU and not stage.revived
@@ -110,13 +138,14 @@ def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
     return _begin(plan, now, now.stage._replace(leading=False), start)
 
 
-def _after_score_matching(plan: Plan, now: Progress) -> Progress:
+def _after_score_matching(plan: Plan, now: Progress, shortfall: int = Shortfall.NONE) -> Progress:
     """The likelihood, with points on the way back to the first start in reserve."""
     # A search that failed, or that ended on a floor, has run off. Its start then comes first.
-    sound = now.status in (Status.ARRIVED, Status.RUNNING)
+    sound = now.status in (Status.ARRIVED, Status.RUNNING, Status.CONVERGED)
+    sound &= not is_collapsing(plan, now)
     shares = _RETREATS if sound and (now.theta > plan.bound.floor).all() else _RETREATS[::-1]
     starts = now.theta + np.outer(shares, plan.first.theta - now.theta)
-    stage = Stage(1, now.stage.method._replace(anchor=starts[0].copy()))
+    stage = Stage(1, now.stage.method._replace(anchor=starts[0].copy()), shortfall=int(shortfall))
     if plan.restarts > 1 and plan.run(stage).sweep.exact:
         # Score matching hardly sees the weights of modes, so it may take all starts to a low hill.
         starts[0] = _best_start(plan, stage, starts[0])[0]
@@ -142,15 +171,16 @@ def _best_start(plan: Plan, stage: Stage, *more: np.ndarray) -> tuple[np.ndarray
     end has a likelihood, J does.
     """
     run, ends, scores = plan.run(stage._replace(trial=True)), [], []
+    exact = run.sweep.general.likelihood and run.sweep.exact  # Then it is the objective itself.
     starts = *more, *restarts(plan.bound, plan.first.theta, plan.restarts, plan.seed)
     for number, theta in enumerate(starts):
         end = deque(course(plan, run.start(theta, random_key(plan.seed, 3, number))), 1).pop()
-        if end.status in (Status.NOT_FINITE, Status.COLLAPSED) or (more and collapses(plan, end)):
+        if end.status in (Status.NOT_FINITE, Status.COLLAPSED) or (exact and collapses(plan, end)):
             merit = -np.inf
-        else:  # After score matching, the objective is itself the exact likelihood.
-            merit = -end.loss if more else log_likelihood(plan.bound, end.theta, plan.seed)
+        else:
+            merit = -end.loss if exact else log_likelihood(plan.bound, end.theta, plan.seed)
         # If every climb of the likelihood fails, a start serves better than any of their ends.
-        ends.append(theta if more and merit == -np.inf else end.theta)
+        ends.append(theta if exact and merit == -np.inf else end.theta)
         scores.append((end.loss, merit))
     losses, merits = np.transpose(scores)
     return ends[np.lexsort([losses, -merits])[0]], np.array(scores)

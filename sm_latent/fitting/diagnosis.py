@@ -92,8 +92,7 @@ def poor_fit(record: Record, distance: TotalVariation, which: str) -> list[Findi
     remedy = "less noise or a richer model" if record.objective._noisy else "a richer model"
     message = (
         f"The model's draws differ from the {which} rows by more than chance, most in "
-        f"{', '.join(distance.worst)}. Deal with any other finding first, then try {remedy}, "
-        "a `transform=` or `restarts=`."
+        f"{', '.join(distance.worst)}. Deal with any other finding first, then try {remedy}."
     )
     return [Finding("poor fit", message)]
 

@@ -14,7 +14,7 @@ from sm_latent.estimating import Request
 from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
 from sm_latent.frontends import ModelLike
-from sm_latent.inference.findings import kinks
+from sm_latent.inference.findings.validity import atoms, breaks_in_x
 from sm_latent.model import Params, Space
 from sm_latent.model.parameters import flatten, in_double, unflatten
 from sm_latent.objectives import Objective
@@ -52,7 +52,12 @@ def value_and_grad(
     bound, key = setup.bound, random_key(seed, 0)
     own = bound.restore(params)
     free = bound.space.free(own)  # It refuses values outside their constraints.
-    for finding in kinks(bound) if setup.objective._needs_curvature else []:
+    matched = setup.objective._needs_curvature
+    for finding in (
+        [*atoms(bound)] or breaks_in_x(bound.along("x").anywhere, setup.objective)
+        if matched
+        else []
+    ):
         warn(finding.message)
 
     # In a space with no constraints, θ is the parameters themselves.

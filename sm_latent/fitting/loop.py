@@ -32,6 +32,7 @@ class Stage(NamedTuple):
     leading: bool = True  # Whether it is the leader's turn, if the objective has one.
     trial: bool = False  # Whether it only tries a start, on some of the rows.
     attempt: int = 0  # At starting a likelihood.
+    shortfall: int = 0  # The `Shortfall` of score matching that called for the likelihood.
     revived: bool = False  # Whether θ has been moved off a plateau or a ridge, which is done once.
 
 
@@ -112,6 +113,13 @@ class Run:
         request = Request(now.theta, self.sweep.count, by_row=True)
         stats = self.sweep.measure(request, self.sweep.new_state(), now.key)[0]
         return Local(self.solver.task, request, stats)
+
+    def rises(self, now: Progress, step: np.ndarray) -> bool:
+        """Whether the objective, with its penalty, clearly rises a `step` beyond the estimate."""
+        request = Request(now.theta + step, self.sweep.count, by_row=True)
+        stats = self.measure(request, self.sweep.new_state(), now.key)[0]
+        slope = self.solver.task.gradient(request.theta, stats) @ step
+        return bool(slope * stats.rows > 1)
 
     def sharpness(self, loss: float) -> float:
         """-J, as a multiple of its value for independent Gaussian columns."""

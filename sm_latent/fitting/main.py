@@ -17,6 +17,7 @@ from sm_latent._numbers import float_type, precision
 from sm_latent._types import Clusters, Data, Given, Lags, Transform
 from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating.devices import Devices
+from sm_latent.fitting.choice import choose
 from sm_latent.fitting.course import course
 from sm_latent.fitting.loop import Progress
 from sm_latent.fitting.plan import Plan
@@ -67,8 +68,8 @@ def fit(
             tests then allow rows of one cluster to depend on each other.
         lags: For a time series in the table's order, the number of lags of Newey and West's
             errors, or "auto". Neither this nor `clusters` changes the estimate.
-        objective: By default `Implicit()`, or a family's own choice. `Likelihood()` goes on from
-            there to the maximum of the likelihood.
+        objective: By default `Likelihood()` if the normaliser is known or cheap, or if score
+            matching would be wrong, and otherwise `Implicit()`. A family has its own choice.
         posterior: The engine for z | x. By default `Quadrature()` for one continuous latent,
             `HMC()` for more, and `Enumerate()` for discrete ones.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
@@ -103,12 +104,14 @@ def fit(
         raise ModelError(f'`dtype` must be "float64" or "float32", not {dtype!r}.')
     callers, single = float_type(), np.dtype(dtype) == np.float32
 
-    with precision():
+    shared = Devices(devices)
+    with precision(), shared.as_default():
         reading = missing, given, clusters, lags, held_out
-        setup = set_up(model, data, objective, posterior, *reading, Devices(devices), transform)
-        bound = setup.bound
+        setup = set_up(model, data, objective, posterior, *reading, shared, transform)
+        bound, choice = setup.bound, choose(setup, named=objective is not None)
         double = plan = Plan(
-            **vars(setup),
+            **vars(setup) | {"objective": choice.objective},
+            choice=choice,
             optimizer=optimizer,
             penalty_function=penalty,
             max_steps=max_steps,
@@ -118,16 +121,22 @@ def fit(
             own_start=init is None,
             show=progress,
         )
-        doubts = [*before_fitting(bound, setup.objective), *bound.sample.dependence.findings()]
+        doubts = [*choice.faults, *before_fitting(bound, plan.objective)]
+        doubts += bound.sample.dependence.findings()
 
     @precision()
     def judge(end: Progress) -> Record:
         """Always in float64, whatever the precision of the search."""
-        end = double.run(end.stage).confirm(end) if single else end
-        return record_of(double, end, first.theta, doubts)
+        with shared.as_default():
+            end = double.run(end.stage).confirm(end) if single else end
+            return record_of(double, end, first.theta, doubts)
 
     # The matrices are small, and BLAS threads waiting for work would starve the compiled code.
-    with precision(np.float32 if single else np.float64), threadpool_limits(1, "blas"):
+    with (
+        precision(np.float32 if single else np.float64),
+        threadpool_limits(1, "blas"),
+        shared.as_default(),
+    ):
         if single:
             plan = replace(plan, bound=bind(model, bound.sample, transform))
         now = first = plan.first

@@ -11,6 +11,7 @@ from jax import Array
 from sm_latent._numbers import random_key
 from sm_latent.estimating import Method, Sweep
 from sm_latent.estimating.problem import biases_neighbours, context_of
+from sm_latent.fitting.choice import Choice
 from sm_latent.fitting.loop import Progress, Run, Stage
 from sm_latent.fitting.setup import Setup
 from sm_latent.fitting.starts import break_symmetry
@@ -21,6 +22,7 @@ from sm_latent.integrals.placing import Rule
 from sm_latent.model import Params
 from sm_latent.model.parameters import flatten
 from sm_latent.objectives import Denoising, Implicit, Likelihood, Objective
+from sm_latent.posterior import Quadrature
 from sm_latent.solvers import MANY, Penalty, Task, TrustRegion, choose_solvers
 from sm_latent.solvers.check import AIM
 
@@ -33,6 +35,7 @@ _TRIAL_ROWS = 4096  # Or ten for each parameter, if that is more.
 class Plan(Setup):
     """A set-up in one precision, with the arguments of `fit` that steer the search."""
 
+    choice: Choice
     optimizer: optax.GradientTransformation | None
     penalty_function: Callable[[Params], Array] | None
     max_steps: int | None
@@ -46,9 +49,12 @@ class Plan(Setup):
 
     @cached_property
     def objectives(self) -> list[Objective]:
-        """The user's own is the last. Score matching starts the likelihood, where it is valid."""
+        """Those that the stages may have. Score matching starts a likelihood that is costly."""
         bound, last = self.bound, self.objective
         if not isinstance(last, Likelihood):
+            return [last, Likelihood()] if self.choice.provisional else [last]
+        sampled = bound.flattened.continuous and not isinstance(self.engine, Quadrature)
+        if bound.description.atomic or (bound.known.normalised and not sampled):
             return [last]
         if not biases_neighbours(bound) and has_scores(bound):
             return [bound.model._objective or Implicit(scale="data"), last]
@@ -64,13 +70,14 @@ class Plan(Setup):
     def first(self) -> Progress:
         """The first stage, from a start that suits the table and has its symmetries broken."""
         bound, theta = self.bound, self.start
-        self._sweep(len(self.objectives) - 1, Method(theta))  # Any refusal comes before the work.
+        if not self.choice.provisional:  # Any refusal comes before the work.
+            self._sweep(len(self.objectives) - 1, Method(theta))
         if not self.optimizer:
             theta = break_symmetry(bound, theta, self.seed)
         run = self.run(Stage(0, Method(theta), leading=False))
         # A family starts itself from the data, and `init` is the user's own choice.
         ignorant = self.own_start and type(bound.model) is Model and len(theta) <= MANY
-        if ignorant and isinstance(run.solver, TrustRegion) and not run.sweep.general.likelihood:
+        if ignorant and isinstance(run.solver, TrustRegion) and not run.sweep.normaliser:
             theta = carry_start(run.sweep, theta, run.solver.task.unit_loss)
         # The start may be far from the answer, so it says more of the modes than of the nodes.
         level, modes = run.sweep.finer(theta, batches=1).rule
@@ -78,8 +85,8 @@ class Plan(Setup):
         return self.run(Stage(0, method)).start(theta, random_key(self.seed, 0))
 
     def is_last(self, stage: Stage) -> bool:
-        """Whether it has the user's own objective."""
-        return stage.number + 1 == len(self.objectives)
+        """Whether the fit may end with it, as it is more than a start."""
+        return self.choice.provisional or stage.number + 1 == len(self.objectives)
 
     def opening(self, stage: Stage) -> Run:
         """A run of the first objective, with the rule of a later `stage`."""
@@ -93,17 +100,20 @@ class Plan(Setup):
 
     def _run(self, stage: Stage) -> Run:
         task, allowed, last = self._task(stage), self.max_steps, self.is_last(stage)
-        likelihood = task.sweep.general.likelihood
-        solvers = choose_solvers(task, None if likelihood else self.optimizer)
+        # A normaliser costs as much for a mini-batch as for all rows.
+        costly = bool(task.sweep.normaliser or stage.number)
+        solvers = choose_solvers(task, None if costly else self.optimizer)
         solver = solvers[0 if stage.leading else -1]
         max_steps = np.inf if allowed else solver.max_steps
-        if isinstance(solver, TrustRegion) and (not last or (stage.trial and stage.number)):
+        if isinstance(solver, TrustRegion) and (
+            not last or (stage.trial and task.sweep.general.likelihood)
+        ):
             max_steps = _START_STEPS
         return Run(
             stage,
             task.sweep,
             solver,
-            held_out=None if likelihood or stage.trial else self._held_out(stage, task.sweep),
+            held_out=None if costly or stage.trial else self._held_out(stage, task.sweep),
             max_steps=max_steps,
             # Of the user's steps, a start for the likelihood has half, and rough steps a quarter.
             deadline=(allowed or np.inf) / (1 if last else 2) / (4 if solver.rough else 1),
@@ -116,7 +126,7 @@ class Plan(Setup):
         key = number, method.drawn
         if key not in self._sweeps:
             settings = self.objectives[number], self.engine, self.seed, self.devices, method
-            controlled = method.drawn and has_scores(self.bound)
+            controlled = method.drawn and has_scores(self.bound, method.anchor)
             self._sweeps[key] = Sweep.of(self.bound, self.table, *settings, controlled=controlled)
         self._sweeps[key] = self._sweeps[key].by(method)
         return self._sweeps[key]
@@ -131,7 +141,7 @@ class Plan(Setup):
     def _task(self, stage: Stage) -> Task:
         sweep = self._sweep(stage.number, stage.method)
         bound, rows, batch = sweep.bound, sweep.count, sweep.size * sweep.devices.processes
-        if stage.trial:
+        if stage.trial or (sweep.general.noisy and not self.is_last(stage)):
             rows = min(max(_TRIAL_ROWS, 10 * len(bound.floor)), rows)
         if stage.method.drawn:
             # The noise of particles gathers in the few directions that the controls do not reach.

@@ -23,6 +23,7 @@ class Record:
     findings: list[Finding]
     history: pd.DataFrame
     objective: Objective
+    reason: str  # For that objective, as in "It was chosen because …".
     engine: Engine
     method: str
     seed: int

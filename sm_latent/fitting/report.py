@@ -83,12 +83,17 @@ def fit_page(
         losses += f", {latest.held_out:.5g} on held-out rows"
     kind, outcome = "Score-matching", {"Objective": losses}
     if isinstance(record.objective, Likelihood):
-        gain = f"{latest.likelihood_gain:.3g} nats a row of log-likelihood, since its first step"
-        kind, outcome = "Maximum-likelihood", {"Gain": gain}
+        kind = "Maximum-likelihood"
+        if record.averaged or _led(record):  # With draws, only the objective's change is known.
+            gain = (
+                f"{latest.likelihood_gain:.3g} nats a row of log-likelihood, since its first step"
+            )
+            outcome = {"Gain": gain}
     used = ", ".join(sorted(set(filter(None, bound.transform))))
 
     facts = {  # Those that are empty are left out.
         "Method": _short(repr(record.objective)),
+        "Chosen": record.reason and f"because {record.reason}",
         "Search": convergence(record),
         "Estimates": SMOOTHED if record.objective._noisy else "",
         "Rows": rows,
@@ -118,17 +123,21 @@ def convergence(record: Record) -> str:
     steps = len(record.history)
     outcome = "converged" if record.converged else "did not converge (see the findings)"
     starts = f", from the best of {len(record.restarts)} starts" if len(record.restarts) else ""
-    if isinstance(record.objective, Likelihood) and (
-        led := sum(record.history.stage != "likelihood")
-    ):
+    if led := _led(record):
         steps, starts = steps - led, f", after {led:,} of score matching{starts}"
     outcome = "settled" if record.settled else outcome
     return f"{record.method} {outcome} in {steps:,} step{'s' * (steps != 1)}{starts}"
 
 
+def _led(record: Record) -> int:
+    """The steps of score matching that went before a likelihood."""
+    climbed = isinstance(record.objective, Likelihood)
+    return sum(record.history.stage != "likelihood") if climbed else 0
+
+
 def describe_distance(distance: TotalVariation, which: str) -> str:
     if np.isnan(distance.l1):
-        return "unknown, as the density cannot be sampled"
+        return "unknown, as no rows like these can be drawn"
     return (
         f"{distance.l1:.3f} to {distance.rows:,} {which} rows (floor {distance.l1_floor:.3f} ± "
         f"{distance.floor_spread:.3f}), in {', '.join(distance.worst)}"

@@ -66,13 +66,16 @@ def l1_path(
     grid, counts = [0.0] if strengths is None else sorted(strengths), []
     for strength in grid:  # The default grid grows as it is walked.
         last = fit(model, data, penalty=L1(strength, *names), held_out=held_out, **options)
-        options |= {"init": last.params, "restarts": 1}
+        options |= {"init": last.params, "restarts": 1, "objective": last._record.objective}
         values = flatten([last.params[name] for name in names or last.params])
         fits.append(last)
         counts.append(np.count_nonzero(values))
         finished = strength and not last._record.theta[last._record.l1 > 0].any()
         if strengths is None and not finished and len(grid) < _LONGEST_PATH:
-            even = abs(last.history.objective.iloc[-1]) / max(np.abs(values).sum(), 1e-300)
+            climbed = isinstance(last._record.objective, Likelihood)  # It has no natural zero.
+            even = abs(climbed or last.history.objective.iloc[-1]) / max(
+                np.abs(values).sum(), 1e-300
+            )
             grid.append(_PATH_RATIO * strength or _FIRST_SHARE * even)
     return Selection(_rank("strength", grid, fits, _losses).assign(nonzero=counts), fits)
 

@@ -53,6 +53,7 @@ def set_up(
     whole = own_rows(data, None, holes, devices, given=given, clusters=clusters, lags=lags)
     table = whole.for_fitting(devices.gather) if learning else whole
     bound = bind(model, common_sample(table, devices), transform)
+    bound.check_meaning()
     bound.sample.dependence.require_two_blocks()
     with together(devices):
         bound.check(table)

@@ -1,5 +1,6 @@
 """Reading a table so that each process touches only its own rows."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,8 +14,6 @@ from sm_latent.data import Layout, Table, parse_table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.estimating.devices import Devices
 
-_MARKS = 1024  # Tables count as the same if they have one length, and agree in so many rows.
-
 
 def own_rows(
     data: Data, like: Layout | None, missing: bool, devices: Devices, **reading: Any
@@ -24,19 +23,23 @@ def own_rows(
         table = parse_table(data, like, text=True, **reading)
     if devices.processes > 1:
         layout, places = table.layout, np.arange(len(table))
-        marks = table.take(places[:: len(table) // _MARKS + 1]).digest()
-        texts = repr((layout.names, layout.given, layout.text)), f"{len(table)} {marks}"
-        columns, rows = map(set, np.transpose(devices.gather(np.array(texts))))
+        texts = repr((layout.names, layout.given, layout.text)), str(len(table))
+        columns, lengths = map(set, np.transpose(devices.gather(np.array(texts))))
         if len(columns) > 1:
             raise DataError(
                 "The processes' tables must have the same columns, in the same order, and their "
                 "covariates the same categories."
             )
-        if len(rows) == 1:
+        # Shards can agree in any number of rows, so all are compared, with their clusters.
+        if len(lengths) == 1 and len(set(map(str, devices.gather(np.array(_digest(table)))))) == 1:
             table = table.take(np.array_split(places, devices.processes)[devices.index])
     with together(devices):
         table = table.checked(missing)
     return replace(table, incomplete=bool(devices.total(int(table.incomplete))))
+
+
+def _digest(table: Table) -> str:
+    return table.digest() + hashlib.sha256(np.asarray(table.dependence.keys, float)).hexdigest()
 
 
 def common_sample(table: Table, devices: Devices) -> Table:

@@ -27,7 +27,7 @@ def break_symmetry(bound: BoundModel, theta: np.ndarray, seed: int) -> np.ndarra
         return theta
     # An entry that multiplies a large covariate, such as a year, must not swamp the log density.
     rows = np.linspace(0, len(bound.sample) - 1, _NUDGED_ROWS, dtype=int)
-    values, slopes = bound.slopes(theta, rows)
+    values, slopes = bound.slopes(theta, bound.sample.take(rows))
     effects = np.abs(slopes).max(0) * np.sqrt(len(theta)) / max(np.ptp(values), 1)
     noise = np.random.default_rng(random_key(seed, 1)).normal(size=len(theta))
     return theta + _NUDGE * noise * sizes / np.maximum(sizes * effects, 1)

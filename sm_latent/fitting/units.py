@@ -17,6 +17,8 @@ from sm_latent.frontends import BoundModel
 
 _ORDINARY = 4.0  # Sizes and offsets within this factor of 1 need no carrying.
 _SUITS = 0.01, 1000.0  # The size of J, over that for independent Gaussians, at a fair start.
+_BEHIND = 1.0  # Likewise, the most nats a column by which a likelihood may be worse.
+_NORMAL = np.sqrt(2 * np.pi * np.e)  # The exponential of a standard normal's entropy.
 _PAIRS = 2048  # Of points, each of which gives one equation.
 _NEGLIGIBLE = 1e-4  # The least singular value that counts, as a share of the largest.
 
@@ -35,15 +37,22 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
     shift, stretch = bound.columns.support.real * [centre, np.log(spread)]
     ordinary = (np.abs(stretch) < np.log(_ORDINARY)) & (np.abs(shift) < _ORDINARY * spread)
 
-    def loss(theta: np.ndarray) -> float:
+    def misfit(theta: np.ndarray) -> float:
+        """J over that of independent Gaussians, or the likelihood's nats a column behind them."""
         request = Request(theta, sweep.size, by_row=True)
-        return sweep.measure(request, sweep.new_state(), random_key(0))[0].loss / unit_loss
+        loss = sweep.measure(request, sweep.new_state(), random_key(0))[0].loss
+        if not sweep.general.likelihood:
+            return loss / unit_loss
+        return np.nan_to_num(loss, nan=np.inf) / len(spread) - np.log(spread * _NORMAL).mean()
 
-    if ordinary.all() or sweep.problem.noisy or loss(theta) < -_SUITS[0]:
+    if ordinary.all() or sweep.problem.noisy or (sweep.general.likelihood and not sweep.exact):
+        return theta
+    if (before := misfit(theta)) < (_BEHIND if sweep.general.likelihood else -_SUITS[0]):
         return theta
     with np.errstate(all="ignore"):
-        carried = _follow(bound, theta, shift, stretch)
-        return carried if _SUITS[0] < abs(loss(carried)) < _SUITS[1] else theta
+        after = misfit(carried := _follow(bound, theta, shift, stretch))
+    suits = after < before if sweep.general.likelihood else _SUITS[0] < abs(after) < _SUITS[1]
+    return carried if suits else theta
 
 
 def _follow(

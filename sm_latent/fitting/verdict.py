@@ -1,6 +1,7 @@
 """The record of a search that has ended, and what is wrong with its answer, if anything."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import jax
@@ -15,11 +16,14 @@ from sm_latent.data import Row
 from sm_latent.density import Density
 from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating.part import CHAINS
+from sm_latent.fitting.choice import SHORTFALLS
 from sm_latent.fitting.loop import HISTORY_COLUMNS, Progress, Run
 from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.record import Record
 from sm_latent.fitting.setup import Setup
+from sm_latent.frontends.tracing import any_point, site_terms
 from sm_latent.inference.findings.separation import separation
+from sm_latent.inference.findings.validity import breaks_in_x, jumps_in_parameters
 from sm_latent.inference.mixing import mixing_findings, row_mixing
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
@@ -30,12 +34,11 @@ from sm_latent.solvers.base import STUCK
 
 # Findings that say why a search failed,
 _CAUSES = {"separation", "collapsing scale", "precision"}
-# and all under which `converged` is false. With kinks or jumps, the objective itself is wrong.
-_FATAL = _CAUSES | {"not converged", "stuck chains", "kinks", "jumps"}
+# and all under which `converged` is false, beside the faults of the objective itself.
+_FATAL = _CAUSES | {"not converged", "stuck chains", "kinks", "jumps", "separated modes"}
+
 _COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to be collapsing,
 _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the cause.
-_SMOOTH_IT = "Use Likelihood(), Denoising or Implicit(regularization=...)."
-_FLOOR_IT = "Keep the scale above the data's rounding, by its constraint or by a penalty."
 _SPARE = (
     "The objective has stopped falling, but this is no minimum: the data do not determine many of "
     "the parameters, which could go on fitting the rows' own noise, as a network's do. Judge the "
@@ -43,8 +46,7 @@ _SPARE = (
 )
 _SEPARATED = (
     "The modes lie so far apart that the score says nothing of {}, which must not be read as "
-    "estimates. Use Likelihood(), or Denoising with several `levels`, the largest as wide as the "
-    "gap."
+    "estimates. Use Likelihood()."
 )
 _AT_EDGE = (
     "The optimum is at the edge of the constraint of {}: the objective flattens on the way there. "
@@ -65,7 +67,7 @@ _WHY = {
     Status.NOT_FINITE: "the gradient turned non-finite at step {steps}. Constrain any parameter "
     "that must stay positive or in a range, or take smaller steps.",
     Status.OVERFITTED: "the held-out objective began to rise, so the model overfits. Use more "
-    "rows, a penalty, or Denoising.",
+    "rows, or a penalty.",
     Status.INTERRUPTED: "it was interrupted after {steps} steps. Pass its `params` as `init=` to "
     "go on, or resume from the checkpoint.",
     Status.ROUNDED: "float32 is too coarse for this model and table. In float64 the minimum is "
@@ -82,12 +84,13 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
     run, end = plan.run(now.stage), now
     findings = [*_findings(plan, now, start)]
     explained = any(one.name in _CAUSES for one in findings)
-    if run.sweep.general.likelihood and not explained and (why := _why_no_maximum(run, now)):
+    if run.sweep.normaliser and not explained and (why := _why_no_maximum(run, now)):
         run = plan.opening(now.stage)
         end = run.start(now.origins[0], now.key)
+        moved = not np.array_equal(end.theta, start)
         message = (
             f"The likelihood could not be maximised, as {why}. These are the "
-            f"{'parameters from score matching' if now.stage.number else 'starting values'}. Start "
+            f"{'parameters from score matching' if moved else 'starting values'}. Start "
             "from a density that has a finite normaliser with `init=`, or constrain the parameters "
             "so that it always has one."
         )
@@ -98,10 +101,13 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
     long = plan.devices.processes == 1 and len(plan.table) > len(plan.bound.sample)
     return Record(
         theta=theta,
-        converged=not any(one.name in _FATAL for one in findings),
+        converged=not (plan.choice.faults or any(one.name in _FATAL for one in findings)),
         findings=findings,
         history=_history(plan, now),
         objective=plan.objectives[end.stage.number],
+        reason=SHORTFALLS.get(now.stage.shortfall, plan.choice.reason)
+        if end is now
+        else "the likelihood could not be maximised",
         engine=HMC(**vars(plan.engine)) if sweep.method.rule == CHAINS else plan.engine,
         method=run.solver.name + source,
         seed=plan.seed,
@@ -120,16 +126,17 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
 
 
 def _history(plan: Plan, now: Progress) -> pd.DataFrame:
-    """That of all stages. For the likelihood, the objective is minus the gain."""
+    """That of all stages. A likelihood that rests on draws is known only from its first step."""
     steps = pd.RangeIndex(1, now.steps + 1, name="step")
     table = pd.DataFrame(now.history[:, :-1], steps, HISTORY_COLUMNS, copy=True)
-    if isinstance(plan.objective, Likelihood):
+    if isinstance(plan.objective, Likelihood) or now.stage.number:
         climbing = now.history[:, -1] + 1 == len(plan.objectives)
         losses = table.objective[climbing]
         first = losses[:1].sum()  # Or 0, if it has taken no step.
         table["stage"] = np.where(climbing, "likelihood", "score matching").tolist()
         table["likelihood_gain"] = first - losses
-        table.loc[climbing, "objective"] -= first
+        if not plan.run(now.stage).sweep.exact:
+            table.loc[climbing, "objective"] -= first
     return table
 
 
@@ -137,19 +144,17 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
     run, status, verdict, theta = plan.run(now.stage), now.status, now.verdict, now.theta
     bound, space = plan.bound, plan.bound.space
     names = np.array(entry_names(space.free_shapes), object)
-    if separated := [*separation(bound, theta, run.sweep.count)]:
+    if separated := [*separation(bound, theta, run.sweep.count, partial(run.rises, now))]:
         yield from separated
         return
-    unfinished = status not in (Status.CONVERGED, Status.INTERRUPTED) or verdict.at_edge.any()
-    rounded = status == Status.ROUNDED
-    if status == Status.COLLAPSED or (unfinished and not rounded and collapses(plan, now)):
+    if is_collapsing(plan, now):
         shrunk = space.owners[verdict.dead | space.bounded & (np.abs(theta - start) > _SHRUNK)]
         named = f" ({_list(shrunk)})" if len(shrunk) else ""
         yield Finding(
             "collapsing scale",
             f"The fit did not converge: a scale is collapsing{named}, and the objective "
             "is running to -∞. Tied or rounded values, or a column that others determine, cause "
-            f"this. {_FLOOR_IT if run.sweep.general.likelihood else _SMOOTH_IT} These are the last "
+            "this. Keep the scale above the data's rounding, by its constraint. These are the last "
             "good parameters.",
         )
         return
@@ -159,8 +164,9 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
             steps=now.steps, distance=verdict.distance, remedy=run.solver.remedy, dead=dead
         )
         message = f"The fit did not converge: {why} These are the last good parameters."
-        yield Finding("precision" if rounded else "not converged", message)
+        yield Finding("precision" if status == Status.ROUNDED else "not converged", message)
     else:
+        yield from _breaks_at(plan, run, theta)
         if verdict.spare:
             yield Finding("spare weights", _SPARE)
         if dead:
@@ -177,11 +183,34 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
         yield Finding("edge", _ON_FLOOR.format(floored))
 
 
+def _breaks_at(plan: Plan, run: Run, theta: np.ndarray) -> Iterator[Finding]:
+    """Those that show only at the estimate. By default, a jump in a parameter is refused."""
+    bound, choice = plan.bound, plan.choice
+    if choice.faults or (bound.model._objective and not choice.named):
+        return
+    for finding in jumps_in_parameters(bound.along("theta").near(theta)):
+        if not choice.named:
+            raise ModelError(finding.message)
+        yield finding
+    if not run.sweep.general.likelihood:
+        yield from breaks_in_x(bound.along("x").near(theta), plan.objective)
+
+
+def is_collapsing(plan: Plan, now: Progress) -> bool:
+    """Whether that is why a search has not ended at a minimum."""
+    ended = now.status in (Status.CONVERGED, Status.INTERRUPTED) and not now.verdict.at_edge.any()
+    suspect = not ended and now.status != Status.ROUNDED
+    return now.status == Status.COLLAPSED or (suspect and collapses(plan, now))
+
+
 def collapses(plan: Plan, now: Progress) -> bool:
-    """Whether the density is far sharper than the data, which only score matching shows."""
-    if not now.stage.number:
-        return plan.run(now.stage).sharpness(now.loss) > _COLLAPSING
+    """Whether the density is far sharper than the data."""
     run = plan.opening(now.stage)
+    if run.sweep.general.likelihood:  # No score is at hand, but some row's density is as telling.
+        losses, spreads = run.look(now).stats.losses, plan.bound.columns.spread
+        return bool(np.min(losses, initial=np.inf) - np.log(spreads).sum() < -np.log(_COLLAPSING))
+    if not now.stage.number:
+        return run.sharpness(now.loss) > _COLLAPSING
     loss = run.look(now).stats.loss
     # After finite steps, only a density too sharp for the floats makes its score overflow.
     return run.sharpness(loss) > _COLLAPSING if np.isfinite(loss) else np.isfinite(now.loss)
@@ -222,6 +251,7 @@ def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:
     """Raise an error that names the row and the site, if ℓ or a derivative is not finite at θ."""
     bound, table = setup.bound, setup.table
     model, params = bound.flattened, as_float(bound.space.params(theta))
+    each_site = stage(site_terms(model), *any_point(model, bound.columns.centre))
 
     def along_ones(function: Callable) -> Callable:
         """Each site's value plus its slope, which is finite only if all that it sums are."""
@@ -231,8 +261,7 @@ def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:
 
     def sums(params: Params, row: Row, u: Array) -> dict[str, Array]:
         def terms(params: Params, x: Array, u: Array) -> dict[str, Array]:
-            h = jnp.asarray(bound.discrete.states[0])
-            return model.given(row.c).trace(params, x, u, jnp.ones_like(u), h)[0]
+            return each_site(x, u, as_float(bound.discrete.states[0]), row.c, params)
 
         x = bound.columns.interior(jnp.where(jnp.isnan(row.x), bound.columns.centre, row.x))
         return along_ones(along_ones(terms))(params, x, u)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,12 @@ from sm_latent.data import Layout, Row, Table, Units, read_covariates, read_tabl
 from sm_latent.data.frames import abridged
 from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError
-from sm_latent.frontends import refusals
+from sm_latent.frontends import refusals, smoothness
 from sm_latent.frontends.model import Model, ModelLike, as_model
-from sm_latent.frontends.tracing import flatten_model
+from sm_latent.frontends.tracing import any_point, flatten_model, site_terms
 from sm_latent.geometry import Columns, Support
 from sm_latent.model import Description, Joint, Params, Space, build_joint
+from sm_latent.model.breaks import Break
 from sm_latent.model.description import Known, LatentValue, Peeled
 from sm_latent.model.discrete import DiscreteSum, plan_sum
 from sm_latent.model.gaps import GapSum
@@ -49,6 +50,7 @@ class BoundModel:
     flattened: Flattened
     peeled: Peeled | None = None  # What `flattened` has integrated out of the model.
     _joints: dict[tuple[bool, int], Joint] = field(default_factory=dict)
+    _lines: dict[smoothness.Along, smoothness.Smoothness] = field(default_factory=dict)
 
     @property
     def description(self) -> Description:
@@ -97,7 +99,10 @@ class BoundModel:
             self.description, terms=terms, latents=peeled.latents, known=lambda: self.known
         )
         flattened = replace(self.flattened, description=description)
-        return replace(self, flattened=flattened, peeled=peeled, _joints={})
+        lines = {
+            one: self.along(one) for one in get_args(smoothness.Along)
+        }  # Peeling adds no kink.
+        return replace(self, flattened=flattened, peeled=peeled, _joints={}, _lines=lines)
 
     def padded(self, x: Numbers) -> Any:
         """Encoded rows with column means in their holes."""
@@ -125,9 +130,19 @@ class BoundModel:
         if (incomplete, states) not in self._joints:
             holes = self.gaps(states), self.filled & incomplete
             self._joints[incomplete, states] = build_joint(
-                self.flattened, self.discrete, self.columns, *holes, self.trials
+                self.flattened, self.discrete, self.columns, *holes, self.trials, self._regularity
             )
         return self._joints[incomplete, states]
+
+    def along(self, variable: smoothness.Along) -> smoothness.Smoothness:
+        """What measures the smoothness in it."""
+        return self._lines.setdefault(variable, smoothness.Smoothness(self, variable))
+
+    def _regularity(self, incomplete: bool) -> tuple[bool, bool]:
+        """A joint's `smooth` and `steady`. A kink that moves with θ is a jump in ∂θℓ."""
+        found = [*self.along("u").anywhere.values()] if self.flattened.continuous else []
+        found += self.along("x").anywhere.values() if incomplete else []
+        return not found, not found or not (Break.JUMP in found or self.along("theta").anywhere)
 
     @cached_property
     def discrete(self) -> DiscreteSum:
@@ -167,6 +182,9 @@ class BoundModel:
         return self.check(read_covariates(data, self.layout))
 
     check = refusals.check
+    check_meaning = refusals.check_meaning
+    require_no_atoms = refusals.require_no_atoms
+    require_integrable = refusals.require_integrable
     index_faults = cached_property(refusals.index_faults)
     require_density_at_zeros = refusals.require_density_at_zeros
     require_density_on_edges = refusals.require_density_on_edges
@@ -179,16 +197,18 @@ class BoundModel:
         """The chosen rows of a checked table, as the joint takes them."""
         return Row(self.encode(table.rows(positions)), as_float(table.covariates(positions)))
 
-    def slopes(self, theta: np.ndarray, positions: np.ndarray | slice) -> tuple[np.ndarray, ...]:
-        """ℓ and its gradient in θ for these rows of the sample, at middling latents."""
-        joint, c = self.joint(), self.sample.covariates(positions)
+    def slopes(self, theta: np.ndarray, table: Table) -> tuple[np.ndarray, ...]:
+        """ℓ and its gradient in θ for the rows of a table, at middling latents."""
+        (x, c), point = self.rows(table), any_point(self.flattened, self.columns.centre)
+        terms = stage(site_terms(self.flattened), *point)
 
         def log_joint(theta: Array, x: Array, c: Array) -> Array:
-            u = jnp.ones(joint.size)
-            return joint.given(c)(self.space.constrain(theta), x, 0 * u, u)
+            params, u = self.space.constrain(theta), 0 * point[1]
+            return self.discrete.log_sum(lambda h: sum(terms(x, u, h, c, params).values()))
 
         each = jax.vmap(jax.value_and_grad(log_joint), (None, 0, 0))
-        found = evaluate(each, *as_float((theta, self.typical_rows(positions), c)))
+        with refusals.differentiating():
+            found = evaluate(each, *as_float((theta, self.padded(x), c)))
         return tuple(np.nan_to_num(one, posinf=0, neginf=0).astype(float) for one in found)
 
     def restore(self, given: Mapping[str, Any] | None, argument: str = "params") -> Params:
@@ -238,7 +258,8 @@ def _check_text(layout: Layout, support: Support) -> None:
             raise DataError(
                 f"Column {column.key!r} has {count} categories, {abridged(column.levels)}, with "
                 f"the codes 0 to {count - 1}, but its support is {ends[0]:g} to {ends[1]:g}. To "
-                "add categories that no row has, use `pd.Categorical(values, categories)`."
+                "add categories that no row has, use `pd.Categorical(values, categories)`. If "
+                "its labels are the numbers to model, use `.astype(float)`."
             )
 
 

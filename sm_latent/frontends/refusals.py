@@ -1,6 +1,8 @@
-"""Refusals of a table whose values a model cannot take. `BoundModel` has them as methods."""
+"""Refusals of a bound model, and of values it cannot take. `BoundModel` has them as methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._analysis import dependence
+from sm_latent._analysis import dependence, picked_by
 from sm_latent._jax import evaluate, in_batches, indexes_out_of_bounds, stage
 from sm_latent._numbers import as_float
 from sm_latent.data import Row, Table
-from sm_latent.errors import DataError
+from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.tracing import any_point, site_terms
 from sm_latent.model import Params
+from sm_latent.model.description import Sites
+from sm_latent.model.interactions import spans
 
 if TYPE_CHECKING:
     from sm_latent.frontends.binding import BoundModel
@@ -43,6 +47,83 @@ def check(bound: "BoundModel", table: Table) -> Table:
         bound.units.check(table)
         table.refuse(lambda x: bound.columns.outside(as_float(bound.units.encode(x))), complaint)
     return table
+
+
+def check_meaning(bound: "BoundModel") -> None:
+    """Refuse to fit a model whose answer would not be the one that its author means."""
+    description = bound.description
+    description.check_meaning()
+
+    def log_joint(c: Array, z: Params) -> dict[str, Array]:
+        x = jnp.asarray(bound.columns.centre)
+        return description.terms(as_float(description.params), x, lambda name, _: z[name], c)
+
+    if bound.layout.given and any(one.size > 1 for one in description.latents.values()):
+        *point, c, params = any_point(bound.flattened, bound.columns.centre)
+        values = stage(
+            lambda x, u, h, c: bound.flattened.given(c).trace(params, x, u, u, h)[1], *point, c
+        )
+        for name in sorted(picked_by(log_joint, c, values.shapes)):
+            raise ModelError(
+                f"A covariate indexes the latent {name!r}, as if rows shared it, but each row has "
+                "latents of its own. Make it a `numpyro.param`, for fixed effects. Or pivot the "
+                "table to one row for each group, and give that row one latent."
+            )
+    for name in description.atomic:
+        if name in description.latents or any(bound.transform) or not bound.known.normalised:
+            raise ModelError(
+                f"Site {name!r} is censored or has a hurdle, so it gives some rows a chance and not "
+                "a density, and no normaliser can be found. It must observe a column as it is, "
+                "with no `transform=` or other `support=`, in a model made of NumPyro's proper "
+                "distributions with no factor."
+            )
+
+
+def require_no_atoms(bound: "BoundModel", purpose: str, *, hurdles: bool = True) -> None:
+    """Refuse what needs a density in x. Unless it cannot take `hurdles`, only censoring matters."""
+    description = bound.description
+    for name in description.atomic if hurdles else description.censored:
+        raise ModelError(
+            f"{purpose} cannot be had, as site {name!r} is censored or has a hurdle, and so gives "
+            "some rows a chance and not a density. Judge the model by `log_prob` on held-out rows."
+        )
+
+
+def observed_spans(bound: "BoundModel", terms: Sites | None) -> dict[str, list[slice]]:
+    """For each number that these sites give, the columns in it. The latents' own do not count."""
+    if terms is None:
+        return {}
+    model = replace(bound.flattened, description=replace(bound.description, terms=terms))
+    found = spans(site_terms(model), *any_point(model, bound.columns.centre))
+    return {name: found[name] for name in found if name not in bound.description.latents}
+
+
+def require_integrable(bound: "BoundModel", holes: np.ndarray) -> None:
+    """Refuse to integrate over a cell of a censored or a hurdle site, unless it is peeled."""
+    names = bound.description.atomic if (holes & bound.unpeeled).any() else ()
+    found = observed_spans(bound, bound.description.observed) if names else {}
+    for name in names:
+        if any((holes & bound.unpeeled)[:, span].any() for span in found.get(name, ())):
+            raise ModelError(
+                f"Site {name!r} is censored or has a hurdle, so it has no density to integrate. A "
+                "row may lack its value only if no other site depends on that. Drop such rows, and "
+                'leave out method="annealing".'
+            )
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Around a trace of the model's derivatives, which JAX may have no rule for."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ModelError(
+            "The model uses a function that JAX cannot differentiate twice. If that is part of a "
+            "normaliser, leave it out and write the rest as a `numpyro.factor`. Otherwise give it "
+            f"a rule with `jax.custom_jvp`. JAX said: {error}"
+        ) from error
 
 
 def _check_covariates(bound: "BoundModel", table: Table) -> None:
@@ -109,7 +190,8 @@ def require_density_on_edges(bound: "BoundModel", table: Table) -> None:
         table,
         bound.columns.support.linear,
         "on the boundary, where the model has no finite density, so the likelihood has no maximum. "
-        "Use a model that is finite there, or score matching, which gives that cell no weight.",
+        "If it is a true zero, use a hurdle distribution. If it was rounded, use "
+        "objective=Implicit(), which gives that cell no weight.",
     )
 
 

@@ -12,6 +12,7 @@ from jax import Array
 from sm_latent._analysis import dependence
 from sm_latent._numbers import as_float
 from sm_latent.data import Layout, Table
+from sm_latent.data.frames import abridged
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.model import Model
 from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS
@@ -121,7 +122,8 @@ def _explain(error: Exception, layout: Layout) -> Exception:
     return MismatchError(
         f"The model cannot be traced by JAX on one row of shape {layout.shape}, with "
         f"{len(layout.given)} covariates. {said}\nThe usual causes are these.\n"
-        "- The data do not have the width that the model expects.\n"
+        f"- x holds other columns than the model expects: {abridged(layout.names)}. Name a covariate "
+        "in `given=`, and a column of groups in `clusters=`.\n"
         "- It indexes with a float. x is of floats, and so is a vector of covariates unless all "
         "its entries are whole. Use `.astype(int)`.\n"
         "- It is written for the whole table. Put its rows in a `numpyro.plate`.\n"

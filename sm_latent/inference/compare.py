@@ -159,6 +159,8 @@ def _objective(
     name: Hashable, density: Density, table: Table, weights: np.ndarray, seed: int
 ) -> np.ndarray:
     """Σ h(½s² + c) + s ∂h for each row, in the user's units, and its neighbours' score."""
+    if density._bound.description.atomic:
+        return np.full(len(table), np.nan)
     if not has_scores(density._bound):
         warn(f"Model {name!r} has a kink in x, where the objective loses a term, so it is NaN.")
         return np.full(len(table), np.nan)

@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_latent.data import RowDependence, Table
 from sm_latent.density import Density
-from sm_latent.density.latents import draw_latents, require_memory, to_arviz
+from sm_latent.density.latents import draw_latents, require_memory, row_coordinates, to_arviz
 from sm_latent.errors import require_count, warn
 from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.total_variation import COPIES
@@ -43,9 +43,7 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
         latents = to_arviz(found, table.row_labels)
         groups = {name: latents[name] for name in ("posterior", "sample_stats")}
 
-    labels = table.row_labels
-    plain = labels.is_unique and labels.nlevels == 1
-    coords = {"row": labels.to_numpy() if plain else np.arange(len(table)), "column": layout.names}
+    coords = {"row": row_coordinates(table.row_labels), "column": layout.names}
     replicas = density._replicate(table, copies, seed).told().draws[None]
     groups["observed_data"] = xarray.Dataset({"x": (("row", "column"), table.rows())}, coords)
     groups["posterior_predictive"] = xarray.Dataset(

@@ -22,6 +22,7 @@ from sm_latent._progress import counted
 from sm_latent.errors import Finding
 from sm_latent.estimating import Stats, Sweep
 from sm_latent.inference._shared import TINY
+from sm_latent.inference.lone import lone_directions
 from sm_latent.inference.serial import serial_findings
 
 ROUGH = 0.1  # A relative Monte Carlo error of a standard error that is worth a note,
@@ -29,6 +30,7 @@ _TARGET = 0.025  # and the one that is aimed for, from each of V and H.
 ROW_VISITS = 100_000  # The budget for each of them, which is four times this while it is rough,
 _MOST_REPEATS = 64  # and likewise the most passes over a small table.
 _UNCURVED_SHARE = 0.01  # Of a quantity's slopes, that may lie along directions with no curvature.
+_LONE_SHARE = 0.1  # Likewise along those that rest on one cluster. That is 1% of its variance.
 _PIECE_CELLS, _PIECE_ROWS = 1 << 23, 5000  # The gradients held at once, and their fewest rows.
 _BLOCK = 512  # Quantities whose errors are taken at a time.
 _NONE = np.zeros((0, 0))
@@ -39,7 +41,7 @@ class Sandwich(NamedTuple):
 
     A quantity with the slopes j in them has the standard error |j·root|, which keeps its digits
     however collinear they are. It fails if |j·flat| > |j·flat_tolerance|, and likewise for the
-    `uncurved` directions. Matrices that are not needed are empty.
+    `uncurved` and the `lone` directions. Matrices that are not needed are empty.
     """
 
     theta: np.ndarray
@@ -52,6 +54,8 @@ class Sandwich(NamedTuple):
     flat_tolerance: np.ndarray = _NONE
     uncurved: np.ndarray = _NONE
     uncurved_tolerance: np.ndarray = _NONE
+    lone: np.ndarray = _NONE
+    lone_tolerance: np.ndarray = _NONE
     df: float = np.inf
     lags: int | None = None
     visits: int = 1  # To a row, of those behind `step`.
@@ -68,6 +72,7 @@ class Sandwich(NamedTuple):
         kinds = {
             "not identified": (self.flat, self.flat_tolerance),
             "no clear curvature": (self.uncurved, self.uncurved_tolerance),
+            "one cluster or row": (self.lone, self.lone_tolerance),
         }
         return {note: lengths(slopes, a) > lengths(slopes, b) for note, (a, b) in kinds.items()}
 
@@ -142,6 +147,9 @@ def sandwich(
             break
         visits *= 1 + doubled
 
+    lone = lone_directions(
+        lambda piece: gradients(piece, visits).mean(1) @ axes, pieces, dependence
+    )
     noise = stats.roots.noise[: (not sweep.exact) * len(stats.roots.noise)] @ span.basis
     return Sandwich(
         theta,
@@ -152,6 +160,8 @@ def sandwich(
         error=np.hypot(meat, bread),
         uncurved=span.entries @ uncurved,
         uncurved_tolerance=_UNCURVED_SHARE * slopes if uncurved.size else _NONE,
+        lone=slopes @ lone,
+        lone_tolerance=_LONE_SHARE * slopes if lone.size else _NONE,
         df=float(settled.degrees_of_freedom(rows)),
         lags=settled.lags,  # type: ignore[arg-type]
         visits=rows * stats.visits,

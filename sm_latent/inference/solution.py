@@ -201,7 +201,11 @@ class Solution:
         engine = replace(self.engine, chains=max(self.engine.chains, least))
         settings = bound, self.table, objective, engine, self.seed
         sweep = Sweep.at(self.theta, *settings, dense=self.dense)
-        return replace(sweep, controlled=has_scores(bound)) if sweep.method.drawn else sweep
+        return replace(
+            sweep,
+            controlled=sweep.method.drawn and has_scores(bound, self.theta),
+            kinked=sweep.general.likelihood and bool(bound.along("theta").near(self.theta)),
+        )
 
 
 def _each(times: Products, columns: np.ndarray) -> np.ndarray:

@@ -34,6 +34,8 @@ _EXPLANATIONS = {
     "rounding, unless it is centred first.",
     "no clear curvature": "the objective does not curve upwards there by more than noise and "
     "rounding. They are barely identified, or this is no minimum. Try more rows or `restarts=`.",
+    "one cluster or row": "they rest on a single cluster or row, so the table cannot show how they "
+    "would vary. Merge a rare level with others, or collect more clusters that have it.",
     "too noisy": "Monte Carlo noise swamps them. Fit with more `draws`, `projections` or noise.",
 }
 

@@ -62,6 +62,7 @@ def goodness_of_fit(
     """
     if not isinstance(density, Density):
         raise TypeError(f"`density` must be a Fit or a Density, not {type(density).__name__}.")
+    density._bound.require_no_atoms("A test by scores")
     table = read_held_out(density, held_out, clusters, lags)
     table = table.take(np.flatnonzero(~np.isnan(table.rows()).all(1)))
     if len(table) < _LEAST_BLOCKS:

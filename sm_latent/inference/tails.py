@@ -75,7 +75,7 @@ def tail_findings(bound: BoundModel, samples: Samples, matched: bool = True) -> 
             f"{f' (and is off in {others} more)' * bool(others)}: a region with {tail.rows:.2%} "
             f"of the rows holds {tail.draws:.2%} of its draws. Do not trust its extreme quantiles. "
             + matched * "Score matching gives the tails little weight, so try Likelihood() first. "
-            + 'Choose a model whose tails suit the data, or try transform="log".',
+            + "Choose a model whose tails suit the data.",
         )
 
 

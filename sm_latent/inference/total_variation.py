@@ -161,6 +161,7 @@ def total_variation_report(density: Density, held_out: Rows, seed: int = 0) -> T
 
     Of a very large table a random part is used. Holes in it are left out of each projection.
     """
+    density._bound.require_no_atoms("The total variation", hurdles=False)
     report = draw_samples(density, read_held_out(density, held_out), seed).report(seed)
     for finding in report.findings:
         warn(finding.message)
@@ -190,6 +191,8 @@ def draw_samples(
     draws, _, findings = density._replicate(
         table, repeats + copies + _REFERENCE_DRAWS * conditional, seed
     )
+    if density._bound.description.censored:  # The model does not say how rows come to be censored.
+        draws = np.nan * draws
     # The rows come first, then their stand-ins, then the model's own copies.
     compared, reference = np.split(np.vstack([[rows], draws]), [1 + repeats + copies])
     if conditional:

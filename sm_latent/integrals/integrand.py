@@ -59,6 +59,7 @@ def shapes(
     Rows that are `summed` get no spare coordinates, which would multiply the nodes of a rule.
     """
     holes, gaps = np.isnan(x), bound.gaps(stretch=stretch)
+    bound.require_integrable(holes)
     sizes = []
     for columns in (bound.filled, gaps.lengths > 1):
         own = (holes & columns).sum(1)

@@ -7,6 +7,7 @@ error is small. A row for which they would grow too many is annealed, as are all
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from sm_latent.integrals.tails import is_infinite
 from sm_latent.model import Params
 
 ERROR = 0.05  # In nats: what annealing aims at by default. The weights are then worth 400 draws.
-_RULE_ERROR = 2e-3  # The largest bound on a rule's error at which it is used.
+RULE_ERROR = 2e-3  # The largest bound on a rule's error at which it is used.
 # A row may have this many states and nodes, which is about what annealing it costs. A few rows may
 # share the second number.
 _ROW_NODES, _ALL_NODES = 1 << 14, 1 << 18
@@ -46,7 +47,7 @@ class Status(IntEnum):
 
 class Integral(NamedTuple):
     """For the rows at `places`: points whose weights add up to the integral, its error in nats,
-    and its status. The nodes of a rule have `log_volumes`, and particles have none."""
+    and its status. The nodes of a rule have `log_volumes` and `modes`, and particles do not."""
 
     places: np.ndarray
     rows: Integrands
@@ -55,6 +56,7 @@ class Integral(NamedTuple):
     errors: np.ndarray
     status: np.ndarray
     log_volumes: np.ndarray | None = None
+    modes: Mixture | None = None
 
     @property
     def log_mass(self) -> np.ndarray:
@@ -91,6 +93,38 @@ def _judged(found: Integral, infinite: np.ndarray) -> Integral:
         errors=np.select([infinite, short], [0, np.inf], np.nan_to_num(found.errors)),
         status=np.select(tests, [Status.INFINITE, Status.IN_DOUBT], Status.SOUND),
     )
+
+
+class Placement(NamedTuple):
+    """All that it takes to lay an exact integral's nodes again, in far less memory than they."""
+
+    places: np.ndarray
+    rows: Integrands
+    modes: Mixture
+    count: int
+
+    @classmethod
+    def of(cls, found: Integral) -> "Placement":
+        assert found.modes
+        each = found.points.shape[1] / found.modes.means.shape[1]
+        return cls(
+            found.places, found.rows, found.modes, round(each ** (1 / max(found.modes.size, 1)))
+        )
+
+    def at(self, params: Params, infinite: np.ndarray | None = None) -> Integral:
+        rows = replace(self.rows, params=as_float(params))
+        (_, points, log_volumes), *terms = apply_rule(rows, self.modes, self.count)
+        found = Integral(
+            self.places, rows, points, terms[0], terms[1], self.places, log_volumes, self.modes
+        )
+        return _judged(found, self.places < 0 if infinite is None else infinite)
+
+
+def is_within_reach(bound: BoundModel) -> bool:
+    """Whether the integral over all that is left of an empty row needs no annealing."""
+    axes = len(bound.flattened.blank[0]) + bound.filled.sum()
+    nodes = bound.gaps().count(np.full(bound.layout.width, np.nan)) * float(TILE) ** axes
+    return bool(axes <= MOST_AXES and nodes <= (_ROW_NODES if bound.layout.given else _ALL_NODES))
 
 
 def integrate(
@@ -141,10 +175,8 @@ def integrate(
             some, modes, escaped = _surveyed(rng, some, len(axes))
             infinite[own] |= escaped
             for level in range(first, first + levels):
-                (_, points, log_volumes), *terms = apply_rule(some, modes, TILE << level)
-                found = Integral(own, some, points, terms[0], terms[1], own, log_volumes)
-                found = _judged(found, infinite[own])
-                if (done := found.errors < min(tolerance, _RULE_ERROR)).any():
+                found = Placement(own, some, modes, TILE << level).at(params, infinite[own])
+                if (done := found.errors < min(tolerance, RULE_ERROR)).any():
                     waiting[own[done]] = False
                     yield take(found, done)
                 if not (left := ~done & (nodes[own] * 2 ** (level + 1 - first) <= room)).any():

@@ -64,7 +64,8 @@ def completed(
 ) -> Completed:
     """So many independent draws for each row. They are NaN where its integral is infinite."""
     centres, status = np.full(rows.x.shape, np.nan), np.zeros(len(counts), int)
-    for one in integrate(bound, params, rows, seed, annealed=False) if means else ():
+    ruled = means and not bound.description.atomic  # A rule would take a chance for a density.
+    for one in integrate(bound, params, rows, seed, annealed=False) if ruled else ():
         centres[one.places] = np.where(one.status[:, None], np.nan, mean_rows(bound, *one.cells()))
     rough = means & np.isnan(centres).any(1)
     sizes = np.maximum(counts, rough * max(_MEAN_DRAWS[0], _MEAN_DRAWS[1] // max(rough.sum(), 1)))

@@ -68,7 +68,6 @@ class Known(NamedTuple):
     leaves: Peeled | None = None  # What any row may lack at no cost,
     whole: Peeled | None = None  # and what vanishes from an empty row.
     normalised: bool = False  # Whether nothing is then left, so that Z = 1.
-    kinked: bool = False  # Whether a proper part has a kink, which hides curvature in θ.
     # From a key, the parameters, x and c: a draw of each latent that has a distribution of its own.
     suggest: Callable[[Array, Params, Array, Array], Params] | None = None
     # From the parameters, x and c: each cell's centre and width given its parents, and the slope
@@ -111,3 +110,8 @@ class Description:
     # log ∫ p̃(x, z) where a closed form is known. It takes NumPy and JAX arrays alike.
     log_normaliser: Callable[[Params], Any] | None = None
     known: Callable[[], Known] = Known  # Showing it takes time, so it waits until it is needed.
+    proper: bool = False  # Whether each site is of a kind that may be shown to integrate to one.
+    # The sites that give some rows a chance, and no density. The `censored` ones are among them.
+    atomic: tuple[str, ...] = ()
+    censored: tuple[str, ...] = ()
+    check_meaning: Callable[[], None] = lambda: None  # It refuses what must not be fitted.

@@ -56,6 +56,11 @@ class DiscreteSum:
         on = jax.random.bernoulli(second, jax.nn.sigmoid(gains[state]))
         return jnp.asarray(self.states)[state] + on * self.units
 
+    def any_states(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Random values of h."""
+        units = self.units * rng.integers(2, size=(count, len(self.units)))
+        return 1.0 * rng.choice(self.states, count) + units
+
     def _sum_units(self, log_weight: LogWeight, h: Array | np.ndarray) -> tuple[Array, Array]:
         """The log of the sum over the units at one state of the rest, and each unit's δ."""
         h = jnp.asarray(h)

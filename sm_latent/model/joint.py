@@ -1,5 +1,6 @@
 """The log joint as every algorithm sees it: one traced function of flat vectors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
@@ -7,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._analysis import Dependence, dependence
 from sm_latent._jax import Program, stage
 from sm_latent._numbers import Numbers, as_float, change, static
 from sm_latent.errors import ModelError
@@ -43,7 +43,8 @@ class Joint:
     program: Program
     bent: tuple[bool, ...] = static()  # The entries of u that `bend` affects.
     periodic: tuple[bool, ...] = static()  # Those that are angles, integrated over one turn.
-    smooth: bool = static()  # Whether ℓ is certain to have no kinks in u.
+    smooth: bool = static()  # Whether ℓ has no kinks in u.
+    steady: bool = static()  # Whether ℓ and ∂θℓ are at least continuous there.
     separable: bool = static()  # Whether the entries of u are many, and independent given x.
     cost: int = static()  # Roughly how many numbers one evaluation computes.
     covariate_count: int = static(default=0)
@@ -119,8 +120,12 @@ def build_joint(
     gaps: GapSum,
     filled: np.ndarray,
     trials: Trials,
+    regularity: Callable[[bool], tuple[bool, bool]],
 ) -> Joint:
-    """`filled` marks the continuous columns whose holes are to be taken from u, if any are."""
+    """`filled` marks the continuous columns whose holes are to be taken from u, if any are.
+
+    `regularity` gives `smooth` and `steady`, from whether there are such columns.
+    """
     incomplete = bool(filled.any())
     bent, periodic = model.where(is_half_line), model.where(is_circular)
     params, x, u, h = as_float(
@@ -147,8 +152,7 @@ def build_joint(
         )
         return value + log_volume if incomplete else value
 
-    moved = (1, 2) if incomplete else (2,)
-    smooth = dependence(at_state, params, x, u, u, h, c, on=moved) < Dependence.KINKED
+    smooth, steady = regularity(incomplete)
     if incomplete:
         bent = np.append(bent, np.zeros(len(x), bool))
         periodic = np.append(periodic, columns.coordinates == "periodic")
@@ -169,6 +173,7 @@ def build_joint(
         tuple(bent.tolist()),
         tuple(periodic.tolist()),
         smooth=bool(smooth and not periodic.any()),
+        steady=steady,
         separable=separable,
         cost=program.cost,
         covariate_count=len(c),

@@ -112,7 +112,10 @@ def diagonal_hessian(function: Callable[[Array], Array], y: Array) -> Array:
 def split_of(program: Program) -> Split | None:
     """The split of ℓ(params, x, u, bend, c), if it has one."""
     graph = program.graph.opened()
-    split = Split(*graph.cut(_mixtures(graph)))
+    mixtures = _mixtures(graph)
+    if any(one.dtype.kind == "c" for operation in mixtures for one in operation.outputs):
+        return None
+    split = Split(*graph.cut(mixtures))
     return split if split.additive(np.full(graph.inputs[_U].size, -1)) else None
 
 

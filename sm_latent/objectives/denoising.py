@@ -182,5 +182,5 @@ def _refuse_boundaries(objective: Objective, context: Context) -> None:
     for column in np.flatnonzero(context.columns.support.bounded):
         raise ModelError(
             f"{type(objective).__name__} is not valid for {context.layout.describe(column)}, which "
-            'is bounded: noise leaves its support. Use Implicit or Sliced, or transform="log".'
+            "is bounded: noise leaves its support. Use Implicit() or Likelihood()."
         )

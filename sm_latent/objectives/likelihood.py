@@ -25,7 +25,7 @@ class Likelihood(Objective):
     """Maximum likelihood, with no normaliser from the user.
 
     A model made of proper distributions needs none. Otherwise it comes from a family's closed form
-    or from quadrature where it can, and else from draws of the model. `fit` starts by score
+    or from quadrature where it can, and else from draws of the model. `fit` then starts by score
     matching where that is valid.
 
     >>> Likelihood()

@@ -33,7 +33,7 @@ _MOST_PROJECTIONS = 10_000  # Each costs memory for every row, and `Implicit` is
 
 @dataclass(frozen=True)
 class Implicit(Objective):
-    """Hyvärinen's objective, Σ ½sᵢ² + cᵢ + λcᵢ² (Vincent 2011, eq. 3.5). The default.
+    """Hyvärinen's objective, Σ ½sᵢ² + cᵢ + λcᵢ² (Vincent 2011, eq. 3.5).
 
     A bounded column gets a weight that vanishes at its boundary. On a sphere or a simplex the
     derivatives follow the surface. A discrete column adds Σ log(1 + p̃(x′) / p̃(x)) over the rows

@@ -18,7 +18,7 @@ def history(
 ) -> Axes:
     """The training and held-out objective at each step, or one measure of the sampler's health.
 
-    Under `Likelihood`, the objective is shown as the log-likelihood that the second stage gained.
+    If score matching went before the likelihood, it shows the log-likelihood that was then gained.
 
     Args:
         fit: A `Fit` or its `history`.
@@ -34,7 +34,7 @@ def history(
             f"This fit did not measure {quantity!r}, only {list(table)}. Exact fits run no sampler."
         )
     ax, column, label = axes(ax), str(quantity), quantity.replace("r_hat", "R-hat")
-    if quantity == "objective" and "likelihood_gain" in table:
+    if quantity == "objective" and "stage" in table and table.stage.nunique() > 1:
         column, label = "likelihood_gain", "log-likelihood gained, a row"
     ax.plot(table[column].dropna(), ".-", markersize=3, color=BLUE, label="training")
     if column == "objective" and "held_out" in table:

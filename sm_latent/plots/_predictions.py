@@ -52,6 +52,7 @@ def predictions(
     if not (isinstance(fit, Density) and fit._bound.layout.given):
         raise ModelError("`fit` must be a Fit or a Density with covariates. See `given=` in `fit`.")
     bound, layout = fit._bound, fit._bound.layout
+    bound.require_no_atoms("A plot of draws beside rows", hurdles=False)
     across = _place(fit, covariate, layout.given.keys, "covariate")
     up = 0 if column is None else _place(fit, column, list(layout.keys), "column")
     rows, rng = _read(fit, table).sample(), np.random.default_rng(seed)

@@ -52,6 +52,7 @@ def complete_rows(
     bound, found = learned._bound, {}
     for name, source in sources.items():
         if not isinstance(source, Density):
+            bound.require_no_atoms("A plot of draws beside rows", hurdles=False)
             rows = bound.read(source, missing=True).rows()
         elif bound.layout.given and "data" in sources:
             table = bound.read_covariates(sources["data"]).subset(CONDITIONAL_ROWS)

@@ -16,10 +16,8 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from sm_latent._analysis import Dependence, dependence
 from sm_latent._numbers import change
-from sm_latent.data import Row
-from sm_latent.model import Joint, Params
+from sm_latent.model import Joint
 from sm_latent.posterior import banded
 from sm_latent.posterior.banded import BandedFrame
 from sm_latent.posterior.frame import (
@@ -52,20 +50,12 @@ class Moving(NamedTuple):
     squares: Array  # The sum of squares of each column of C.
 
 
-def choose_motion(joint: Joint, params: Params, row: Row, wanted: bool) -> Motion:
+def choose_motion(joint: Joint, wanted: bool) -> Motion:
     """The most that may move. Stein's identity needs ℓ and ∂θℓ to be continuous in u."""
     framed = joint.size and (joint.full_frame or joint.separable or joint.band)
-    if not (wanted and framed) or any(joint.periodic):
+    if not (wanted and framed and joint.steady) or any(joint.periodic):
         return Motion.NOTHING
-    if joint.smooth:
-        return Motion.DRAWS
-
-    def both(params: Params, row: Row, u: Array, bend: Array) -> tuple:
-        return jax.value_and_grad(joint.given(row.c))(params, row.x, u, bend)
-
-    u = np.ones(joint.size)
-    levels = jax.tree.leaves(dependence(both, params, row, u, u, on=(2,)))
-    return Motion.CONTROLS if max(levels) <= Dependence.KINKED else Motion.NOTHING
+    return Motion.DRAWS if joint.smooth else Motion.CONTROLS
 
 
 def follow(

@@ -80,7 +80,7 @@ class Penalty:
         whole = cls(stage(value, as_float(theta)), np.zeros_like(theta))
         if not np.isfinite(whole.smooth(theta)[0]):
             raise ModelError("`penalty` is not finite at the starting values.")
-        if dependence(whole, as_float(theta), on=(0,)) <= Dependence.SMOOTH:
+        if dependence(whole, as_float(theta), on=(0,)) < Dependence.UNKNOWN:
             return whole
         with np.errstate(all="ignore"):
             return cls(whole.program, *_find_kinks(whole, theta, bound.space.bounded))

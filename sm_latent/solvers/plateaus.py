@@ -29,7 +29,8 @@ def check_flat_directions(verdict: Verdict, local: Local, measure: Measure) -> V
     if unseen.any():
         # The weights of modes that no row lies between are unseen, not stuck. They change no
         # score, but they move the log density of some rows against that of others.
-        slopes = local.task.sweep.bound.slopes(theta, slice(None))[1]
+        bound = local.task.sweep.bound
+        slopes = bound.slopes(theta, bound.sample)[1]
         unseen = unseen & (np.ptp(slopes, axis=0) > _WEIGHS)
     if (way_off := _way_off(local, measure, local.free & ~unseen)) is None:
         return verdict._replace(dead=unseen)

@@ -7,6 +7,7 @@ from types import UnionType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -45,7 +46,7 @@ def encode(value: object, arrays: Arrays, name: str = "") -> Any:
     """`value` as JSON. Its arrays are added to `arrays`, under names that follow their keys."""
     if isinstance(value, int | str | None) or (type(value) is float and np.isfinite(value)):
         return value
-    if isinstance(value, np.ndarray | jax.Array) and getattr(value.dtype, "kind", "O") in "biuf":
+    if isinstance(value, np.ndarray | jax.Array) and _is_real(value.dtype):
         return {"$array": _add(np.asarray(value), arrays, name)}
     if isinstance(value, list):
         return [encode(one, arrays, name) for one in value]
@@ -81,6 +82,11 @@ def is_plain(value: object) -> bool:
     return True
 
 
+def _is_real(dtype: np.dtype) -> bool:
+    """NumPy's own `kind` does not count bfloat16 and its like as floats."""
+    return any(jnp.issubdtype(dtype, kind) for kind in (np.bool_, np.integer, jnp.floating))
+
+
 def _add(array: np.ndarray, arrays: Arrays, name: str) -> dict[str, Any]:
     """netCDF has no Booleans, no empty dimensions and few characters for names."""
     variable = None
@@ -88,6 +94,7 @@ def _add(array: np.ndarray, arrays: Arrays, name: str) -> dict[str, Any]:
         variable = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:100] or "array"
         while variable in arrays:
             variable += f"_{len(arrays)}"
-        widened = {"bool": np.int8, "float16": np.float32}.get(array.dtype.name)
+        narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 4
+        widened = np.float32 if narrow else np.int8 if array.dtype == bool else None
         arrays[variable] = np.asarray(array, widened)
     return {"variable": variable, "dtype": array.dtype.name, "shape": list(array.shape)}

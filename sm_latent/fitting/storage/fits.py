@@ -29,6 +29,7 @@ _STORED_CURVATURE = 500  # The most parameters for which a file holds the penalt
 _RECORD = {
     "converged": "converged",
     "method": "method",
+    "reason": "reason",
     "seed": "seed",
     "rows": "rows",
     "empty_rows": "empty_rows",
@@ -46,6 +47,8 @@ _SANDWICH = {
     "flat_tolerance": "flat_tolerance",
     "uncurved": "uncurved",
     "uncurved_tolerance": "uncurved_tolerance",
+    "lone": "lone",
+    "lone_tolerance": "lone_tolerance",
     "df": "df",
     "lags": "lags",
     "visits": "visits",

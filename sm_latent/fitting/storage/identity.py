@@ -3,22 +3,26 @@
 import hashlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sm_latent._jax import evaluate, stage
 from sm_latent._numbers import as_float, float_type, numbered_keys, precision, random_key
+from sm_latent.data import Table
 from sm_latent.estimating import Stats
 from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.storage.settings import stable_repr
 from sm_latent.fitting.storage.signature import sign
 from sm_latent.frontends import BoundModel
+from sm_latent.model import Params
 from sm_latent.model.parameters import flatten
 from sm_latent.solvers.first_order import FirstOrder
 
 # For each thing that may differ, in the words of a refusal: a text, or numbers that stand for it.
 Identity = dict[str, str | np.ndarray]
-_LAYOUT = 6  # Raise it when the fields of `Progress`, or their meaning, change.
+_FOLD = 1024
+_LAYOUT = 7  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
 def identify(plan: Plan, bound: BoundModel) -> Identity:
@@ -31,7 +35,7 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
     nearby = start + np.random.default_rng(0).normal(0, 0.3, len(start))
     with precision():
         params = bound.space.params(nearby)
-        signature = sign(bound, params)
+        signature, values = sign(bound, params), _folded_values(bound, plan.table, params)
 
     def probes(x: Array) -> object:
         return jax.vmap(run.sweep.problem.probes)(numbered_keys(random_key(0), (len(x),), 0), x)
@@ -43,9 +47,9 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
         "another `dtype`": float_type().name,
         "another `transform`": repr(bound.transform),
         "another `seed`": str(plan.seed),
-        "another model or start (`init`)": flatten([start, params, signature["log_joint"]]),
+        "another model or start (`init`)": flatten([start, params, values]),
         "other supports in the model": flatten([signature["support"], signature["latent_support"]]),
-        "another `objective`": stable_repr(plan.objective),
+        "another `objective`": stable_repr(plan.objective) + str(plan.choice.provisional),
         "other code in the `objective`": flatten(
             evaluate(probes, plan.bound.rows(bound.sample, slice(64)).x)
         ),
@@ -69,6 +73,24 @@ def difference(now: Identity, then: Identity) -> str | None:
         elif value.shape != np.shape(saved) or not np.allclose(value, saved, 1e-5, 1e-10, True):
             return name
     return None
+
+
+def _folded_values(bound: BoundModel, table: Table, params: Params) -> np.ndarray:
+    """The log joint of every row at random latents, summed over those `_FOLD` places apart."""
+    rng, total = np.random.default_rng(0), np.zeros(_FOLD)
+    u, h = (
+        rng.normal(size=(_FOLD, len(bound.flattened.blank[0]))),
+        bound.discrete.any_states(rng, _FOLD),
+    )
+
+    def at(x: Array, c: Array, u: Array, h: Array) -> Array:
+        return bound.flattened.given(c)(params, bound.padded(x), u, jnp.ones_like(u), h)
+
+    program = stage(jax.vmap(at), *bound.rows(table, np.zeros(_FOLD, int)), u, h)
+    for start in range(0, len(table), _FOLD):
+        rows = bound.rows(table, np.arange(start, start + _FOLD) % len(table))
+        total += np.arcsinh(np.nan_to_num(program.run_small(*rows, u, h)))
+    return total
 
 
 def _hash_update(solver: FirstOrder, theta: np.ndarray) -> str:

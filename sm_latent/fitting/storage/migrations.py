@@ -23,6 +23,9 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     model.setdefault("kinds", np.zeros_like(model["support"][0]) - [[0], [1]])
     sandwich = content.setdefault("sandwich", None)
 
+    content["record"].setdefault("reason", "")
+    for key in ("lone", "lone_tolerance") if sandwich else ():
+        sandwich.setdefault(key, np.zeros((0, 0)))
     # Version 2 holds the covariances, and not their roots.
     if sandwich and "covariance" in sandwich:
         sandwich["root"] = root_of(sandwich["covariance"]).T

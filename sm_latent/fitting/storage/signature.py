@@ -26,8 +26,7 @@ def sign(bound: BoundModel, params: Params) -> Signature:
     positions = np.linspace(0, len(bound.sample) - 1, _POINTS).astype(int)
     x, c = bound.typical_rows(positions), bound.sample.covariates(positions)
     u = rng.normal(size=(_POINTS, len(model.where(is_half_line))))
-    h = rng.choice(bound.discrete.states, _POINTS).astype(float)
-    h += bound.discrete.units * rng.integers(2, size=h.shape)
+    h = bound.discrete.any_states(rng, _POINTS)
 
     def latents(params: Params, x: Array, c: Array, u: Array, h: Array) -> dict[str, Array]:
         return model.given(c).trace(params, x, u, jnp.ones_like(u), h)[1]

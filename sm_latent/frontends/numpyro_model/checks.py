@@ -49,8 +49,8 @@ def check_no_stray_columns(survey: Survey, layout: Layout, x_keyword: str | None
         if meant and site["fn"].shape() == () and np.size(site["value"]) == layout.width:
             raise DataError(
                 f"Site {name!r} is for one number, and seems meant for column {meant[0]!r}, but x "
-                f"holds every column that is not given: {layout.names}. Drop the others from the "
-                "table or, to model them all alike, use `.expand`."
+                f"holds every column that is not given: {layout.names}. Drop the others, or name "
+                "them in `given=` or `clusters=`. Or, to model them all alike, use `.expand`."
             )
 
 

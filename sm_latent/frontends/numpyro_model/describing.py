@@ -15,7 +15,9 @@ from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
 from sm_latent.frontends.numpyro_model.arguments import with_covariates
+from sm_latent.frontends.numpyro_model.meaning import check_meaning
 from sm_latent.frontends.numpyro_model.peeling import peel
+from sm_latent.frontends.numpyro_model.proper import has_atom, is_censored, is_proper
 from sm_latent.frontends.numpyro_model.run import Function, Run
 from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
 from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
@@ -92,6 +94,8 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
                 kept = ~kept
         return peel(survey, run, latents, kept, covariates)
 
+    laws = {name: site["fn"] for name, site in survey.start.sites.items()}
+    censored = tuple(name for name, fn in laws.items() if is_censored(fn))
     return Description(
         lambda *point: run(*point).terms(),
         survey.params,
@@ -101,4 +105,8 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
         layout.given,
         observed=observed,
         known=known,
+        proper=all(map(is_proper, laws.values())),
+        atomic=(*censored, *(name for name, fn in laws.items() if has_atom(fn))),
+        censored=censored,
+        check_meaning=lambda: check_meaning(survey, layout),
     )

@@ -18,10 +18,11 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.constraints import Constraint
 
+from sm_latent._analysis import dependence
 from sm_latent._jax import Operation, stage
 from sm_latent._numbers import as_float, resolution
 from sm_latent.frontends.numpyro_model import supports
-from sm_latent.frontends.numpyro_model.proper import KINKED, elements, ingredients, is_simple
+from sm_latent.frontends.numpyro_model.proper import elements, ingredients, is_proper, is_simple
 from sm_latent.frontends.numpyro_model.run import Run
 from sm_latent.frontends.numpyro_model.survey import Survey
 from sm_latent.geometry.support import is_real
@@ -72,7 +73,7 @@ class _Sites:
         terms = {name: term for name, term in run.terms().items() if name not in gone}
         for name in terms.keys() & self.proper.keys() - self.latents.keys():
             site = run.sites[name] | {"fn": elements(run.sites[name])}
-            each = supports.within(run.supports[name], site, site["fn"].log_prob(site["value"]))
+            each = supports.log_density(site, run.supports[name])
             terms[name] = jnp.where(absent[self.proper[name][:, 0]], 0, each.ravel()).sum()
         return terms
 
@@ -97,6 +98,7 @@ class _Sites:
             (x, drawn), sites = state, self.at(params, state[0], z | state[1], c).sites
             for name, own in zip(names, jax.random.split(key, len(names)), strict=True):
                 value, cells = elements(sites[name]).sample(own).ravel(), self.proper[name].ravel()
+                value = value.repeat(len(cells) // len(value))  # Both ends of a censoring interval.
                 if name in drawn:
                     drawn = drawn | {name: 1.0 * value.reshape(drawn[name].shape)}
                 else:
@@ -114,6 +116,8 @@ class _Sites:
         for name, cells in self.proper.items():
             fn, value = elements(sites[name]), sites[name]["value"]
             base = fn.base_dist if isinstance(fn, dist.ExpandedDistribution) else fn
+            if fn.event_shape:
+                continue
             with suppress(NotImplementedError):
                 if is_real(fn.support) and is_simple(base) and hasattr(base, "scale"):
                     slope = jax.grad(lambda value, fn=fn: -fn.log_prob(value).sum())(value)
@@ -121,7 +125,8 @@ class _Sites:
                 else:
                     parts = fn.mean, fn.variance**0.5, (value - fn.mean) / fn.variance**0.5
                 shaped = [jnp.broadcast_to(part, fn.shape()).ravel() for part in parts]
-                found = found if fn.event_shape else found.at[:, cells[:, 0]].set(shaped)
+                shaped = jnp.where(jnp.ravel(supports.mask_of(fn)), jnp.stack(shaped), jnp.nan)
+                found = found.at[:, cells[:, 0]].set(shaped)
         return found
 
 
@@ -133,7 +138,7 @@ def peel(
     width = len(kept)
     size = width + sum(one.size for one in latents.values())
     shapes = {name: np.empty(one.shape) for name, one in latents.items()}
-    proper, kinked = _proper_sites(survey, unflatten(np.arange(width, size), shapes), kept, c)
+    proper = _proper_sites(survey, unflatten(np.arange(width, size), shapes), kept, c)
     sites, labels = _Sites(run, latents, proper), np.full(size, -1)
     owners = np.repeat(np.array(list(proper), object), [len(one) for one in proper.values()])
     for name, places in proper.items():
@@ -176,7 +181,6 @@ def peel(
         leaves=peeled((rounds == 1) & (cells == 1), []),
         whole=peeled(rounds > 0, gone),
         normalised=bool(normalised),
-        kinked=kinked,
         suggest=suggest if own else None,
         moments=sites.moments if normalised and not latents else None,
     )
@@ -184,8 +188,8 @@ def peel(
 
 def _proper_sites(
     survey: Survey, latents: Params, kept: np.ndarray, covariates: np.ndarray
-) -> tuple[dict[str, np.ndarray], bool]:
-    """The `proper` of `_Sites`, given the places of the `latents`, and whether any has a kink."""
+) -> dict[str, np.ndarray]:
+    """The `proper` of `_Sites`, given the places of the `latents`."""
     sizes: dict[str, tuple[int, int]] = {}
     kinds: set[str] = set()
 
@@ -193,8 +197,9 @@ def _proper_sites(
         """The observed values, and by how much each site's chances fail to sum to one."""
         run, values, excess = survey.run(x[None], c[None], [level], _MOVE), {}, {}
         for name, site in run.sites.items():
-            fn, parts = elements(site), ingredients(site["fn"])
-            if run.is_scaled(site) or not all(map(is_simple, parts)):
+            fn, parts = elements(site), [*ingredients(site["fn"])]
+            masked = any(isinstance(one, dist.MaskedDistribution) for one in parts)
+            if run.is_scaled(site) or not is_proper(fn) or (masked and name not in fixed):
                 continue
             kinds.update(type(one).__name__ for one in parts)
             sizes[name] = int(np.prod(fn.batch_shape)), int(np.prod(fn.event_shape))
@@ -207,7 +212,16 @@ def _proper_sites(
                     values[name] = value
         return values, excess
 
+    def masks(x: Array, c: Array, level: Array) -> Params:
+        sites = survey.run(x[None], c[None], [level], level).sites
+        return {name: jnp.asarray(supports.mask_of(sites[name]["fn"])) for name in masked}
+
     inputs = as_float((np.arange(len(kept)), survey.c, _MOVE))
+    # A cell that covariates alone mask out is simply not modelled in that row.
+    observed = survey.start.observed
+    masked = [name for name in observed if supports.mask_of(observed[name]["fn"]) is not True]
+    moving = dependence(masks, *inputs, on=(0, 2)) if masked else {}
+    fixed = [name for name in masked if not moving[name]]
     program = stage(inspect, *inputs)
     values, excess = program.run_small(*inputs)
     # Chances may be looked up in a table, by a column, a covariate or a latent.
@@ -229,7 +243,7 @@ def _proper_sites(
         # NumPyro's own tolerance, as the chances may have been written in single precision.
         if places is not None and excess[name] < max(1e-6, resolution()):
             proper[name] = places.reshape(shape)
-    return proper, bool(kinds & KINKED)
+    return proper
 
 
 def _fixed(_: object) -> int:

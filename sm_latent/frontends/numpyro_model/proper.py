@@ -1,9 +1,10 @@
-"""The distributions of NumPyro that are known to integrate to one over their support.
+"""The distributions of NumPyro whose `log_prob` is known to need no normaliser.
 
-Anything else may not: a user's own class, a mask, a censored or a folded distribution.
+Anything else may: a user's own class, or a transform that is not known to be one to one.
 """
 
-import jax
+from collections.abc import Iterator
+
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution
@@ -11,48 +12,78 @@ from numpyro.distributions import Distribution
 from sm_latent.frontends.numpyro_model.control_flow import Site
 
 # The tests integrate each of these.
-KINKED = {"AsymmetricLaplace", "AsymmetricLaplaceQuantile", "Laplace"}  # At their location.
-SIMPLE = KINKED | set(
-    """BernoulliLogits BernoulliProbs Beta BetaBinomial BetaProportion BinomialLogits BinomialProbs
-    CategoricalLogits CategoricalProbs Cauchy Chi2 Dirichlet DiscreteUniform Exponential Gamma
-    GammaPoisson GeometricLogits GeometricProbs Gumbel HalfCauchy HalfNormal InverseGamma
-    Kumaraswamy Logistic LogNormal LogUniform LowRankMultivariateNormal MultivariateNormal
+SIMPLE = set(
+    """AsymmetricLaplace AsymmetricLaplaceQuantile BernoulliLogits BernoulliProbs Beta BetaBinomial
+    BetaNegativeBinomial BetaProportion BinomialLogits BinomialProbs CategoricalLogits
+    CategoricalProbs Cauchy Chi2 Dagum Dirichlet DiscreteUniform Exponential Gamma GammaPoisson
+    GeometricLogits GeometricProbs Gompertz Gumbel HalfCauchy HalfNormal InverseGamma Kumaraswamy
+    Laplace Logistic LogNormal LogUniform LowRankMultivariateNormal MultivariateNormal
     MultivariateStudentT NegativeBinomial2 NegativeBinomialLogits NegativeBinomialProbs Normal
-    OrderedLogistic Pareto Poisson SoftLaplace StudentT Uniform VonMises Weibull
-    ZeroInflatedPoisson""".split()  # noqa: SIM905
+    OrderedLogistic Pareto Poisson SoftLaplace StudentT Uniform VonMises Weibull""".split()  # noqa: SIM905
 )
-# These are proper if the distribution within them is.
-_WRAPPERS = (
-    dist.ExpandedDistribution,
-    dist.Independent,
-    dist.LeftTruncatedDistribution,
-    dist.RightTruncatedDistribution,
-    dist.TwoSidedTruncatedDistribution,
+# These are proper if the distributions within them are.
+_WRAPPERS = set(
+    """ExpandedDistribution HurdleGamma HurdleLogits HurdleLogNormal HurdlePoisson HurdleProbs
+    Independent LeftTruncatedDistribution LeftTruncatedGamma MaskedDistribution MixtureGeneral
+    MixtureSameFamily RightTruncatedDistribution RightTruncatedGamma TwoSidedTruncatedDistribution
+    TwoSidedTruncatedGamma ZeroInflatedLogits ZeroInflatedPoisson ZeroInflatedProbs""".split()  # noqa: SIM905
 )
 _BIJECTIONS = (
     dist.transforms.AffineTransform,
     dist.transforms.ExpTransform,
     dist.transforms.SigmoidTransform,
 )
+# These give a likelihood as it stands, since what they wrap has a distribution function.
+CENSORED = (
+    dist.IntervalCensoredDistribution,
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+)
 
 
-def ingredients(fn: Distribution) -> list[Distribution]:
-    """The distributions of which `fn` is made, in ways that keep them proper. Or itself."""
-    kind = type(fn)
-    mapped = kind is dist.TransformedDistribution and all(
-        type(one) in _BIJECTIONS for one in fn.transforms
-    )
-    if mapped or kind in _WRAPPERS:
-        return ingredients(fn.base_dist)
-    # A component with ends of its own has a formula that does not vanish beyond them.
-    if kind is dist.MixtureSameFamily and not jax.tree.leaves(fn.support):
-        return [*ingredients(fn.component_distribution), fn.mixing_distribution]
-    return [fn]
+def ingredients(fn: Distribution) -> Iterator[Distribution]:
+    """`fn`, and the distributions of which it is made at any depth."""
+    yield fn
+    if isinstance(fn, dist.MixtureGeneral):
+        parts = [*fn.component_distributions, fn.mixing_distribution]
+    elif isinstance(fn, dist.MixtureSameFamily):
+        parts = [fn.component_distribution, fn.mixing_distribution]
+    else:
+        whole = is_simple(fn) or isinstance(fn, CENSORED) or not hasattr(fn, "base_dist")
+        parts = [] if whole else [fn.base_dist]
+    for part in parts:
+        yield from ingredients(part)
+
+
+def is_proper(fn: Distribution) -> bool:
+    """Whether it integrates to one, given that any chances sum to one and any mask is fixed."""
+    return all(map(_keeps_proper, ingredients(fn)))
+
+
+def _keeps_proper(fn: Distribution) -> bool:
+    if type(fn) is dist.TransformedDistribution:
+        return all(type(one) in _BIJECTIONS for one in fn.transforms)
+    if type(fn) is dist.MixtureGeneral:  # Chances and densities do not add up.
+        return len({one.support.is_discrete for one in fn.component_distributions}) == 1
+    return is_simple(fn) or _numpyro_name(fn) in _WRAPPERS or type(fn) in CENSORED
 
 
 def is_simple(fn: Distribution) -> bool:
-    name = type(fn).__name__
-    return name in SIMPLE and type(fn) is getattr(dist, name)
+    return _numpyro_name(fn).removeprefix("_Hurdle") in SIMPLE
+
+
+def _numpyro_name(fn: Distribution) -> str:
+    return type(fn).__name__ if type(fn).__module__.startswith("numpyro.") else ""
+
+
+def is_censored(fn: Distribution) -> bool:
+    return any(isinstance(one, CENSORED) for one in ingredients(fn))
+
+
+def has_atom(fn: Distribution) -> bool:
+    """Whether it gives a chance to zero, and a density to other values."""
+    hurdles = (one for one in ingredients(fn) if isinstance(one, dist.HurdleProbs))
+    return any(not one._is_discrete for one in hurdles)
 
 
 def elements(site: Site) -> Distribution:

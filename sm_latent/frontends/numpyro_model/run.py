@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro import handlers
@@ -69,8 +68,7 @@ class Run(Messenger):
 
         rows = x.reshape(-1, *model.shape)
         seed = handlers.seed(rng_seed=self.key, hide_types=["control_flow"])
-        # Validation's masks would look like kinks.
-        with numpyro.validation_enabled(False), handlers.trace() as trace, seed, self:
+        with supports.masking(), handlers.trace() as trace, seed, self:
             try:
                 model.call(*((rows, c) if self.plate else (rows[0], c[0])))
             finally:  # A parameter without a value is the likely cause of any error.
@@ -199,10 +197,9 @@ class Run(Messenger):
         """Each site's log density."""
         terms = {}
         for name, site in self.sites.items():
-            with numpyro.validation_enabled(False):
-                log_prob = site["fn"].log_prob(site["value"])
-            if name not in self.latents:
-                log_prob = supports.within(self.supports[name], site, log_prob)
+            log_prob = supports.log_density(
+                site, None if name in self.latents else self.supports[name]
+            )
             scale = site["scale"]
             for frame in site["cond_indep_stack"]:
                 if frame.name == self.plate and self.plate_size:

@@ -1,11 +1,15 @@
 """The true support of a distribution, where NumPyro reports a wider or a misshapen one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,7 +19,7 @@ from numpyro.distributions.transforms import Transform
 
 from sm_latent._types import Shape
 from sm_latent.geometry.base import Ends
-from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real
+from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real, read
 
 _WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
 
@@ -36,12 +40,33 @@ def exact_support(fn: Distribution) -> Constraint:
         if bounds(parts) and jax.tree.leaves(parts):
             lower, upper = (jnp.atleast_1d(end) for end in ends(parts))
             return constraints.interval(lower.min(-1), upper.max(-1))
+    if isinstance(fn, dist.MixtureGeneral):
+        return _union([exact_support(one) for one in fn.component_distributions]) or fn.support
     if type(fn).support is not dist.TransformedDistribution.support:
         return Unknown() if constraints.is_dependent(fn.support) else fn.support
     support = exact_support(fn.base_dist)
     for transform in fn.transforms:
         support = _image(support, transform)
     return support
+
+
+def _union(parts: list[Constraint]) -> Constraint | None:
+    """The least interval that holds them all, if they are intervals of one kind that differ."""
+    discrete, spans = parts[0].is_discrete, [read(one)[1] for one in parts]
+    if not any(map(jax.tree.leaves, parts)) and len(set(map(type, parts))) == 1:
+        return None
+    if None in spans or any(one.is_discrete != discrete or one.event_dim for one in parts):
+        return None
+    lowers, uppers = zip(*(spans if discrete else map(ends, parts)), strict=True)
+    lower, upper = reduce(jnp.minimum, lowers), reduce(jnp.maximum, uppers)
+    if not discrete:
+        return constraints.interval(lower, upper)
+    endless = any(map(_is_infinite, uppers))
+    return (
+        constraints.integer_greater_than(lower)
+        if endless
+        else constraints.integer_interval(lower, upper)
+    )
 
 
 def _image(support: Constraint, transform: Transform) -> Constraint:
@@ -128,13 +153,48 @@ def as_observed(support: Constraint, value: ArrayLike) -> ArrayLike:
     return jnp.asarray(value).astype(int) if isinstance(elementwise(support), finite) else value
 
 
-def within(support: Constraint, site: dict[str, Any], log_prob: Array) -> Array:
-    """A site's log density, and -∞ beyond the ends of an integer interval, which may move."""
-    if not isinstance(elementwise(support), constraints.integer_interval):
+def inside(support: Constraint, fn: Distribution, value: ArrayLike) -> Array | bool:
+    """Which events of `fn` lie in its `support` or on its boundary. An angle may be on any turn."""
+    base = elementwise(support)
+    if isinstance(base, Unknown) or is_real(base) or is_circular(base):
+        return True
+    if bounds(base):
+        lower, upper = ends(base)
+        marked = (jnp.asarray(value) >= lower) & (jnp.asarray(value) <= upper)
+    else:
+        marked = jnp.asarray(base(value))
+    return marked.all(tuple(range(base.event_dim - fn.event_dim, 0)))
+
+
+@contextmanager
+def masking() -> Iterator[None]:
+    """Let every `log_prob` give -∞ outside the exact support, as those in a factor or a mixture.
+
+    NumPyro does that as a part of validation. Its own test leaves out the boundary, takes a
+    mixture's support from the first part, and hides that a function on all reals is smooth.
+    """
+    theirs = Distribution._validate_sample, Distribution.validate_args
+    Distribution._validate_sample = lambda fn, value: inside(exact_support(fn), fn, value)
+    Distribution.validate_args = lambda *_, **__: None
+    try:
+        with numpyro.validation_enabled(True):
+            yield
+    finally:
+        Distribution._validate_sample, Distribution.validate_args = theirs
+
+
+def log_density(site: dict[str, Any], support: Constraint | None) -> Array:
+    """A site's, with -∞ outside the `support`. A latent's is None, as it cannot leave its own."""
+    fn = base = site["fn"]
+    while isinstance(base, _WRAPPERS):
+        base = base.base_dist
+    # Only these may hold parts that have narrower supports.
+    mixed = hasattr(base, "mixing_distribution") or not type(base).__module__.startswith("numpyro.")
+    with masking() if mixed else numpyro.validation_enabled(False):
+        log_prob = fn.log_prob(site["value"])
+    if support is None or (marked := inside(support, fn, site["value"])) is True:
         return log_prob
-    inside = elementwise(support)(site["value"])
-    inside = inside.all(tuple(range(-site["fn"].event_dim, 0)))
-    return jnp.where(inside | ~jnp.asarray(mask_of(site["fn"])), log_prob, -jnp.inf)
+    return jnp.where(marked | ~jnp.asarray(mask_of(fn)), log_prob, -jnp.inf)
 
 
 def without_infinite_cuts(fn: Distribution) -> Distribution:

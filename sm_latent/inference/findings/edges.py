@@ -34,8 +34,7 @@ def hard_edges(bound: BoundModel, rows: np.ndarray, height: float = 1.0) -> Iter
         yield Finding(
             "bounded data",
             f"The data pile up at an edge ({some(edges)}), but the model's support goes on past "
-            "it, which biases score matching. Declare the boundary with `support=`, use "
-            'transform="log", or use Denoising.',
+            "it. If no value could lie beyond, declare that boundary with `support=`.",
         )
 
 
@@ -54,7 +53,7 @@ def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
         gap = values.min() - limit
         if not 0 < gap < np.inf or not (cliff := find_cliff(values, limit)):
             continue
-        # The boundary term that the objective leaves out is the weight times the density there.
+        # Score matching leaves out a term there, which is its weight times the density.
         reach = bound.columns.reach[column]
         density = cliff.rows / len(values) / cliff.width
         bias = gap**2 / (gap**2 + reach**2) * density * reach * np.sqrt(len(values))
@@ -64,8 +63,8 @@ def cut_data(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     if cuts:
         yield Finding(
             "cut data",
-            f"The data stop abruptly well inside the declared support ({some(cuts)}), which biases "
-            "score matching. If they were cut there, declare that bound with `support=`: the "
+            f"The data stop abruptly well inside the declared support ({some(cuts)}). "
+            "If they were cut there, declare that bound with `support=`: the "
             "model needs no other change.",
         )
 

@@ -21,7 +21,7 @@ from sm_latent.inference.held_out import centred_ranks
 _LEAST_ROWS = 2000  # So many are read, however wide the table.
 
 
-def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
+def informative_holes(bound: BoundModel) -> Iterator[Finding]:
     """Whether one column's level or spread differs between rows with and without another.
 
     Holes that depend on covariates alone do no harm, so what those explain is taken from both
@@ -29,6 +29,7 @@ def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
     """
     if not bound.sample.incomplete:
         return
+    rows = bound.units.encode(bound.sample.rows())
     kept = thinned(np.arange(len(rows)), max(MOST_CELLS // rows.shape[1], _LEAST_ROWS))
     rows = rows[kept, :WIDEST]
     holes = np.isnan(rows)
@@ -51,6 +52,5 @@ def informative_holes(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
             "missing entries",
             f"Entries are not missing completely at random: whether {bound.layout.describe(lost)} "
             f"is missing depends on {bound.layout.describe(other)}. Marginalising them then biases "
-            "score matching. Use Likelihood(), which needs them only to be missing at random, or "
-            "name that column in `given=` if it is complete.",
+            "score matching. Use Likelihood(), which needs them only to be missing at random.",
         )

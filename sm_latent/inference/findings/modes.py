@@ -7,13 +7,13 @@ import numpy as np
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.inference._shared import WIDEST
-from sm_latent.objectives import Objective
+from sm_latent.inference.findings.regression import unexplained
 
 _APART = 0.05  # Optima differ by this in mean log-likelihood, or by this share of the objective.
 _AXES = 4  # The leading principal axes that are searched for a gap.
 _BINS = 24  # Of a histogram, which leaves out
 _OUTLYING = 0.01  # this share of the values at each end.
-_MATERIAL = 0.05  # The least weight of a mode, and the least error in a weight, that matters.
+_MATERIAL = 0.05  # The least weight of a mode that matters.
 _DEEP = 0.2  # A valley is below this share of the lower peak, by two standard errors.
 
 
@@ -35,36 +35,26 @@ def local_optima(restarts: np.ndarray) -> Iterator[Finding]:
         )
 
 
-def separated_modes(
-    bound: BoundModel, objective: Objective, rows: np.ndarray, draws: np.ndarray
-) -> Iterator[Finding]:
-    """A gap along a column or a principal axis. Under added noise, only if the weights are off."""
-    columns = bound.columns
-    linear = np.flatnonzero(columns.support.linear)[:WIDEST]
-    rows, draws = (((x - columns.centre) / columns.spread)[:, linear] for x in (rows, draws))
-    views = [(bound.layout.describe(c), rows[:, i], draws[:, i]) for i, c in enumerate(linear)]
+def separated_modes(bound: BoundModel) -> Iterator[Finding]:
+    """A gap along a column or a principal axis, which the covariates do not explain."""
+    linear = np.flatnonzero(bound.columns.support.linear)[:WIDEST]
+    rows = (unexplained(bound) / bound.columns.spread)[:, linear]
+    views = [(bound.layout.describe(column), rows[:, i]) for i, column in enumerate(linear)]
     filled = np.nan_to_num(rows)
     for axis in np.linalg.eigh(filled.T @ filled)[1].T[::-1][:_AXES] if len(linear) > 1 else []:
-        views.append(("a combination of columns", rows @ axis, draws @ axis))
-    for name, seen, drawn in views:
-        if valley := _valley(seen):
-            place, share = valley
-            modelled = np.nan if np.isnan(drawn).any() else (drawn < place).mean()
-            error = 0.5 / np.sqrt(len(seen))  # The largest that a share of the rows can have.
-            if objective._noisy and abs(modelled - share) < _MATERIAL + 3 * error:
-                continue
-            weight = "" if np.isnan(modelled) else f" and {modelled:.0%} of the model's draws"
+        views.append(("a combination of columns", rows @ axis))
+    for name, values in views:
+        if share := _valley(values):
             yield Finding(
                 "separated modes",
-                f"The data have well separated modes along {name}, with {share:.0%} of the "
-                f"rows{weight} on one side. The score says almost nothing of their weights. Use "
-                "Likelihood(), or Denoising with several `levels`, the largest as wide as the gap.",
+                f"The data have well separated modes along {name}, with {share:.0%} of the rows on "
+                "one side. The score says almost nothing of their weights. Use Likelihood().",
             )
             return
 
 
-def _valley(values: np.ndarray) -> tuple[float, float] | None:
-    """A place with far fewer values than a peak on each side, and the share that lies below it."""
+def _valley(values: np.ndarray) -> float | None:
+    """The share of the values below a place that has far fewer than a peak on each side."""
     values = values[~np.isnan(values)]
     if len(np.unique(values)) < 3 * _BINS:  # Rounding leaves bins empty too.
         return None
@@ -77,4 +67,4 @@ def _valley(values: np.ndarray) -> tuple[float, float] | None:
     depth = (counts + 2 * np.sqrt(counts + 1)) / np.maximum(peaks, 1)
     depth[np.abs(shares - 0.5) > 0.5 - _MATERIAL] = np.inf
     best = depth.argmin()
-    return (centres[best], shares[best]) if depth[best] < _DEEP else None
+    return shares[best] if depth[best] < _DEEP else None

@@ -3,9 +3,17 @@
 import numpy as np
 
 from sm_latent.data import Table
+from sm_latent.frontends import BoundModel
 from sm_latent.inference._shared import ROUNDING, ROWS_PER_TERM, WIDEST, standardised
 
 _PIECES = 7  # Of a spline, each with as many rows. They can follow a few bends.
+
+
+def unexplained(bound: BoundModel) -> np.ndarray:
+    """What the covariates leave of the sample's columns that lie on a line. The others are 0."""
+    x, linear = bound.rows(bound.sample).x, bound.columns.support.linear
+    left = residuals(covariate_basis(bound.sample), bound.padded(x))
+    return np.where(linear, left + 0 * x, 0)
 
 
 def covariate_basis(table: Table) -> np.ndarray:

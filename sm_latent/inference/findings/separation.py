@@ -5,7 +5,7 @@ That happens if some direction in θ makes no row's neighbour more likely than i
 is sought among the directions that change only such neighbours.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -30,8 +30,14 @@ _IDLE = 1e-4  # A direction that does less than this share of the most changes n
 _MOST_ENTRIES, _MOST_NUMBERS = 2000, 2**26  # Of θ, and in one evaluation of all neighbours.
 
 
-def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Finding]:
-    """It looks at the sample, out of so many `rows`."""
+def separation(
+    bound: BoundModel, theta: np.ndarray, rows: int, rises: Callable[[np.ndarray], bool]
+) -> Iterator[Finding]:
+    """It looks at the sample, out of so many `rows`.
+
+    A cell may be certain given the others and the objective still have a minimum, as a likelihood
+    of other columns may. So it is asked whether that `rises` along the direction.
+    """
     if not bound.columns.discrete.any() or len(theta) > _MOST_ENTRIES:
         return
     joint, rng, (x, c) = bound.joint(), np.random.default_rng(0), bound.rows(bound.sample)
@@ -65,7 +71,7 @@ def separation(bound: BoundModel, theta: np.ndarray, rows: int) -> Iterator[Find
         changes = np.array([_changes(*model, one)[1] for one in unlikely.T])[:, exists]
         shares = np.linalg.lstsq(np.nan_to_num(changes.T), ratios[exists])[0]
         change, sizes = shares @ changes, np.abs(unlikely @ shares / unit)
-        if change.max() < -_SLACK * change.min():
+        if change.max() < -_SLACK * change.min() and not rises(unlikely @ shares):
             names = np.array(entry_names(bound.space.free_shapes))[sizes > INVOLVED * sizes.max()]
             yield Finding(
                 "separation",

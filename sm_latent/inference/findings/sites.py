@@ -1,65 +1,57 @@
 """Sites that do not mean what their author probably meant."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
 import jax
 import numpy as np
+from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float, precision
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel, Model
+from sm_latent.frontends.refusals import observed_spans
 from sm_latent.frontends.tracing import any_point, site_terms
 from sm_latent.inference._shared import (
     INVOLVED,
     LAST_DIGITS,
+    ROUNDING,
     ROWS_PER_TERM,
     TINY,
     WIDEST,
     some_columns,
 )
-from sm_latent.model.interactions import spans
-
-
-def any_states(bound: BoundModel, rng: np.random.Generator, count: int) -> np.ndarray:
-    """Random values of the discrete latents."""
-    plan = bound.discrete
-    units = plan.units * rng.integers(2, size=(count, len(plan.units)))
-    return rng.choice(plan.states, count) + units
 
 
 def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
     """Sites that depend on the parameters alone."""
+    in_x, in_theta = (bound.along(one).levels for one in ("x", "theta"))
+    latents = bound.description.latents
+    if not (idle := [n for n in in_x if in_theta[n] and not (in_x[n] or n in latents)]):
+        return
     terms, point = site_terms(bound.flattened), any_point(bound.flattened, bound.columns.centre)
-    on_row = dependence(terms, *point, on=(0, 1, 2, 3))
-    idle = [name for name, level in on_row.items() if not level]
-    on_params = dependence(terms, *point, on=(4,)) if idle else {}
-    if priors := [name for name in idle if on_params[name]]:
+    on_row = dependence(terms, *point, on=(1, 2, 3))
+    if priors := [name for name in idle if not on_row[name]]:
         yield Finding(
             "prior",
-            f"The sites {priors} depend on the parameters alone, so they have no effect: a score "
-            "is a derivative in x. For a prior, pass minus its log density, divided by the number "
-            "of rows, as `penalty=`. A normaliser can be left out.",
+            f"The sites {priors} depend on the parameters alone, so the normaliser cancels them. If "
+            "they are a normaliser, leave them out. If they are a prior, pass minus its log density, "
+            "divided by the number of rows, as `penalty=`, with objective=Likelihood().",
         )
 
 
 def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
     """Columns that the model gives no density of their own."""
-    model, description, width = bound.flattened, bound.description, bound.layout.width
+    description, width = bound.description, bound.layout.width
     if width == 1 and not description.observed:
         return
 
-    def columns_of(terms: Callable) -> dict[str, list[slice]]:
-        """For each number that a site gives, the columns in it. The latents' own do not count."""
-        traced = site_terms(replace(model, description=replace(description, terms=terms)))
-        found = spans(traced, *any_point(model, bound.columns.centre))
-        return {name: found[name] for name in found if name not in description.latents}
-
-    observed = columns_of(description.observed) if description.observed else {}
-    terms = columns_of(description.terms)
+    observed, terms = (
+        observed_spans(bound, one) for one in (description.observed, description.terms)
+    )
     free = [span for name in terms if name not in observed for span in terms[name]]
     values = list(chain(*observed.values()))
     explained = np.zeros(width, bool)
@@ -76,12 +68,38 @@ def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
         names = some_columns(bound.layout, flat)
         fault = f"The log joint is constant along a line in {names}, so some column has no density."
     else:
+        yield from () if free else _transformed_columns(bound)
         return
     yield Finding(
         "covariate",
-        f"{fault} Score matching treats every column as modelled, which biases the estimates if "
-        "that one enters other sites. Name a covariate in `given=`, and drop an unused column.",
+        f"{fault} Every column is modelled unless it is set aside, so the density has no "
+        "normaliser. Name a covariate in `given=` and the rows' groups in `clusters=`, and drop an "
+        "unused column.",
     )
+
+
+def _transformed_columns(bound: BoundModel) -> Iterator[Finding]:
+    """Sites that observe a curved function of x, where no factor could supply its Jacobian."""
+    observed = replace(bound.description, terms=bound.description.observed)
+    values = site_terms(replace(bound.flattened, description=observed))
+    x, *rest = any_point(bound.flattened, bound.columns.centre)
+
+    def slopes(x: Array) -> dict[str, Array]:
+        found = jax.jvp(lambda x: values(x, *rest), (x,), (1.0 * ~bound.columns.discrete,))[1]
+        return {name: one for name, one in found.items() if one.dtype.kind == "f"}
+
+    if not any(dependence(slopes, x, on=(0,)).values()):
+        return
+    rows = bound.typical_rows(np.linspace(0, len(bound.sample) - 1, ROWS_PER_TERM, dtype=int))
+    for name, found in evaluate(jax.vmap(slopes), rows).items():
+        if not np.allclose(found, found[0], ROUNDING, 0):
+            yield Finding(
+                "transformed",
+                f"Site {name!r} observes a curved function of x, such as its logarithm. It would be "
+                "normalised as a density of x, which is another model than a density of that "
+                "function. Put the function's values in the table in place of x. If you do mean a "
+                "density of x, write the term as a `numpyro.factor`.",
+            )
 
 
 def _flat_columns(bound: BoundModel) -> list[int]:
@@ -100,7 +118,7 @@ def _flat_columns(bound: BoundModel) -> list[int]:
     theta = bound.space.free(bound.description.params)
     params = bound.space.params(theta + rng.normal(0, 0.5 / len(columns), len(theta)))
     u = rng.normal(size=(count, len(bound.flattened.blank[0])))
-    points = x, u, any_states(bound, rng, count), c, params
+    points = x, u, bound.discrete.any_states(rng, count), c, params
     terms = site_terms(bound.flattened)
     score = jax.grad(lambda *point: sum(terms(*point).values()))
     with precision():

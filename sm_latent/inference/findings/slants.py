@@ -34,8 +34,8 @@ def slanted_edges(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
         yield Finding(
             "slanted edge",
             f"The rows end at a slanted edge in {some_columns(bound.layout, found)}, "
-            "as shares do when one is left out. A support bounds each column by itself, so this "
-            "edge can bias score matching. Add the last share and declare constraints.simplex, or "
+            "as shares do when one is left out. A support bounds each column by itself, so the "
+            "model does not end there. Add the last share and declare constraints.simplex, or "
             "model columns that are free of the edge, such as the log ratios of the shares or the "
             "difference of two ordered columns.",
         )

@@ -47,7 +47,7 @@ def tied_columns(bound: BoundModel) -> Iterator[Finding]:
         remedy = "Leave one out or, for shares, give them the support constraints.simplex"
     elif len(tied := _tie(x**2, 2 * np.sqrt((x**2).mean(0)) * step)) > 1:
         fault = "a sum of their squares is constant, as for rows of unit length"
-        remedy = "Give them the support constraints.sphere, or use Denoising"
+        remedy = "Give them the support constraints.sphere"
     else:
         return
     names = some_columns(bound.layout, linear[tied])
@@ -91,15 +91,12 @@ def tied_values(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
             tied.append(f"{share:.0%} of {bound.layout.describe(column)}")
             whole |= not (bound.sample.rows()[:, column] % 1 > 0).any()
     if tied:
-        discrete = whole * (
-            "Give whole numbers a discrete support: constraints.boolean, integer_interval(a, b) or "
-            "nonnegative_integer. Otherwise use"
-        )
+        remedy = "If they are whole numbers, give them a discrete distribution or support. " * whole
         yield Finding(
             "ties",
-            f"The data are tied or coarsely rounded: one value makes up {some(tied)}. A flexible "
-            f"model can lower the objective without limit by a spike there. {discrete or 'Use'} "
-            "Denoising with noise as wide as the rounding, or Implicit(regularization=...).",
+            f"The data are tied or coarsely rounded: one value makes up {some(tied)}. A density "
+            f"gives that no chance, and a flexible one can put a spike there. {remedy}Model rounding "
+            "with IntervalCensoredDistribution, and true zeros with HurdleDistribution.",
         )
 
 
