@@ -16,6 +16,7 @@ from sm_latent.estimating.terms import Drawn, RowTerms
 from sm_latent.integrals import Nodes
 from sm_latent.model import Params
 from sm_latent.objectives import Probe
+from sm_latent.objectives.likelihood import damping
 from sm_latent.posterior.chains import Chains, Health, visit
 
 GROUPS = 4  # Without a gradient for each row, their variance comes from this many partial sums.
@@ -152,4 +153,7 @@ def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> Terms
 
     with_gradients = partial(jax.jacrev(along_signs, has_aux=True), theta)
     gradients, values = jax.vmap(with_gradients)(terms.rows, signs)
-    return Terms(values[:, 0], gradients[:, 0], gradients[:, 1 - itself :], values[:, 1:])
+    responses = (
+        damping(values[..., None], problem.usual) * gradients if itself else gradients[:, 1:]
+    )
+    return Terms(values[:, 0], gradients[:, 0], responses, values[:, 1:])

@@ -149,9 +149,14 @@ class Summed(Normaliser):
             return self.c[:1], np.zeros(1, int)
         return np.unique(self.c, axis=0, return_inverse=True)
 
-    @property
+    @cached_property
     def _tolerance(self) -> float:
-        return min(_ERROR / self.total**0.5, RULE_ERROR)
+        """At a kink that moves with θ, the gradient errs by about the root of the error of log Z.
+
+        That averages out over the distinct covariates, as each has its nodes shifted at random.
+        """
+        kinked, share = self.bound.along("theta").anywhere, len(self._distinct[0]) / self.total
+        return min(_ERROR / self.total**0.5, RULE_ERROR, _ERROR**2 * share if kinked else 1)
 
     def _placements(self, theta: np.ndarray) -> list[Placement]:
         if (key := theta.tobytes()) not in self._placed:
@@ -160,7 +165,7 @@ class Summed(Normaliser):
             for one in integrate(self.bound.remainder, *settings, annealed=False):
                 if (one.status == Status.INFINITE).any():
                     raise Blocked(IMPROPER)
-                found.append(Placement.of(one))
+                found.append(Placement.of(one).shifted(np.random.default_rng(len(found))))
             if sum(len(one.places) for one in found) < len(rows.c):
                 raise Blocked(_UNRESOLVED)
             for old in list(self._placed)[:-1]:

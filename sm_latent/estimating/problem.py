@@ -12,7 +12,7 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import Program, stage
-from sm_latent._numbers import as_float, numbered_keys, random_key, static
+from sm_latent._numbers import Numbers, as_float, numbered_keys, random_key, static
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
@@ -30,6 +30,7 @@ from sm_latent.posterior.refinement import probe_count
 from sm_latent.posterior.rough import RoughLosses
 
 CHAINS = Rule(modes=0)  # In place of a rule, where none is fine enough.
+_SURPRISE = 10.0  # Nats, in units of its spread, that a cell costs when it is four deviations off.
 _ROW_NUMBERS = 1 << 27  # Chains are refused if one row would compute more numbers than these.
 
 
@@ -120,6 +121,9 @@ class Problem:
     likelihood: bool = static()
     moments: Program | None = None  # `Known.moments`,
     columns: int = static(default=0)  # and the number of columns that they or a `Linear` cover.
+    usual: Numbers | float = (
+        np.inf
+    )  # The most that a row's loss is near the fit, where that is known.
     # The rest are set by `on`.
     joint: Any = None  # A `Joint`.
     shape: Any = static(default=None)  # A `Shape`.
@@ -144,6 +148,7 @@ class Problem:
             bound.require_density_on_edges(table)
             if bound.known.moments:
                 moments = stage(partial(_moments, bound), bound.description.params, *row)
+        usual = (np.log(bound.columns.spread) + _SURPRISE).sum()
         return cls(
             constrain=bound.space.constrain,
             probes=program,
@@ -157,6 +162,7 @@ class Problem:
             likelihood=likelihood,
             moments=moments,
             columns=len(row.x) if moments else 0,
+            usual=as_float(usual if likelihood and bound.known.normalised else np.inf),
         )
 
     def on(self, bound: BoundModel, shape: Shape, rule: Rule) -> "Problem":
@@ -181,7 +187,9 @@ class Problem:
                 f"{engine} would compute over {_ROW_NUMBERS:,} numbers at once for one row of "
                 "this model. Use fewer `draws` or `chains`: `fit` averages noise away by itself."
             )
-        return replace(self, joint=joint, shape=shape, motion=choose_motion(joint, engine.frame))
+        usual = as_float(np.inf) if joint.size else self.usual  # Draws give no value of the loss.
+        motion = choose_motion(joint, engine.frame)
+        return replace(self, joint=joint, shape=shape, motion=motion, usual=usual)
 
     def has_nodes(self, rule: Rule) -> bool:
         """Whether rows with few continuous unknowns get the nodes of this rule."""

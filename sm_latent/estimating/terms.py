@@ -95,7 +95,7 @@ class RowTerms:
                 )
             if problem.moments:
                 moments = problem.moments(params, probe.point, row.c)
-            return jnp.append(loss, fisher_residuals(loss, *moments))
+            return jnp.append(loss, fisher_residuals(loss, problem.usual, *moments))
 
         each = row.probes, row.draws
         if problem.probes_per_row == 1:  # An axis of one would slow tracing and matrix products.

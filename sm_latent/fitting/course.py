@@ -62,7 +62,10 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
         return _after_score_matching(plan, now)
     if status == Status.NOT_FINITE and run.sweep.general.likelihood and not np.isfinite(now.loss):
         return _another_attempt(plan, now)
-    if status in (Status.CONVERGED, Status.NOISY, *STUCK) and (again := _again(plan, now)):
+    blocked = status == Status.NOT_FINITE and run.sweep.normaliser
+    if (blocked or status in (Status.CONVERGED, Status.NOISY, *STUCK)) and (
+        again := _again(plan, now)
+    ):
         return again
     provisional = plan.choice.provisional and not stage.number
     if provisional and (why := _shortfall(plan, now)):
@@ -94,7 +97,7 @@ def _again(plan: Plan, now: Progress) -> Progress | None:
     if revivable and isinstance(plan.run(stage).solver, TrustRegion):
         return _begin(plan, now, stage._replace(revived=True), now.verdict.way_off)
     finer = run.sweep.finer(now.theta)
-    if status in STUCK and run.sweep.normaliser and not finer.drawn:
+    if status in (Status.NOT_FINITE, *STUCK) and run.sweep.normaliser and not finer.drawn:
         finer = finer._replace(drawn=bool(obstacle(run, now)))
     if np.array_equal(flatten(finer), flatten(stage.method)):
         return None

@@ -33,6 +33,7 @@ RULE_ERROR = 2e-3  # The largest bound on a rule's error at which it is used.
 # share the second number.
 _ROW_NODES, _ALL_NODES = 1 << 14, 1 << 18
 _LEVELS = 5  # The doublings of the nodes for which a batch has room.
+_SHIFT = 0.05  # In widths. It is about the spacing of nodes that resolve a kink.
 _DEGENERATE = 0.25  # The error at which a row's weights are worth about 15 draws.
 _HIDDEN = 0.003  # The share of mass within rounding of a boundary that an error would conceal.
 _UNSEEN = 1e-6  # The most mass in the last quarter of a count's list,
@@ -110,6 +111,11 @@ class Placement(NamedTuple):
         return cls(
             found.places, found.rows, found.modes, round(each ** (1 / max(found.modes.size, 1)))
         )
+
+    def shifted(self, rng: np.random.Generator) -> "Placement":
+        """So that no node lies at a mode, which may be a kink, in every row alike."""
+        offsets = self.modes.roots @ rng.normal(0, _SHIFT, (*self.modes.means.shape, 1))
+        return self._replace(modes=self.modes._replace(means=self.modes.means + offsets[..., 0]))
 
     def at(self, params: Params, infinite: np.ndarray | None = None) -> Integral:
         rows = replace(self.rows, params=as_float(params))

@@ -51,7 +51,18 @@ class Likelihood(Objective):
         return -marginal.log_density()
 
 
-def fisher_residuals(loss: Array, centres: Array, widths: Array, pulls: Array) -> Array:
+def damping(loss: Array, usual: Array | float) -> Array:
+    """The factor on a row's slope as a response, if its loss is above all that are `usual`.
+
+    Far from the fit, a loss grows like a square or an exponential. Its curvature is then about its
+    squared slope over the loss itself.
+    """
+    return jax.lax.rsqrt(1 + jnp.maximum(jax.lax.stop_gradient(loss) - usual, 0))
+
+
+def fisher_residuals(
+    loss: Array, usual: Array | float, centres: Array, widths: Array, pulls: Array
+) -> Array:
     """Zeros whose slopes in θ give the information as their outer products.
 
     The loss's own slope would do (Berndt, Hall, Hall and Hausman 1974), but it vanishes at a row
@@ -62,7 +73,8 @@ def fisher_residuals(loss: Array, centres: Array, widths: Array, pulls: Array) -
     widths, pulls = jax.lax.stop_gradient((widths, pulls))
     known = jnp.isfinite(centres / widths + pulls) & jnp.isfinite(widths)
     moves = change(jnp.where(known, centres, 0)) / jnp.where(known, widths, 1)
-    return jnp.append(moves, change(loss) + jnp.where(known, pulls, 0) @ moves)
+    rest = change(loss) + jnp.where(known, pulls, 0) @ moves
+    return jnp.append(moves, damping(loss, usual) * rest)
 
 
 def control_loss(marginal: Marginal, probe: Probe) -> Array:

@@ -22,7 +22,13 @@ from sm_latent._analysis import dependence
 from sm_latent._jax import Operation, stage
 from sm_latent._numbers import as_float, resolution
 from sm_latent.frontends.numpyro_model import supports
-from sm_latent.frontends.numpyro_model.proper import elements, ingredients, is_proper, is_simple
+from sm_latent.frontends.numpyro_model.proper import (
+    elements,
+    ingredients,
+    is_masked,
+    is_proper,
+    is_simple,
+)
 from sm_latent.frontends.numpyro_model.run import Run
 from sm_latent.frontends.numpyro_model.survey import Survey
 from sm_latent.geometry.support import is_real
@@ -198,8 +204,7 @@ def _proper_sites(
         run, values, excess = survey.run(x[None], c[None], [level], _MOVE), {}, {}
         for name, site in run.sites.items():
             fn, parts = elements(site), [*ingredients(site["fn"])]
-            masked = any(isinstance(one, dist.MaskedDistribution) for one in parts)
-            if run.is_scaled(site) or not is_proper(fn) or (masked and name not in fixed):
+            if run.is_scaled(site) or not is_proper(fn) or (is_masked(fn) and name not in fixed):
                 continue
             kinds.update(type(one).__name__ for one in parts)
             sizes[name] = int(np.prod(fn.batch_shape)), int(np.prod(fn.event_shape))
@@ -218,8 +223,7 @@ def _proper_sites(
 
     inputs = as_float((np.arange(len(kept)), survey.c, _MOVE))
     # A cell that covariates alone mask out is simply not modelled in that row.
-    observed = survey.start.observed
-    masked = [name for name in observed if supports.mask_of(observed[name]["fn"]) is not True]
+    masked = [name for name, site in survey.start.observed.items() if is_masked(site["fn"])]
     moving = dependence(masks, *inputs, on=(0, 2)) if masked else {}
     fixed = [name for name in masked if not moving[name]]
     program = stage(inspect, *inputs)

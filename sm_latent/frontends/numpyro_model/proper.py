@@ -64,8 +64,14 @@ def _keeps_proper(fn: Distribution) -> bool:
     if type(fn) is dist.TransformedDistribution:
         return all(type(one) in _BIJECTIONS for one in fn.transforms)
     if type(fn) is dist.MixtureGeneral:  # Chances and densities do not add up.
-        return len({one.support.is_discrete for one in fn.component_distributions}) == 1
+        return len(set(map(_is_discrete, fn.component_distributions))) == 1
     return is_simple(fn) or _numpyro_name(fn) in _WRAPPERS or type(fn) in CENSORED
+
+
+def _is_discrete(fn: Distribution) -> bool:
+    """The support of a transformed one may take a computation, which a finished trace forbids."""
+    mapped = any(isinstance(one, dist.TransformedDistribution) for one in ingredients(fn))
+    return not mapped and fn.support.is_discrete
 
 
 def is_simple(fn: Distribution) -> bool:
@@ -74,6 +80,10 @@ def is_simple(fn: Distribution) -> bool:
 
 def _numpyro_name(fn: Distribution) -> str:
     return type(fn).__name__ if type(fn).__module__.startswith("numpyro.") else ""
+
+
+def is_masked(fn: Distribution) -> bool:
+    return any(isinstance(one, dist.MaskedDistribution) for one in ingredients(fn))
 
 
 def is_censored(fn: Distribution) -> bool:
