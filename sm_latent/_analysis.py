@@ -61,7 +61,9 @@ def _own_level(operation: Operation, inputs: list[Dependence]) -> Dependence:
         return Dependence.POLES if operation.settings["y"] < 0 else Dependence.SMOOTH
     if name == "convert_element_type" and operation.outputs[0].dtype.kind in "fc":
         return Dependence.SMOOTH
-    if name == "custom_jvp_call" and bodies[0].is_ours:  # The map onto a half-line.
+    if (
+        name == "custom_jvp_call" and bodies[0].is_ours and bodies[0].name == "softplus"
+    ):  # The map onto a half-line.
         return Dependence.SMOOTH
     if operation.is_call or name in ("cond", "scan"):  # Any input may reach any result.
         found = (_propagate(one, [Dependence.SMOOTH] * len(one.inputs)) for one in bodies)

@@ -74,7 +74,8 @@ def one_factor(x):
 
 
 def factor_log_density(x, w, s):
-    return -(x @ x - (x @ w) ** 2 / (s**2 + w @ w)) / (2 * s**2)
+    log_volume = jnp.log(s**2 + w @ w) / 2 + (len(x) - 1) * jnp.log(s)
+    return -(x @ x - (x @ w) ** 2 / (s**2 + w @ w)) / (2 * s**2) - log_volume
 
 
 def mixture(x):
@@ -196,16 +197,22 @@ def attempt(number, **options):
     fit, told = with_warnings(
         sml.fit, FAMILIES[name].model, x, seed=number, progress=False, **options
     )
-    distance = distance_to_minimum(FAMILIES[name], fit.params, x) if fit.converged else np.nan
+    climbed = "stage" in fit.history
+    distance = (
+        distance_to_minimum(FAMILIES[name], fit.params, x, climbed) if fit.converged else np.nan
+    )
     return Trial(name, fit.converged, distance, len(fit.history), told)
 
 
-def distance_to_minimum(family, params, x):
-    """Standard errors, in the worst direction, to the minimum that SciPy finds from `params`."""
+def distance_to_minimum(family, params, x, likelihood=True):
+    """Standard errors, in the worst direction, to the minimum that SciPy finds from `params`.
+
+    That is of minus the log-likelihood, or else of the score-matching objective.
+    """
     with jax.enable_x64(True):
         maps = {name: biject_to(CONSTRAINTS.get(name, constraints.real)) for name in params}
         start = ravel_pytree({name: maps[name].inv(jnp.array(params[name])) for name in params})[0]
-        kernel = _derivatives(family.log_density, family.positive, _shapes(params))
+        kernel = _derivatives(family.log_density, family.positive, _shapes(params), likelihood)
 
         def at(theta):
             return [np.asarray(part) for part in kernel(theta, x, np.median(x))]
@@ -233,13 +240,15 @@ def _shapes(params):
 
 
 @cache
-def _derivatives(log_density, positive, shapes):
+def _derivatives(log_density, positive, shapes, likelihood):
     """Each row's loss and gradient, and the mean Hessian, in unconstrained parameters."""
     maps = {name: biject_to(CONSTRAINTS.get(name, constraints.real)) for name, _ in shapes}
     unravel = ravel_pytree({n: jnp.zeros(maps[n].inverse_shape(shape)) for n, shape in shapes})[1]
 
     def loss(theta, x, median):
         params = {name: maps[name](free) for name, free in unravel(theta).items()}
+        if likelihood:
+            return -log_density(params, x)
         score = jax.grad(log_density, 1)(params, x)
         curvature = jax.hessian(log_density, 1)(params, x).reshape(x.size, x.size).trace()
         if not positive:

@@ -15,7 +15,6 @@ from sm_latent._jax.settings import own_settings
 
 _T = TypeVar("_T")
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
-INCOMPLETE = "igamma", "igammac", "regularized_incomplete_beta"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -89,20 +88,6 @@ class Graph:
     @property
     def is_from_jax(self) -> bool:
         return _JAX_FOLDER in self.jaxpr.debug_info.func_src_info
-
-    @property
-    def lacks_rules(self) -> bool:
-        """Whether it has a function that `special.py` has yet to give its derivatives."""
-        own = map(Operation, self.jaxpr.eqns)
-        return any(
-            one.name in INCOMPLETE
-            or any(
-                body.lacks_rules
-                for body in one.bodies
-                if not (one.name == "custom_jvp_call" and body.is_ours)
-            )
-            for one in own
-        )
 
     @property
     def is_ours(self) -> bool:

@@ -149,7 +149,7 @@ def stage(function: Callable, *args: object) -> Program:
     traced, outputs = trace_afresh(function, *args)
     leaves = jax.tree.leaves(args)
     traced = rewritten(traced, lambda graph: graph.uses("pow"), whole_power)
-    traced = rewritten(traced, lambda graph: graph.lacks_rules, with_all_derivatives)
+    traced = with_all_derivatives(traced)
     evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     opened = jax.make_jaxpr(evaluate)(traced.consts, *leaves).jaxpr
     keep = [False] * len(traced.consts) + [True] * len(leaves)

@@ -253,9 +253,16 @@ class Problem:
 
 
 def _moments(bound: BoundModel, params: Params, x: Array, c: Array) -> Array:
-    """Those that the model knows. They rest on a cell's parents, so a row with holes has none."""
+    """Those that the model knows. They rest on a cell's parents, so a row with holes has none.
+
+    Nor has one with a width of 0 or ∞, whose derivatives would spoil all others.
+    """
     assert bound.known.moments
-    return jnp.where(jnp.isnan(x).any(), np.nan, bound.known.moments(params, bound.padded(x), c))
+    held, point = jax.lax.stop_gradient(params), (bound.padded(x), c)
+    first = bound.known.moments(held, *point)
+    lost = jnp.isnan(x).any() | jnp.isinf(first).any() | (first[1] == 0).any()
+    gated = jax.tree.map(partial(jnp.where, lost), held, params)
+    return jnp.where(lost, np.nan, bound.known.moments(gated, *point))
 
 
 def _first_row(bound: BoundModel) -> Row:

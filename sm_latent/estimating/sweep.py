@@ -255,7 +255,7 @@ class Sweep:
         at all, and enough rows must cross that (Hall and Sheather 1988).
         """
         if self.general.likelihood and self.kinked:
-            return max(self.count ** (-1 / 3), _SECANT)
+            return max(2 * self.count ** (-1 / 3), _SECANT)
         return _SECANT * (self.general.likelihood and self.sampled)
 
     @cached_property

@@ -4,7 +4,7 @@
 |--------------------------------------------------------------------|----------------|
 | The model is normalised                                            | The likelihood |
 | Its normaliser is within reach, or draws would bias the neighbours | The likelihood |
-| The conditions of score matching do not hold                       | The likelihood |
+| It has counts, or score matching's conditions do not hold                     | The likelihood |
 | Any other                                                          | Score matching |
 
 `course.py` goes on to the likelihood if score matching then ends with one of the `SHORTFALLS`.
@@ -21,9 +21,9 @@ from sm_latent.estimating.sweep import DENSE_PARAMETERS
 from sm_latent.fitting.setup import Setup
 from sm_latent.frontends import BoundModel
 from sm_latent.frontends.smoothness import Along, Breaks
-from sm_latent.inference.findings.chances import chances_as_factors
+from sm_latent.inference.findings.chances import chances_as_factors, weighted_factors
 from sm_latent.inference.findings.holes import informative_holes
-from sm_latent.inference.findings.sites import undeclared_covariates
+from sm_latent.inference.findings.sites import cancelled_factors, undeclared_covariates
 from sm_latent.inference.findings.validity import atoms, breaks_in_x, jumps_in_parameters
 from sm_latent.integrals.integrator import is_within_reach
 from sm_latent.model.breaks import Break
@@ -71,6 +71,7 @@ def choose(setup: Setup, named: bool) -> Choice:
     faults = [*jumps_in_parameters(_breaks(setup, "theta"))]
     if not _is_normalised(bound):
         faults += [*undeclared_covariates(bound)] or chances_as_factors(bound)
+        faults += [*cancelled_factors(bound), *weighted_factors(bound)]
     if named:
         return Choice(objective, "you named it", True, faults=(*faults, *_unmet(setup)))
     for fault in faults:
@@ -83,6 +84,8 @@ def choose(setup: Setup, named: bool) -> Choice:
     small = len(bound.floor) <= DENSE_PARAMETERS
     if small and _has_cheap_normaliser(bound):
         return Choice(Likelihood(), "the normaliser is a short sum or a simple integral")
+    if small and (bound.columns.discrete & ~bound.columns.categories).any():
+        return Choice(Likelihood(), "score matching misplaces counts unless their model is true")
     for fault in _unmet(setup):
         return Choice(Likelihood(), _UNMET[fault.name])
     reason = "the normaliser is costly, and the conditions of score matching hold"

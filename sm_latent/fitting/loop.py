@@ -175,7 +175,7 @@ class Run:
         measure = self._afresh(carried, now.key)
         verdict, local = check(self.solver.task, measure, now.search)
         if verdict.status == Status.CONVERGED and not verdict.spare:
-            verdict = check_flat_directions(verdict, local, measure)
+            verdict = check_flat_directions(verdict, local, measure, not self.stage.revived)
         search = replace(now.search, request=local.request, status=verdict.status)
         if verdict.status in (Status.RUNNING, Status.NOISY):
             stalled = replace(search, status=Status.STALLED)

@@ -47,12 +47,14 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
 
     if ordinary.all() or sweep.problem.noisy or (sweep.general.likelihood and not sweep.exact):
         return theta
-    if (before := misfit(theta)) < (_BEHIND if sweep.general.likelihood else -_SUITS[0]):
+    if misfit(theta) < (_BEHIND if sweep.general.likelihood else -_SUITS[0]):
         return theta
     with np.errstate(all="ignore"):
-        after = misfit(carried := _follow(bound, theta, shift, stretch))
-    suits = after < before if sweep.general.likelihood else _SUITS[0] < abs(after) < _SUITS[1]
-    return carried if suits else theta
+        carried = _follow(bound, theta, shift, stretch)
+        if not sweep.general.likelihood:
+            return carried if _SUITS[0] < abs(misfit(carried)) < _SUITS[1] else theta
+        # The author may have placed the locations already, and left the scales at 1.
+        return min(theta, carried, np.where(bound.space.bounded, carried, theta), key=misfit)
 
 
 def _follow(

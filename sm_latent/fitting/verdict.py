@@ -75,7 +75,8 @@ _WHY = {
     Status.UNBOUNDED: "its many parameters are so nearly collinear that the distance to the "
     "minimum could not be bounded. Leave out some that others determine, or add a `penalty=`.",
     Status.PLATEAU: "it is on a plateau or a ridge, where {dead} hardly change the density at any "
-    "row. Start nearer the data with `init=`, or use `restarts=`.",
+    "row. Start nearer the data with `init=`, or use `restarts=`. If an estimate is infinite, as "
+    "for a level with no events, add a `penalty=` or leave that term out.",
 }
 
 

@@ -200,11 +200,11 @@ class BoundModel:
     def slopes(self, theta: np.ndarray, table: Table) -> tuple[np.ndarray, ...]:
         """ℓ and its gradient in θ for the rows of a table, at middling latents."""
         (x, c), point = self.rows(table), any_point(self.flattened, self.columns.centre)
-        terms = stage(site_terms(self.flattened), *point)
+        terms, discrete = stage(site_terms(self.flattened), *point), self.discrete
 
         def log_joint(theta: Array, x: Array, c: Array) -> Array:
             params, u = self.space.constrain(theta), 0 * point[1]
-            return self.discrete.log_sum(lambda h: sum(terms(x, u, h, c, params).values()))
+            return discrete.log_sum(lambda h: sum(terms(x, u, h, c, params).values()))
 
         each = jax.vmap(jax.value_and_grad(log_joint), (None, 0, 0))
         with refusals.differentiating():

@@ -55,8 +55,8 @@ def check_meaning(bound: "BoundModel") -> None:
     description.check_meaning()
 
     def log_joint(c: Array, z: Params) -> dict[str, Array]:
-        x = jnp.asarray(bound.columns.centre)
-        return description.terms(as_float(description.params), x, lambda name, _: z[name], c)
+        params, x = jax.tree.map(jnp.asarray, (description.params, bound.columns.centre))
+        return description.terms(params, x, lambda name, _: z[name], c)
 
     if bound.layout.given and any(one.size > 1 for one in description.latents.values()):
         *point, c, params = any_point(bound.flattened, bound.columns.centre)

@@ -72,7 +72,9 @@ class Smoothness:
         sample, key = self._given.sample, theta.tobytes()
         if key not in self._near:
             rounds = int(np.ceil(np.log(len(sample) / _RESOLVED) / np.log(PANELS)))
-            self._near[key] = self._measure(sample, _LINES, max(rounds, 2), theta)
+            self._near[key] = self._measure(
+                sample, max(len(sample) // _RESOLVED, _LINES), max(rounds, 2), theta
+            )
         return self._near[key]
 
     @cached_property
@@ -96,7 +98,8 @@ class Smoothness:
         if self.proven:
             return {}
         least = _BIAS / np.sqrt(len(table))
-        found = [find_breaks(*one, rounds, least) for one in self._probes(table, count, at)]
+        with jax.core.eval_context():  # It may first be asked for within a trace.
+            found = [find_breaks(*one, rounds, least) for one in self._probes(table, count, at)]
         worst = zip(self.levels, np.max(found, axis=0), strict=False)
         return {name: Break(kind) for name, kind in worst if kind}
 
@@ -130,14 +133,15 @@ class Smoothness:
         theta = bound.space.free(bound.description.params) if at is None else at
         moves, live = _moves(bound, theta, table.take(rows[:_LINES]))
         starts = theta + rng.normal(0, 0.3 * (not short), (_DIRECTIONS, len(theta))) * moves
+        share = len(table) ** (-1 / 3) if short else 1  # As in the secants that a kink calls for.
         directions = steps(moves, ~bound.space.bounded, _DIRECTIONS)
-        directions = np.where(live, rng.normal(size=directions.shape) * moves, directions)
+        directions = np.where(live, rng.normal(size=directions.shape) * moves * share, directions)
 
         for first in range(0, count, size):
             x, c = bound.rows(table, np.resize(rows[first:], size))
             x, shared = _natural(bound, bound.padded(x)), (first + np.arange(size)) % _DIRECTIONS
             u = rng.normal(size=(size, len(bound.flattened.blank[0])))
-            remote, step = np.zeros(size, bool), directions[shared]
+            remote, step = np.full(size, self._along == "theta"), directions[shared]
             if self._along == "u":
                 step = steps(np.full(u.shape[1], 2.0), True, size)
             elif self._along == "x":  # Every other long line runs to another row.
@@ -202,4 +206,4 @@ def _moves(bound: "BoundModel", theta: np.ndarray, table: Table) -> tuple[np.nda
     slopes = np.abs(bound.slopes(theta, table)[1])
     effects = np.sort(slopes, axis=0)[-3] * np.sqrt((slopes > 0).sum(1).mean())
     own = np.where(bound.space.bounded, 1, np.maximum(np.abs(theta), 1) / 2)
-    return own / np.maximum(own * effects, 1), own * effects > 1
+    return own / np.maximum(own * effects, 1), effects > 0

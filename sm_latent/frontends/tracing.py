@@ -122,7 +122,7 @@ def _explain(error: Exception, layout: Layout) -> Exception:
     return MismatchError(
         f"The model cannot be traced by JAX on one row of shape {layout.shape}, with "
         f"{len(layout.given)} covariates. {said}\nThe usual causes are these.\n"
-        f"- x holds other columns than the model expects: {abridged(layout.names)}. Name a covariate "
+        f"- x does not have the width that the model expects. It holds {abridged(layout.names)}. Name a covariate "
         "in `given=`, and a column of groups in `clusters=`.\n"
         "- It indexes with a float. x is of floats, and so is a vector of covariates unless all "
         "its entries are whole. Use `.astype(int)`.\n"

@@ -86,7 +86,8 @@ class Solution:
                 found = self._whole(theta, ~self.at_edge, None).scaled(1, 1 / first.visits)
                 return found._replace(debiased=True)
         found = self._whole(self.theta, self.free, self.penalty)
-        if self.converged and not (self.averaged or self.penalty or self.sparse.any()):
+        rough = self.averaged or self._sweep.kinked
+        if self.converged and not (rough or self.penalty or self.sparse.any()):
             # Flat directions turn with θ, and quantities are taken at the estimate.
             found = self._polished(found)._replace(
                 theta=self.theta, flat=found.flat, flat_tolerance=found.flat_tolerance

@@ -14,7 +14,7 @@ PANELS = 8
 # The rounding of the model's own code is measured over panels this wide, this far from a break.
 _CONTROL, _ASIDE = 1e-6, 2e-3
 _MARGIN = 100  # By this factor a break must exceed what that rounding adds up to over a line.
-_PERSISTS = 1 / 4  # A break holds this share of all the change over the last panel but one.
+_PERSISTS = 1 / 4  # A kink holds this share of the slope's change over the last panel but one.
 
 # From some of the lines, and `PANELS` + 1 places on each: the value, the slope and the curvature of
 # each term of a log density, with the axes (3, lines, places, terms).
@@ -48,10 +48,10 @@ def find_breaks(probe: Probe, remote: np.ndarray, rounds: int, least: float) -> 
         pair = own[:, None], worst[own, None] + [0, 1]
         lines, top, ends = lines[own], top[own], t[pair]
 
-    sizes, whole = breaks[:, own, worst[own]], _changes(terms[:2, own][:, :, [0, -1]].sum(3))
-    limits = np.fmax(_MARGIN * _rounding(probe, lines, ends), _PERSISTS * whole)
-    real = sizes > np.fmax(limits, least)
-    sides = terms[:2, *pair]
+    sides, whole = terms[:2, *pair], _changes(terms[1, own][:, [0, -1]].sum(2))
+    real = breaks[:, own, worst[own]] > least
+    real[1] &= breaks[1, own, worst[own]] > _PERSISTS * whole
+    real &= ~(np.abs(np.diff(sides.sum(3)))[..., 0] < _MARGIN * _rounding(probe, lines, ends))
     changes = np.nan_to_num(np.abs(sides[:, :, 1] - sides[:, :, 0]))
     found = np.zeros(terms.shape[3], int)
     for order, kind in ((1, Break.KINK), (0, Break.JUMP)):
@@ -76,15 +76,16 @@ def _gaps(
     t: np.ndarray, derivatives: np.ndarray, top: np.ndarray, remote: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Those amounts, weighted by where they lie, and then the sizes of a jump and of a kink."""
-    low, high = np.sort([derivatives[0, :, 1:], derivatives[0, :, :-1]], axis=0)
-    density = np.nan_to_num(np.exp(high - top[:, None]), posinf=0)
-    weights = np.where(remote[:, None], density, 1)
-    gaps = weights * _unexplained(t, derivatives)
-    # A kink changes the value too, but by no more than the slopes at the panel's ends allow.
-    steepest = np.maximum(*np.abs([derivatives[1, :, 1:], derivatives[1, :, :-1]]))
-    jumps = np.minimum(gaps[0], np.nan_to_num(high - low - 2 * np.diff(t) * steepest))
-    walls = np.isneginf(low) * density
-    return np.stack([gaps[0] + walls, gaps[1]]), np.stack([np.fmax(jumps, walls), gaps[1]])
+    values, slopes = (np.stack([one[:, 1:], one[:, :-1]]) for one in derivatives[:2])
+    walls = np.isneginf(values).any(0)
+    level = np.where(remote[:, None] | walls, top[:, None], values.max(0))
+    densities = np.nan_to_num(np.exp(values - level), posinf=0)
+    gaps = densities.max(0) * _unexplained(t, derivatives)
+    gaps[0] += walls * densities.max(0)
+    # A kink or a pole changes the density too, but by no more than the slopes at the ends allow.
+    steepest = np.nan_to_num(np.abs(densities * slopes), posinf=0).max(0)
+    jumps = np.ptp(densities, axis=0) - 2 * np.diff(t) * steepest
+    return gaps, np.stack([np.minimum(gaps[0], jumps), gaps[1]])
 
 
 def _rounding(probe: Probe, lines: np.ndarray, ends: np.ndarray) -> np.ndarray:

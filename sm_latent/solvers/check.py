@@ -9,6 +9,7 @@ from sm_latent._numbers import resolution
 from sm_latent.solvers.base import Search, Status, Task
 from sm_latent.solvers.distance import Distance, measure_distance
 from sm_latent.solvers.edges import faint, outward
+from sm_latent.solvers.kinks import with_least_gradient
 from sm_latent.solvers.local import Local, Measure
 from sm_latent.solvers.spare import has_spare_weights
 
@@ -48,6 +49,9 @@ def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]
         if (spiking := _spikes(local)).any():
             return Verdict(Status.COLLAPSED, dead=spiking), local
         local = _with_edges(local, measure)
+        plain = task.exact and local.dense and not task.penalty.sparse.any()
+        if search.retries and plain and task.sweep.general.likelihood:  # Its steps have failed.
+            local = replace(local, stats=with_least_gradient(local, measure))
         for thorough in (False, True):
             distance = measure_distance(local, task.size, thorough)
             verdict = _verdict(local, distance, search.averaged)

@@ -23,8 +23,11 @@ _SPLIT = 0.02  # How far a revived entry lies from the one that it copies.
 _WEIGHS = 0.01  # The least change in log density, between rows, of an entry that weighs modes.
 
 
-def check_flat_directions(verdict: Verdict, local: Local, measure: Measure) -> Verdict:
-    """The `verdict` of a minimum, once it has been told from a plateau."""
+def check_flat_directions(verdict: Verdict, local: Local, measure: Measure, first: bool) -> Verdict:
+    """The `verdict` of a minimum, once it has been told from a plateau.
+
+    A component that no row reaches also loses its share. So the `first` time, edges are left too.
+    """
     theta, unseen = local.request.theta, local.dead
     if unseen.any():
         # The weights of modes that no row lies between are unseen, not stuck. They change no
@@ -32,7 +35,7 @@ def check_flat_directions(verdict: Verdict, local: Local, measure: Measure) -> V
         bound = local.task.sweep.bound
         slopes = bound.slopes(theta, bound.sample)[1]
         unseen = unseen & (np.ptp(slopes, axis=0) > _WEIGHS)
-    if (way_off := _way_off(local, measure, local.free & ~unseen)) is None:
+    if (way_off := _way_off(local, measure, local.free & ~unseen, first & local.at_edge)) is None:
         return verdict._replace(dead=unseen)
     moved = np.abs(way_off - theta)
     return verdict._replace(
@@ -40,7 +43,9 @@ def check_flat_directions(verdict: Verdict, local: Local, measure: Measure) -> V
     )
 
 
-def _way_off(local: Local, measure: Measure, among: np.ndarray) -> np.ndarray | None:
+def _way_off(
+    local: Local, measure: Measure, among: np.ndarray, edges: np.ndarray | np.bool_
+) -> np.ndarray | None:
     """A θ at which fewer directions `among` these entries are flat, if one is found."""
     task, theta = local.task, local.request.theta
     request = local.request._replace(rows=first_rows(task), visits=2 if task.exact else _VISITS)
@@ -62,16 +67,18 @@ def _way_off(local: Local, measure: Measure, among: np.ndarray) -> np.ndarray | 
             among = among & ~dead
     count = flat(theta, FLAT)
     return next(
-        (one for one in _elsewhere(local, among) if count and flat(one, CLEAR) < count), None
+        (one for one in _elsewhere(local, among, edges) if count and flat(one, CLEAR) < count), None
     )
 
 
-def _elsewhere(local: Local, among: np.ndarray) -> Iterator[np.ndarray]:
+def _elsewhere(
+    local: Local, among: np.ndarray, edges: np.ndarray | np.bool_
+) -> Iterator[np.ndarray]:
     theta, bound = local.request.theta, local.task.sweep.bound
     space, noise = bound.space, np.random.default_rng(0).normal(0, _SPLIT, len(theta))
     if (dead := among & local.dead).any():
         # Each dead entry goes beside a live one of its parameter, which splits a component.
-        revived = theta.copy()
+        revived = np.where(edges, space.free(bound.description.params), theta)
         for name in set(space.owners[dead]):
             own = space.owners == name
             revived[own & dead] = np.resize(theta[own & ~dead], (own & dead).sum())

@@ -96,7 +96,11 @@ class TrustRegion(Solver[Region]):
 
     def resume(self, search: Region, stats: Stats) -> Region:
         if search.retries and np.array_equal(search.theta, search.anchor):
-            return replace(search, status=Status.STALLED)
+            exact = self.task.exact and self.task.sweep.general.likelihood
+            if not exact or np.allclose(stats.gradient, search.seen.gradient, 0.01, 0):
+                return replace(search, status=Status.STALLED)
+            # The check has found a way along some kinks.
+            search = replace(search, radius=1 / np.sqrt(stats.rows), secants=search.secants[:0])
         if search.passes > _MOST_PASSES:
             return replace(search, status=Status.NOISY)
         # The check's draws serve as well as a step's own. But no two checks in a row are free.

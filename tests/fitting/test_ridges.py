@@ -44,7 +44,7 @@ def test_an_exact_search_leaves_that_ridge(seed):
     result = fit(model, x, init={"k": np.log(0.005), "s": np.log(12.0)})
     params = result.params | {name: np.exp(result.params[name]) for name in "ks"}
     assert result.converged
-    assert textbook.distance_to_minimum(textbook.STUDENT, params, x) < 0.25
+    assert textbook.distance_to_minimum(textbook.STUDENT, params, x, likelihood=False) < 0.25
 
 
 def test_a_ratio_that_has_run_off_to_infinity_starts_again():

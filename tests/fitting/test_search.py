@@ -16,6 +16,9 @@ from tests.example_models import fit, gaussian, slow
 from tests.textbook import FAMILIES, distance_to_minimum
 
 SEEDS = range(3)
+OBJECTIVES = pytest.mark.parametrize(
+    "objective", [None, sml.Implicit()], ids=["default", "matched"]
+)
 
 
 def told(model, x, **options):
@@ -79,20 +82,25 @@ def test_a_target_that_the_model_matches_exactly_is_convergence():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_modes_far_apart_get_their_scales_and_no_claim_about_their_weights(seed):
+def test_modes_far_apart_get_their_weights_by_default_and_no_claim_from_score_matching(seed):
     rng = np.random.default_rng(seed)
     groups = rng.normal(0, 0.3, 700), rng.normal(100, 0.3, 300)
-    result, names = told(FAMILIES["mixture"].model, np.concatenate(groups), init={"m": [1.0, 99.0]})
-    assert result.converged
+    problem, init = (FAMILIES["mixture"].model, np.concatenate(groups)), {"m": [1.0, 99.0]}
+    assert fit(*problem, init=init).params["share"] == pytest.approx(0.7, abs=1e-3)
+    result, names = told(*problem, init=init, objective=sml.Implicit())
+    assert not result.converged
     assert "separated modes" in names
     np.testing.assert_allclose(result.params["s"], [one.std() for one in groups], rtol=5e-3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_component_far_from_every_row_does_not_keep_its_start(seed):
+@OBJECTIVES
+def test_a_component_far_from_every_row_does_not_keep_its_start(seed, objective):
     rng = np.random.default_rng(seed)
     x = np.where(rng.random(textbook.ROWS) < 0.35, 54, 80) + rng.normal(0, 6, textbook.ROWS)
-    result, _ = told(FAMILIES["mixture"].model, x, init={"m": [-1.0, 1.0]}, seed=seed)
+    result, _ = told(
+        FAMILIES["mixture"].model, x, init={"m": [-1.0, 1.0]}, seed=seed, objective=objective
+    )
     assert result.converged
     np.testing.assert_allclose(np.sort(result.params["m"]), [54, 80], atol=3)
 
@@ -108,14 +116,16 @@ def test_an_optimum_on_an_edge_is_convergence(seed):
     assert result.params["m"] < 0.01
 
 
-def test_a_minimum_on_a_kink_in_the_parameters_stalls_and_says_so():
+def test_a_minimum_on_a_kink_is_confirmed_by_the_likelihood_and_stalls_score_matching():
     def model(x):
         sample("x", dist.Normal(jnp.abs(param("a", 1.0) - 0.3)), obs=x)
 
+    x = np.random.default_rng(0).normal(-1, 1, 500)
     with pytest.warns(sml.FitWarning, match="did not converge"):
-        result = fit(model, np.random.default_rng(0).normal(-1, 1, 500))
-    assert not result.converged
-    assert result.params["a"] == pytest.approx(0.3, abs=1e-3)
+        matched = fit(model, x, objective=sml.Implicit())
+    climbed = fit(model, x)
+    assert climbed.converged and not matched.converged
+    assert [climbed.params["a"], matched.params["a"]] == pytest.approx([0.3, 0.3], abs=1e-3)
 
 
 def test_an_optimiser_that_comes_to_rest_short_of_the_minimum_is_not_believed():
@@ -163,13 +173,19 @@ def test_a_random_problem_converges_to_its_minimum(number):
     assert trial.converged and not trial.wrong
 
 
+@pytest.mark.parametrize("number", map(slow, range(len(FAMILIES))))
+def test_so_it_does_by_score_matching(number):
+    trial = textbook.attempt(number, objective=sml.Implicit())
+    assert trial.converged and not trial.wrong
+
+
 @pytest.mark.parametrize("seed", [0, *(slow(seed) for seed in range(1, 8))])
 def test_the_faint_share_of_two_distant_modes_is_not_taken_for_an_edge(seed, recwarn):
     rng = np.random.default_rng(seed)
     x = 1000 * (rng.normal(size=textbook.ROWS) + 7.3 * (rng.random(textbook.ROWS) < 0.35))
-    result = fit(FAMILIES["mixture"].model, x)
+    result = fit(FAMILIES["mixture"].model, x, objective=sml.Implicit())
     assert result.converged
-    assert distance_to_minimum(FAMILIES["mixture"], result.params, x) < 0.25
+    assert distance_to_minimum(FAMILIES["mixture"], result.params, x, likelihood=False) < 0.25
 
 
 def test_the_independent_answer_rejects_a_fit_that_stopped_short():

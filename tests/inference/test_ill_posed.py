@@ -13,14 +13,20 @@ import sm_latent as sml
 from sm_latent.data import read_table
 from sm_latent.frontends import bind
 from sm_latent.inference.findings import before_fitting
+from sm_latent.inference.findings.holes import informative_holes
+from sm_latent.inference.findings.sites import undeclared_covariates
+from sm_latent.inference.findings.slants import slanted_edges
 
 ROWS = 2000
 POSITIVE, UNIT = constraints.positive, constraints.unit_interval
 
 
 def found(model, rows, objective=None, given=None):
-    table = read_table(rows, missing=True, given=given)
-    return dict(before_fitting(bind(model, table.sample()), objective or sml.Implicit()))
+    """All that is said of the model and the rows without a fit."""
+    bound = bind(model, read_table(rows, missing=True, given=given).sample())
+    findings = [*undeclared_covariates(bound), *before_fitting(bound, objective or sml.Implicit())]
+    slants = [] if objective else slanted_edges(bound, bound.sample.rows())
+    return dict([*(findings or slants), *informative_holes(bound)])
 
 
 def bowl(support=None):
@@ -176,8 +182,12 @@ def test_sites_that_do_not_mean_what_was_meant(model, name, words):
     assert not name or words in findings[name]
 
 
-def test_fit_itself_warns_and_keeps_the_finding():
+def test_a_column_with_no_density_is_refused_or_spoils_a_named_objective():
     model = sml.Model.from_log_joint(lambda p, x, z: -((x[1] - p["m"]) ** 2) / 2, {"m": 0.0})
-    with pytest.warns(sml.FitWarning, match="no density for column 0.*`given=`"):
-        result = sml.fit(model, normal(np.random.default_rng(0), 2), progress=False)
+    rows = normal(np.random.default_rng(0), 2)
+    with pytest.raises(sml.ModelError, match=r"no density for column 0.*`given=`.*`clusters=`"):
+        sml.fit(model, rows)
+    with pytest.warns(sml.FitWarning, match="no density for column 0"):
+        result = sml.fit(model, rows, objective=sml.Implicit(), progress=False)
     assert "given=" in str(result)
+    assert not result.converged

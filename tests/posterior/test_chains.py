@@ -144,7 +144,7 @@ def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
     assert result.converged
     # A quarter of a standard error, and the Monte Carlo error that is allowed in each direction.
     promised = np.hypot(0.25, 0.15) * np.sqrt(sum(map(np.size, result.params.values())))
-    assert distance_to_minimum(HARD[name], result.params, x) < promised
+    assert distance_to_minimum(HARD[name], result.params, x, likelihood=False) < promised
 
 
 @pytest.mark.slow

@@ -83,13 +83,15 @@ def _folded_values(bound: BoundModel, table: Table, params: Params) -> np.ndarra
         bound.discrete.any_states(rng, _FOLD),
     )
 
-    def at(x: Array, c: Array, u: Array, h: Array) -> Array:
+    def at(params: Params, x: Array, c: Array, u: Array, h: Array) -> Array:
         return bound.flattened.given(c)(params, bound.padded(x), u, jnp.ones_like(u), h)
 
-    program = stage(jax.vmap(at), *bound.rows(table, np.zeros(_FOLD, int)), u, h)
+    program = stage(
+        jax.vmap(at, (None, 0, 0, 0, 0)), params, *bound.rows(table, np.zeros(_FOLD, int)), u, h
+    )
     for start in range(0, len(table), _FOLD):
         rows = bound.rows(table, np.arange(start, start + _FOLD) % len(table))
-        total += np.arcsinh(np.nan_to_num(program.run_small(*rows, u, h)))
+        total += np.arcsinh(np.nan_to_num(program.run_small(params, *rows, u, h)))
     return total
 
 

@@ -25,13 +25,14 @@ from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.proper import (
     elements,
     ingredients,
+    is_censored,
     is_masked,
     is_proper,
     is_simple,
 )
 from sm_latent.frontends.numpyro_model.run import Run
 from sm_latent.frontends.numpyro_model.survey import Survey
-from sm_latent.geometry.support import is_real
+from sm_latent.geometry.support import is_circular, is_real
 from sm_latent.model.description import Known, Latent, LatentValue, Params, Peeled
 from sm_latent.model.interactions import MOVES, involved
 from sm_latent.model.parameters import unflatten
@@ -122,7 +123,7 @@ class _Sites:
         for name, cells in self.proper.items():
             fn, value = elements(sites[name]), sites[name]["value"]
             base = fn.base_dist if isinstance(fn, dist.ExpandedDistribution) else fn
-            if fn.event_shape:
+            if fn.event_shape or is_circular(fn.support):  # An angle's variance is another thing.
                 continue
             with suppress(NotImplementedError):
                 if is_real(fn.support) and is_simple(base) and hasattr(base, "scale"):
@@ -158,6 +159,11 @@ def peel(
             ends = sum(map(jnp.sum, jax.tree.leaves(found.supports[name])))
             if name in proper:
                 fn, kind = elements(site), jnp.result_type(site["value"])
+                if is_censored(fn):  # Whether a value is censored may follow from that value.
+                    fn = jax.tree.map(
+                        lambda a: jnp.zeros_like(a) if a.dtype == bool else a,
+                        jax.tree.map(jnp.asarray, fn),
+                    )
                 units.append(fn.log_prob(jnp.full(fn.shape(), anything, kind)).ravel() + ends)
             else:
                 others.append(terms[name] + ends)

@@ -166,8 +166,8 @@ def _check_fixed(start: _Trial, trial: _Trial, observing: list[str], cause: str)
             continue  # As a binomial's number of trials may.
         if not _same(support, trial.supports[name]):
             raise ModelError(
-                f"The support of the observed site {name!r} depends on {cause}. Score matching "
-                "needs fixed bounds: use a distribution that has them, or put the distance to the "
+                f"The support of the observed site {name!r} depends on {cause}. A column's "
+                "bounds must be fixed: use a distribution that has them, or put the distance to the "
                 "bound in the table in place of the column."
             )
     for name, declared in start.constraints.items():
@@ -230,7 +230,8 @@ def _narrow(
     elif required:
         raise ModelError(
             f"Site {name!r} observes a function of x with the support {constraint}, so the support "
-            "of x itself is unknown. Use Model.from_numpyro(model, support=...)."
+            "of x itself is unknown. Use Model.from_numpyro(model, support=...). For an amount "
+            "that may be zero, use HurdleDistribution."
         )
 
 

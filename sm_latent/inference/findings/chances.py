@@ -1,4 +1,7 @@
-"""Factors that are written as a chance on some rows, which a normaliser would take for a density."""
+"""Factors that are written as a row's share of a likelihood, and not as a density.
+
+Every term is normalised, which would turn a chance or a weighted density into another model.
+"""
 
 from collections.abc import Iterator
 
@@ -7,10 +10,12 @@ import numpy as np
 
 from sm_latent._analysis import Dependence
 from sm_latent._jax import evaluate
+from sm_latent.data import Row
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
 from sm_latent.frontends.tracing import site_terms
 from sm_latent.inference._shared import ROUNDING
+from sm_latent.integrals import masses
 
 _COMMONEST = 3  # Tied values of each column that are tried, beside its least and its greatest.
 # Distances from a value, in deviations. A gap is real if it is as wide at the first as at the
@@ -32,6 +37,31 @@ def chances_as_factors(bound: BoundModel) -> Iterator[Finding]:
             "be wrong. Observe the column with NumPyro's RightCensoredDistribution, "
             "LeftCensoredDistribution or HurdleDistribution.",
         )
+
+
+def weighted_factors(bound: BoundModel) -> Iterator[Finding]:
+    """A covariate that multiplies all terms, which are a normalised density where it is 1."""
+    given = bound.layout.given.columns
+    if not (numeric := [place for place, one in enumerate(given) if not one.levels]):
+        return
+    rows = np.random.default_rng(0).integers(len(bound.sample), size=_ROWS)
+    x, c = np.stack([bound.typical_rows(rows)] * 5), bound.sample.covariates(rows)
+    doubled = np.resize(numeric, _ROWS)[:, None] == np.arange(len(given))
+    once, twice = (_terms(bound, x, one)[1][0].sum(1) for one in (c, c * (1 + doubled)))
+    for place in numeric[:_ROWS]:
+        own = doubled[:, place]
+        if not (once[own].any() and np.allclose(twice[own], 2 * once[own], ROUNDING, 0)):
+            continue
+        empty = Row(np.nan * x[0, :1], np.where(np.arange(len(given)) == place, 1, c[:1]))
+        found = masses(bound, jax.tree.map(lambda leaf: leaf[0], bound.trials()[0]), empty, 0)
+        if np.abs(found.values) < _GAP + found.errors:
+            yield Finding(
+                "weights",
+                f"The covariate {given[place].key!r} multiplies a normalised log density. That "
+                "would raise each row's density to a power, and would not weight the row. For a row "
+                "that stands for several, repeat it. For a known precision, put that in the "
+                "distribution's scale.",
+            )
 
 
 def _terms(bound: BoundModel, x: np.ndarray, c: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -14,8 +14,8 @@ from sm_latent.estimating import Request, Sweep
 from sm_latent.inference.findings.regression import unexplained
 
 _ROWS = 512  # They measure a Gaussian's shift to a twentieth of a deviation.
-# A density is far off by this shift, in deviations, or by this share of its precision,
-_FAR = 0.5
+# A density is far off by this shift, in deviations, or by this ratio of variances,
+_SHIFT, _RATIO = 0.5, 2.5
 _SIGMAS = 3  # beyond so many standard errors.
 
 
@@ -25,8 +25,9 @@ def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
     if not columns.support.linear.any():
         return False
     left = np.nan_to_num(unexplained(bound))
-    axis = np.linalg.svd(left[:: len(left) // _ROWS + 1], full_matrices=False)[2][0]
-    chosen = np.random.default_rng(0).permutation(len(left))[:_ROWS]
+    # Along their own widest direction, any rows look too wide. So it is that of other rows.
+    others, chosen = np.array_split(np.random.default_rng(0).permutation(len(left))[: 2 * _ROWS], 2)
+    axis = np.linalg.svd(left[others], full_matrices=False)[2][0]
     table, along = bound.sample.take(chosen), left[chosen] @ axis
     x = bound.rows(table).x
     h, slope = (
@@ -40,7 +41,8 @@ def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
     for batch in own.halves(request, own.new_state().chains, random_key(0)):
         drift[batch.rows] += batch.scores[0, :, 0]
 
-    weight = h @ axis**2
-    terms = np.array([drift * along.std(), drift * along + weight]) / weight.mean()
-    errors = terms.std(1) / np.sqrt(len(x))
-    return bool((np.abs(terms.mean(1)) - _SIGMAS * errors > _FAR).any())
+    terms = np.array([drift * along.std(), -drift * along]) / (h @ axis**2).mean()
+    (shift, ratio), doubt = terms.mean(1), _SIGMAS * terms.std(1) / np.sqrt(len(x))
+    return bool(
+        abs(shift) - doubt[0] > _SHIFT or not 1 / _RATIO - doubt[1] < ratio < _RATIO + doubt[1]
+    )

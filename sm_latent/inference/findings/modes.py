@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import bdtr
 
 from sm_latent.errors import Finding
 from sm_latent.frontends import BoundModel
-from sm_latent.inference._shared import WIDEST
+from sm_latent.inference._shared import FALSE_ALARMS, WIDEST
 from sm_latent.inference.findings.regression import unexplained
 
 _APART = 0.05  # Optima differ by this in mean log-likelihood, or by this share of the objective.
@@ -14,7 +15,7 @@ _AXES = 4  # The leading principal axes that are searched for a gap.
 _BINS = 24  # Of a histogram, which leaves out
 _OUTLYING = 0.01  # this share of the values at each end.
 _MATERIAL = 0.05  # The least weight of a mode that matters.
-_DEEP = 0.2  # A valley is below this share of the lower peak, by two standard errors.
+_STRETCH, _DEEP = 3, 0.2  # A valley is so many bins that hold under this share of the lower peak.
 
 
 def local_optima(restarts: np.ndarray) -> Iterator[Finding]:
@@ -44,7 +45,7 @@ def separated_modes(bound: BoundModel) -> Iterator[Finding]:
     for axis in np.linalg.eigh(filled.T @ filled)[1].T[::-1][:_AXES] if len(linear) > 1 else []:
         views.append(("a combination of columns", rows @ axis))
     for name, values in views:
-        if share := _valley(values):
+        if share := _valley(values, FALSE_ALARMS / len(views)):
             yield Finding(
                 "separated modes",
                 f"The data have well separated modes along {name}, with {share:.0%} of the rows on "
@@ -53,18 +54,21 @@ def separated_modes(bound: BoundModel) -> Iterator[Finding]:
             return
 
 
-def _valley(values: np.ndarray) -> float | None:
-    """The share of the values below a place that has far fewer than a peak on each side."""
+def _valley(values: np.ndarray, level: float) -> float | None:
+    """The share of the values below a place that has far fewer than a peak on each side.
+
+    With one mode, a stretch is at least as likely as the lower of those, which is tested at `level`.
+    """
     values = values[~np.isnan(values)]
-    if len(np.unique(values)) < 3 * _BINS:  # Rounding leaves bins empty too.
+    if len(distinct := np.unique(values)) < _BINS:
         return None
-    low, high = np.quantile(values, [_OUTLYING, 1 - _OUTLYING])
-    edges = np.linspace(low, high, _BINS + 1)
-    counts = np.histogram(values, edges)[0]
+    # Rounding would leave bins empty too.
+    step = np.median(np.diff(distinct))
+    values = np.sort(values + step * np.random.default_rng(0).uniform(-0.5, 0.5, len(values)))
+    edges = np.linspace(*np.quantile(values, [_OUTLYING, 1 - _OUTLYING]), _BINS + 1)
+    counts = np.convolve(np.histogram(values, edges)[0], np.ones(_STRETCH, int), "same")
     peaks = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
-    centres = (edges[1:] + edges[:-1]) / 2
-    shares = np.searchsorted(np.sort(values), centres) / len(values)
-    depth = (counts + 2 * np.sqrt(counts + 1)) / np.maximum(peaks, 1)
-    depth[np.abs(shares - 0.5) > 0.5 - _MATERIAL] = np.inf
-    best = depth.argmin()
-    return shares[best] if depth[best] < _DEEP else None
+    shares = np.searchsorted(values, (edges[1:] + edges[:-1]) / 2) / len(values)
+    deep = (counts < _DEEP * peaks) & (np.abs(shares - 0.5) < 0.5 - _MATERIAL)
+    chances = np.where(deep, bdtr(counts, counts + peaks, 0.5), 1)
+    return shares[chances.argmin()] if chances.min() < level / _BINS else None

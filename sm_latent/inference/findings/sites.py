@@ -26,21 +26,43 @@ from sm_latent.inference._shared import (
 )
 
 
-def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
-    """Sites that depend on the parameters alone."""
+def _idle_sites(bound: BoundModel, *others: int) -> list[str]:
+    """Those that depend on the parameters, and not on x, the latents or these `others` inputs."""
     in_x, in_theta = (bound.along(one).levels for one in ("x", "theta"))
     latents = bound.description.latents
-    if not (idle := [n for n in in_x if in_theta[n] and not (in_x[n] or n in latents)]):
-        return
+    if not (
+        idle := [name for name in in_x if in_theta[name] and not (in_x[name] or name in latents)]
+    ):
+        return []
     terms, point = site_terms(bound.flattened), any_point(bound.flattened, bound.columns.centre)
-    on_row = dependence(terms, *point, on=(1, 2, 3))
-    if priors := [name for name in idle if not on_row[name]]:
-        yield Finding(
-            "prior",
-            f"The sites {priors} depend on the parameters alone, so the normaliser cancels them. If "
-            "they are a normaliser, leave them out. If they are a prior, pass minus its log density, "
-            "divided by the number of rows, as `penalty=`, with objective=Likelihood().",
-        )
+    on_row = dependence(terms, *point, on=(1, 2, *others))
+    return [name for name in idle if not on_row[name]]
+
+
+def _cancelled(names: list[str]) -> Finding:
+    return Finding(
+        "prior",
+        f"The sites {names} depend on no modelled column or latent, so the normaliser cancels "
+        "them. Leave them out. For a prior, pass minus its log density, divided by the number of "
+        "rows, as `penalty=`, with objective=Likelihood(). For a truncation, declare the bound with "
+        "`support=` or, if it differs between rows, model the distance from it with a factor.",
+    )
+
+
+def cancelled_factors(bound: BoundModel) -> Iterator[Finding]:
+    """Beside proper distributions alone, such a site is no normaliser, and was meant to count."""
+    if (names := _idle_sites(bound)) and _is_proper_without_them(bound):
+        yield _cancelled(names)
+
+
+def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
+    """Sites in the parameters alone, which may also be a harmless normaliser."""
+    if (names := _idle_sites(bound, 3)) and not _is_proper_without_them(bound):
+        yield _cancelled(names)
+
+
+def _is_proper_without_them(bound: BoundModel) -> bool:
+    return not (bound.remainder.unpeeled.any() or bound.remainder.description.latents)
 
 
 def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
@@ -98,7 +120,8 @@ def _transformed_columns(bound: BoundModel) -> Iterator[Finding]:
                 f"Site {name!r} observes a curved function of x, such as its logarithm. It would be "
                 "normalised as a density of x, which is another model than a density of that "
                 "function. Put the function's values in the table in place of x. If you do mean a "
-                "density of x, write the term as a `numpyro.factor`.",
+                "density of x, write the term as a `numpyro.factor`. For an amount that may be zero, "
+                "use HurdleDistribution.",
             )
 
 
