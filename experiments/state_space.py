@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+import sm_latent as sml
 from tests import state_space as exact
 
 from ._growth import Cost, add_legend, draw, fit_apart
@@ -23,7 +24,7 @@ LIMIT = 300  # Seconds.
 def run(length: int) -> tuple[Cost, dict[str, Any]]:
     """What the fit took, and how near it came."""
     x = exact.simulate(exact.TRUTH, ROWS, length)
-    params, cost = fit_apart(exact.model, x, LIMIT)
+    params, cost = fit_apart(exact.model, x, LIMIT, objective=sml.Implicit())
     best = exact.minimiser(x)
     errors = exact.standard_errors(best, x)
     distance = max(abs(float(params[name]) - best[name]) / errors[name] for name in best)

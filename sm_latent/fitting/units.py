@@ -19,6 +19,7 @@ _ORDINARY = 4.0  # Sizes and offsets within this factor of 1 need no carrying.
 _SUITS = 0.01, 1000.0  # The size of J, over that for independent Gaussians, at a fair start.
 _BEHIND = 1.0  # Likewise, the most nats a column by which a likelihood may be worse.
 _NORMAL = np.sqrt(2 * np.pi * np.e)  # The exponential of a standard normal's entropy.
+_WIDENINGS = np.linspace(1, 3, 9)  # Multiples of the change in the scales that are tried alone.
 _PAIRS = 2048  # Of points, each of which gives one equation.
 _NEGLIGIBLE = 1e-4  # The least singular value that counts, as a share of the largest.
 
@@ -53,8 +54,9 @@ def carry_start(sweep: Sweep, theta: np.ndarray, unit_loss: float) -> np.ndarray
         carried = _follow(bound, theta, shift, stretch)
         if not sweep.general.likelihood:
             return carried if _SUITS[0] < abs(misfit(carried)) < _SUITS[1] else theta
-        # The author may have placed the locations already, and left the scales at 1.
-        return min(theta, carried, np.where(bound.space.bounded, carried, theta), key=misfit)
+        # The author may have placed the locations already, and left only the scales at 1.
+        widened = theta + np.outer(_WIDENINGS, bound.space.bounded * (carried - theta))
+        return min(theta, carried, *widened, key=misfit)
 
 
 def _follow(

@@ -37,7 +37,7 @@ def test_unweighted_score_matching_misses_the_gamma():
         model = sml.Model.from_statistics(
             lambda x, z: jnp.stack([jnp.log(x), -x]), [1.0, 1.0], support=support
         )
-        return fit(model, x).params["theta"][0] + 1
+        return fit(model, x, objective=sml.Implicit()).params["theta"][0] + 1
 
     assert abs(fitted_shape(constraints.positive) - 1.5) < 0.1
     with pytest.warns(sml.FitWarning, match="pile up at an edge"):
@@ -62,13 +62,15 @@ def mixed_rows():
 def test_truncated_interval_and_circular_columns_together():
     x = mixed_rows()
     x[:3, :2] = [[0, 0.5], [1, 0], [2, 1]]  # Exactly on a boundary.
-    params = fit(mixed, x).params
+    with pytest.raises(sml.DataError, match=r"Row 1, column 1.*Implicit\(\)"):
+        fit(mixed, x)
+    params = fit(mixed, x, objective=sml.Implicit()).params
     params["direction"] %= 2 * np.pi
     truth = {"mean": 1, "scale": 1.5, "a": 0.8, "b": 3, "direction": 3, "kappa": 2}
     np.testing.assert_allclose(flat([], params), flat([], truth), atol=0.17)
 
     x[:, 2] %= 2 * np.pi
-    other = fit(mixed, x).params
+    other = fit(mixed, x, objective=sml.Implicit()).params
     other["direction"] %= 2 * np.pi
     np.testing.assert_allclose(flat([], other), flat([], params), atol=2e-3)
 
@@ -117,6 +119,8 @@ def test_a_bounded_model_with_a_latent_against_quadrature(objective):
     assert z_scores(model, params, np.tile(x, 16), truth, objective=objective)[0].max() < Z_LIMIT
 
 
-def test_data_that_pile_up_at_an_undeclared_edge_get_a_warning():
+def test_data_that_pile_up_at_an_undeclared_edge_are_reported():
+    x = np.abs(np.random.default_rng(0).normal(size=4000))
     with pytest.warns(sml.FitWarning, match="pile up at an edge.*support="):
-        fit(natural_gaussian(1), np.abs(np.random.default_rng(0).normal(size=4000)))
+        fit(natural_gaussian(1), x, objective=sml.Implicit())
+    assert "bounded data" in fit(natural_gaussian(1), x).diagnose()

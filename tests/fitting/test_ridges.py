@@ -27,24 +27,25 @@ def test_a_claim_far_along_a_ridge_is_refused(constrained, seed):
     """With few degrees of freedom k, Student's t depends on little but k s², here at its best."""
     x = np.random.default_rng(seed).standard_t(5, 500)
     held = sml.Model.from_log_joint(lambda p, x, z: -jnp.log(p["v"] ** 2 + x**2) / 2, {"v": 1.0})
-    start = {"k": 1e-4, "s": abs(fit(held, x).params["v"]) * 100}
+    start = {"k": 1e-4, "s": abs(fit(held, x, objective=sml.Implicit()).params["v"]) * 100}
     model = textbook.gamma_mixture if constrained else logarithms
     init = start if constrained else jax.tree.map(np.log, start)
     with pytest.warns(sml.FitWarning, match="did not converge"):
-        assert not fit(model, x, init=init, optimizer=optax.sgd(0.0), seed=seed).converged
+        assert not fit(model, x, init=init, optimizer=optax.sgd(0.0), seed=seed, objective=sml.Implicit()).converged
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_an_exact_search_leaves_that_ridge(seed):
+@pytest.mark.parametrize("objective", [None, sml.Implicit()])
+def test_an_exact_search_leaves_that_ridge(objective, seed):
     def model(x):
         k, s = (jnp.exp(param(name, 0.0)) for name in "ks")
         sample("x", dist.StudentT(k, param("m", 0.0), s), obs=x)
 
     x = np.random.default_rng(seed).standard_t(5, 500)
-    result = fit(model, x, init={"k": np.log(0.005), "s": np.log(12.0)})
+    result = fit(model, x, init={"k": np.log(0.005), "s": np.log(12.0)}, objective=objective)
     params = result.params | {name: np.exp(result.params[name]) for name in "ks"}
     assert result.converged
-    assert textbook.distance_to_minimum(textbook.STUDENT, params, x, likelihood=False) < 0.25
+    assert textbook.distance_to_minimum(textbook.STUDENT, params, x, likelihood=not objective) < 0.25
 
 
 def test_a_ratio_that_has_run_off_to_infinity_starts_again():

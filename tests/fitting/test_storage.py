@@ -119,11 +119,11 @@ def test_the_names_in_a_file_never_change(tmp_path):
         "model": "family rows covariates latents log_joint support kinds latent_support",
         "objective": "class settings text scale noisy needs_curvature",
         "engine": "class settings text",
-        "record": "converged method seed rows empty_rows averaged restarts",
+        "record": "converged method reason seed rows empty_rows averaged restarts",
         "history": "objective held_out acceptance divergences r_hat",
         "free": "theta at_edge l1 curvature names_at_edge names_with_l1",
         "sandwich": "theta free root step noise_root error flat flat_tolerance uncurved "
-        "uncurved_tolerance df lags visits debiased findings",
+        "uncurved_tolerance lone lone_tolerance df lags visits debiased findings",
     }
     data = saved["data"]
     assert data["given"] == [["dose", None, []], ["ward", wards, ["shut"]]]

@@ -55,7 +55,7 @@ def test_a_healthy_latent_fit_raises_nothing(healthy):
 
 def test_printing_says_what_a_person_needs(healthy):
     text = str(healthy)
-    for part in ("converged", "Implicit", "held-out rows", "quadrature", "floor", "sigma", *LABELS):
+    for part in ("converged", "Likelihood", "because", "held-out rows", "quadrature", "floor", "sigma", *LABELS):
         assert part in text
     html = healthy._repr_html_()
     assert "&lt;b&gt;$x$&lt;/b&gt;" in html
@@ -101,7 +101,8 @@ def test_skewed_and_finely_rounded_rows_raise_nothing(case):
     for seed in range(10):
         rows, draws = np.split(exact.rectified_simulate(exact.CASES[case], 5000, seed), [ROWS])
         bound = sml.Density(gaussian, {"mean": [0, 0], "scale": [1, 1]}, like=rows.round(1))._bound
-        assert not list(data_failures(bound, sml.Implicit(), draws))
+        # The rows do lie in a cone, whose sides are nearly edges.
+        assert dict(data_failures(bound, sml.Implicit(), draws)).keys() <= {"slanted edge"}
 
 
 @pytest.mark.parametrize(
@@ -109,10 +110,8 @@ def test_skewed_and_finely_rounded_rows_raise_nothing(case):
     [
         ("bounded data", np.abs(NORMAL[:, 0]), "support="),
         ("bounded data", stats.truncnorm.rvs(-1, 9, size=ROWS, random_state=0), "support="),
-        ("ties", NORMAL[:, 0].round(), "Denoising"),
-        ("ties", np.where(np.arange(ROWS) % 10, NORMAL[:, 0], 0), "Denoising"),
-        ("separated modes", NORMAL[:, 0] + 9 * (np.arange(ROWS) % 3 == 0), "levels"),
-        ("units", NORMAL[:, 0] / 20, 'scale="data"'),
+        ("ties", NORMAL[:, 0].round(), "IntervalCensored"),
+        ("ties", np.where(np.arange(ROWS) % 10, NORMAL[:, 0], 0), "Hurdle"),
         ("poor fit", NORMAL[:, 1] + 0.3 * NORMAL[:, 0], "richer model"),
     ],
 )
@@ -130,18 +129,21 @@ def test_printing_a_fit_says_when_it_is_poor():
     assert "poor fit" not in str(fit(gaussian, NORMAL[::2], held_out=NORMAL[1::2]))
 
 
-def test_scaling_is_the_remedy_for_units():
-    assert fit(gaussian, NORMAL * [100, 1], objective=sml.Implicit(scale="data")).diagnose().ok
+def test_separate_modes_are_a_weakness_of_score_matching_alone():
+    x = beside_normal(NORMAL[:, 0] + 9 * (np.arange(ROWS) % 3 == 0))
+    assert "separated modes" in fit(gaussian, x, objective=sml.Implicit()).diagnose()
+    assert "separated modes" not in fit(gaussian, x).diagnose()
 
 
 @pytest.mark.slow
-def test_entries_that_are_not_missing_at_random():
-    def diagnosis(lost):
+def test_entries_that_are_not_missing_completely_at_random():
+    def diagnosis(lost, **options):
         rows = beside_normal(np.where(lost, np.nan, NORMAL[:, 0]))
-        return doubted(gaussian, rows, missing="marginalize").diagnose()
+        return doubted(gaussian, rows, missing="marginalize", **options).diagnose()
 
-    assert "missing entries" in diagnosis(NORMAL[:, 1] > 0.8)
-    at_random = diagnosis(np.arange(ROWS) % 5 == 0)
+    assert "missing entries" in diagnosis(NORMAL[:, 1] > 0.8, objective=sml.Implicit())
+    assert "missing entries" not in diagnosis(NORMAL[:, 1] > 0.8)
+    at_random = diagnosis(np.arange(ROWS) % 5 == 0, objective=sml.Implicit())
     assert at_random.ok
     assert "10.0% of cells" in str(at_random)
 
@@ -152,7 +154,7 @@ def one_column(log_density, start, **options):
 
 def test_kinks():
     model = one_column(lambda a, x: -a * x**2 - jnp.abs(x), 1.0)
-    assert "kinks" in doubted(model, NORMAL[:, 0]).diagnose()
+    assert "kinks" in doubted(model, NORMAL[:, 0], objective=sml.Implicit()).diagnose()
 
 
 def test_an_optimum_at_the_edge():
@@ -164,7 +166,9 @@ def test_an_optimum_at_the_edge():
 
 def test_no_finite_normaliser():
     model = one_column(lambda a, x: -(x**2) / 2 + a * x**3, 0.0)
-    result = fit(model, NORMAL[:, 0] + 0.2 * NORMAL[:, 0] ** 2, held_out=NORMAL[:, 1])
+    x = NORMAL[:, 0] + 0.2 * NORMAL[:, 0] ** 2
+    assert not doubted(model, x).converged
+    result = fit(model, x, held_out=NORMAL[:, 1], objective=sml.Implicit())
     assert result.converged
     assert "no finite normaliser" in result.diagnose()
     assert "no finite normaliser" in str(result)
@@ -213,7 +217,7 @@ def test_a_search_that_no_step_can_help_has_stalled():
     """The mean is |a - 1|, and the data lie below zero, so the best value is at the kink."""
     model = one_column(lambda a, x: -((x - jnp.abs(a - 1)) ** 2) / 2, 2.3)
     with pytest.warns(sml.FitWarning, match="no step lowers the objective"):
-        result = fit(model, NORMAL[:, 0] - 3)
+        result = fit(model, NORMAL[:, 0] - 3, objective=sml.Implicit())
     assert not result.converged
     assert result.params["a"] == pytest.approx(1, abs=1e-3)
 
@@ -234,6 +238,7 @@ def test_a_large_fit_that_overfits_ends_at_its_best_held_out_objective():
             model,
             NORMAL[:60, 0],
             held_out=NORMAL[:, 1],
+            objective=sml.Implicit(),
             optimizer=optax.adam(0.05),
             callback=lambda _, params: steps.append(params["v"]),
         )

@@ -122,7 +122,7 @@ def test_a_start_with_no_normaliser_is_left_for_one_that_has():
     weights = (1 + grid**2) ** (-1 / 3)
     x = rng.choice(grid, 2000, p=weights / weights.sum())
     with warnings.catch_warnings(action="ignore", category=sml.FitWarning):
-        assert sml.fit(student, x, progress=False).params["power"] < 0.5
+        assert sml.fit(student, x, objective=sml.Implicit(), progress=False).params["power"] < 0.5
     fit = sml.fit(student, x, **LIKELIHOOD)
     assert fit.converged
     assert 2 * fit.params["power"] - 1 == pytest.approx(stats.t.fit(x, floc=0)[0], rel=0.02)
@@ -135,7 +135,7 @@ def test_a_model_that_never_has_a_normaliser_returns_the_score_matching_fit(skew
     with pytest.warns(sml.FitWarning, match="no finite normaliser.*from score matching"):
         fit = sml.fit(flat, skewed, **LIKELIHOOD)
     assert not fit.converged
-    assert fit.params["m"] == pytest.approx(sml.fit(flat, skewed, progress=False).params["m"], 0.01)
+    assert fit.params["m"] == pytest.approx(sml.fit(flat, skewed, objective=sml.Implicit(), progress=False).params["m"], 0.01)
 
 
 @pytest.mark.slow

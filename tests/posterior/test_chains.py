@@ -140,7 +140,7 @@ HARD = {
 @pytest.mark.parametrize("name", HARD)
 def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
     x = HARD[name].simulate(np.random.default_rng(seed), 2000)
-    result = fit(HARD[name].model, x, seed=seed)
+    result = fit(HARD[name].model, x, seed=seed, objective=sml.Implicit())
     assert result.converged
     # A quarter of a standard error, and the Monte Carlo error that is allowed in each direction.
     promised = np.hypot(0.25, 0.15) * np.sqrt(sum(map(np.size, result.params.values())))
@@ -150,5 +150,5 @@ def test_hard_posteriors_lead_to_the_exact_minimiser(name, seed):
 @pytest.mark.slow
 def test_a_funnel_whose_gradient_is_too_noisy_claims_no_minimum():
     with pytest.warns(sml.FitWarning, match="noise hides the minimum"):
-        result = fit(funnel, funnel_rows(np.random.default_rng(0), 500))
+        result = fit(funnel, funnel_rows(np.random.default_rng(0), 500), objective=sml.Implicit())
     assert not result.converged
