@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := demo dependent_checks pollution equivalence checkerboard digits missing imputation \
+EXPERIMENTS := demo analyses dependent_checks pollution equivalence checkerboard digits missing imputation \
 	experts coverage wind edges likelihood tables personality budgets surfaces \
 	random_problems stein_calibration engines study curvature state_space scaling after_fit integrals
 
