@@ -74,9 +74,8 @@ def _still_at(place: int, pole: float, plain: Callable[..., Array]) -> Callable[
                 *(next(rest) if moves else one for one, moves in zip(given, moving, strict=True))
             )
 
-        return mended(*given), jax.jvp(
-            of, *(tuple(compress(one, moving)) for one in (given, tangents))
-        )[1]
+        change = jax.jvp(of, [*compress(given, moving)], [*compress(tangents, moving)])[1]
+        return mended(*given), change
 
     mended.defjvp(rule, symbolic_zeros=True)
     return mended

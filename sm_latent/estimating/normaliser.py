@@ -160,7 +160,7 @@ class Summed(Normaliser):
 
     def _placements(self, theta: np.ndarray) -> list[Placement]:
         if (key := theta.tobytes()) not in self._placed:
-            rows, found = self._empty(self._distinct[0]), []
+            rows, found = self._empty(self._distinct[0]), list[Placement]()
             settings = self.bound.space.params(theta), rows, 0, self._tolerance
             for one in integrate(self.bound.remainder, *settings, annealed=False):
                 if (one.status == Status.INFINITE).any():

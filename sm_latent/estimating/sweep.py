@@ -212,8 +212,18 @@ class Sweep:
         rows_at = partial(self.bound.rows, self.table)
         if self.drawn_rows:
             rows_at = partial(take, self.drawn_rows)
-        settings = self._model, self.method, self.devices, rows_at, order, self.signs
-        return Part(*self._code[shape], *settings)
+        problem, responses, size = self._code[shape]
+        return Part(
+            problem,
+            responses,
+            size,
+            self._model,
+            self.method,
+            self.devices,
+            rows_at,
+            order,
+            self.signs,
+        )
 
     @cached_property
     def normaliser(self) -> Normaliser | None:

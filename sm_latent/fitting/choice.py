@@ -1,11 +1,11 @@
 """Which objective a fit uses, and why. What no objective can fit is refused here.
 
-| The first line that applies                                        | The default    |
-|--------------------------------------------------------------------|----------------|
-| The model is normalised                                            | The likelihood |
-| Its normaliser is within reach, or draws would bias the neighbours | The likelihood |
-| It has counts, or score matching's conditions do not hold                     | The likelihood |
-| Any other                                                          | Score matching |
+| The first line that applies                                    | The default    |
+|----------------------------------------------------------------|----------------|
+| The model is normalised, or its normaliser is cheap            | The likelihood |
+| It has counts, or discrete columns beside continuous latents   | The likelihood |
+| The conditions of score matching do not hold                   | The likelihood |
+| Any other                                                      | Score matching |
 
 `course.py` goes on to the likelihood if score matching then ends with one of the `SHORTFALLS`.
 """
@@ -45,7 +45,7 @@ class Shortfall(IntEnum):
 
 
 SHORTFALLS: dict[int, str] = {
-    Shortfall.STEEP: "score matching ended where the density bends too sharply for the rows to show",
+    Shortfall.STEEP: "the density bends too sharply for score matching to see from these rows",
     Shortfall.MODES: "score matching cannot see the weights of separate modes",
     Shortfall.COLLAPSED: "a scale collapsed under score matching",
     Shortfall.FAR: "score matching ended with a density far from the rows",

@@ -110,7 +110,7 @@ def fit(
         setup = set_up(model, data, objective, posterior, *reading, shared, transform)
         bound, choice = setup.bound, choose(setup, named=objective is not None)
         double = plan = Plan(
-            **vars(setup) | {"objective": choice.objective},
+            **vars(replace(setup, objective=choice.objective)),
             choice=choice,
             optimizer=optimizer,
             penalty_function=penalty,

@@ -39,7 +39,10 @@ def own_rows(
 
 
 def _digest(table: Table) -> str:
-    return table.digest() + hashlib.sha256(np.asarray(table.dependence.keys, float)).hexdigest()
+    return (
+        table.digest()
+        + hashlib.sha256(np.asarray(table.dependence.keys, float).tobytes()).hexdigest()
+    )
 
 
 def common_sample(table: Table, devices: Devices) -> Table:

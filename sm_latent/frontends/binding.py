@@ -204,7 +204,9 @@ class BoundModel:
 
         def log_joint(theta: Array, x: Array, c: Array) -> Array:
             params, u = self.space.constrain(theta), 0 * point[1]
-            return discrete.log_sum(lambda h: sum(terms(x, u, h, c, params).values()))
+            return discrete.log_sum(
+                lambda h: jnp.sum(jnp.array([*terms(x, u, h, c, params).values()]))
+            )
 
         each = jax.vmap(jax.value_and_grad(log_joint), (None, 0, 0))
         with refusals.differentiating():

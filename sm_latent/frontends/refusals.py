@@ -72,8 +72,8 @@ def check_meaning(bound: "BoundModel") -> None:
     for name in description.atomic:
         if name in description.latents or any(bound.transform) or not bound.known.normalised:
             raise ModelError(
-                f"Site {name!r} is censored or has a hurdle, so it gives some rows a chance and not "
-                "a density, and no normaliser can be found. It must observe a column as it is, "
+                f"Site {name!r} is censored or has a hurdle, so it gives some rows a chance and "
+                "not a density, and no normaliser can be found. It must observe a column as it is, "
                 "with no `transform=` or other `support=`, in a model made of NumPyro's proper "
                 "distributions with no factor."
             )

@@ -122,8 +122,8 @@ def _explain(error: Exception, layout: Layout) -> Exception:
     return MismatchError(
         f"The model cannot be traced by JAX on one row of shape {layout.shape}, with "
         f"{len(layout.given)} covariates. {said}\nThe usual causes are these.\n"
-        f"- x does not have the width that the model expects. It holds {abridged(layout.names)}. Name a covariate "
-        "in `given=`, and a column of groups in `clusters=`.\n"
+        f"- x does not have the width that the model expects. It holds {abridged(layout.names)}. "
+        "Name a covariate in `given=`, and a column of groups in `clusters=`.\n"
         "- It indexes with a float. x is of floats, and so is a vector of covariates unless all "
         "its entries are whole. Use `.astype(int)`.\n"
         "- It is written for the whole table. Put its rows in a `numpyro.plate`.\n"

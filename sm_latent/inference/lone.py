@@ -33,7 +33,7 @@ def lone_directions(
 
     def parts() -> Iterator[tuple[int, np.ndarray]]:
         for number, piece in enumerate(pieces if dependence.clustered else []):
-            labels, starts = np.unique(dependence.take(piece).keys, return_index=True)
+            labels, starts = np.unique(np.asarray(dependence.keys)[piece], return_index=True)
             yield from zip(labels, np.split(gradients(number) @ whitening, starts[1:]), strict=True)
 
     for _, own in groupby(parts(), itemgetter(0)):  # A cluster may go on in the next piece.

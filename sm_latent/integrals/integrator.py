@@ -102,7 +102,7 @@ class Placement(NamedTuple):
     places: np.ndarray
     rows: Integrands
     modes: Mixture
-    count: int
+    nodes: int  # Along each axis.
 
     @classmethod
     def of(cls, found: Integral) -> "Placement":
@@ -119,7 +119,7 @@ class Placement(NamedTuple):
 
     def at(self, params: Params, infinite: np.ndarray | None = None) -> Integral:
         rows = replace(self.rows, params=as_float(params))
-        (_, points, log_volumes), *terms = apply_rule(rows, self.modes, self.count)
+        (_, points, log_volumes), *terms = apply_rule(rows, self.modes, self.nodes)
         found = Integral(
             self.places, rows, points, terms[0], terms[1], self.places, log_volumes, self.modes
         )

@@ -37,7 +37,7 @@ def find_breaks(probe: Probe, remote: np.ndarray, rounds: int, least: float) -> 
     lines, ends = np.arange(len(remote)), np.tile([0.0, 1.0], (len(remote), 1))
     top = np.full(len(remote), -np.inf)
     for _ in range(rounds):
-        t = np.linspace(*ends.T, PANELS + 1, axis=1)
+        t = np.linspace(ends[:, 0], ends[:, 1], PANELS + 1, axis=1)
         terms = probe(lines, t)
         top = np.fmax(top, np.nan_to_num(terms[0].sum(2), nan=-np.inf, posinf=-np.inf).max(1))
         gaps, breaks = _gaps(t, terms.sum(3), top, remote[lines])

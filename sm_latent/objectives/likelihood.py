@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sm_latent._numbers import change
+from sm_latent._numbers import Numbers, change
 from sm_latent.geometry import softplus
 from sm_latent.model import Marginal
 from sm_latent.objectives.base import (
@@ -51,7 +51,7 @@ class Likelihood(Objective):
         return -marginal.log_density()
 
 
-def damping(loss: Array, usual: Array | float) -> Array:
+def damping(loss: Array, usual: Numbers | float) -> Array:
     """The factor on a row's slope as a response, if its loss is above all that are `usual`.
 
     Far from the fit, a loss grows like a square or an exponential. Its curvature is then about its
@@ -61,7 +61,7 @@ def damping(loss: Array, usual: Array | float) -> Array:
 
 
 def fisher_residuals(
-    loss: Array, usual: Array | float, centres: Array, widths: Array, pulls: Array
+    loss: Array, usual: Numbers | float, centres: Array, widths: Array, pulls: Array
 ) -> Array:
     """Zeros whose slopes in θ give the information as their outer products.
 

@@ -23,10 +23,11 @@ def held_short(kind, width, rows, errors, **options):
     c = np.column_stack([rng.integers(2018, 2021, rows), rng.normal(size=(rows, width))])
     y = regressions.respond(rng, kind, c)
     y = (y - y.mean()) / y.std() if kind == "linear" else y
-    best = regressions.fit(MODELS[kind][0], y, c).params
+    best = regressions.fit(MODELS[kind][0], y, c, objective=sml.Implicit()).params
     along = np.append([-c[:, 0].mean(), 1], np.zeros(width)) * 1e-3
     length = regressions.distance_to_minimum(kind, "Implicit", y, c, best["b"] + along)
     init = best | {"b": best["b"] + errors / length * along}
+    options = {"objective": sml.Implicit()} | options
     return regressions.fit(MODELS[kind][0], y, c, init=init, optimizer=STILL, **options)
 
 

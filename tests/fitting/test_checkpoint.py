@@ -186,3 +186,25 @@ def test_a_process_that_wrote_once_more_than_another_steps_back(tmp_path, monkey
         fit(gaussian, X, checkpoint=tmp_path / "run.nc")
     theirs = [2, 3]
     assert assert_resumes(gaussian, tmp_path / "run.nc")[0] == 4
+
+
+def test_a_model_that_differs_in_a_few_rows_is_another_model(tmp_path):
+    def shifted(shift):
+        return lambda x, c: gaussian(x - shift * c[0])
+
+    table, options = (
+        np.c_[X, np.arange(500) == 7],
+        {"given": [2], "checkpoint": tmp_path / "run.nc"},
+    )
+    fit(shifted(0.0), table, **options)
+    with pytest.raises(sml.ModelError, match="another model"):
+        fit(shifted(20.0), table, **options)
+
+
+def test_an_optimisers_state_in_bfloat16_is_kept(tmp_path):
+    options = {"optimizer": optax.adam(0.05, mu_dtype=jax.numpy.bfloat16), "max_steps": 8}
+    unfinished(gaussian, checkpoint=tmp_path / "run.nc", **options | {"max_steps": 4})
+    resumed = unfinished(gaussian, checkpoint=tmp_path / "run.nc", **options)
+    jax.tree.map(
+        np.testing.assert_array_equal, resumed.params, unfinished(gaussian, **options).params
+    )

@@ -5,10 +5,12 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 import sm_latent as sml
+from sm_latent.estimating.devices import Devices
 from tests import closed_forms as exact
 from tests.example_models import LINEAR, fit, linear
 
@@ -63,3 +65,11 @@ def test_a_lost_process_ends_the_other_and_the_fit_resumes(tmp_path):
 def test_more_devices_than_there_are():
     with pytest.raises(sml.ModelError, match="`devices`"):
         fit(linear, X, devices=1000)
+
+
+def test_worker_threads_keep_the_default_device():
+    def seen():
+        return jax.config.jax_default_device
+
+    with jax.default_device(device := jax.devices()[0]):
+        assert list(Devices().side_by_side([seen] * 4, "kind")) == [device] * 4

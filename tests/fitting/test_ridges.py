@@ -31,7 +31,9 @@ def test_a_claim_far_along_a_ridge_is_refused(constrained, seed):
     model = textbook.gamma_mixture if constrained else logarithms
     init = start if constrained else jax.tree.map(np.log, start)
     with pytest.warns(sml.FitWarning, match="did not converge"):
-        assert not fit(model, x, init=init, optimizer=optax.sgd(0.0), seed=seed, objective=sml.Implicit()).converged
+        assert not fit(
+            model, x, init=init, optimizer=optax.sgd(0.0), seed=seed, objective=sml.Implicit()
+        ).converged
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -45,7 +47,9 @@ def test_an_exact_search_leaves_that_ridge(objective, seed):
     result = fit(model, x, init={"k": np.log(0.005), "s": np.log(12.0)}, objective=objective)
     params = result.params | {name: np.exp(result.params[name]) for name in "ks"}
     assert result.converged
-    assert textbook.distance_to_minimum(textbook.STUDENT, params, x, likelihood=not objective) < 0.25
+    assert (
+        textbook.distance_to_minimum(textbook.STUDENT, params, x, likelihood=not objective) < 0.25
+    )
 
 
 def test_a_ratio_that_has_run_off_to_infinity_starts_again():

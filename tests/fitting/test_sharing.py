@@ -34,3 +34,9 @@ def test_a_shared_table_is_split_and_shards_that_look_alike_are_not():
 def test_other_columns_are_refused():
     with pytest.raises(sml.DataError, match="same columns"):
         beside(RARE, np.eye(500, 3))
+
+
+def test_long_shards_that_differ_in_one_row_keep_all_their_rows():
+    first, second = np.zeros((2, 5000, 1))
+    first[1], second[2] = 1, 1
+    assert len(beside(first, second)) == 5000

@@ -219,3 +219,37 @@ def test_a_normaliser_with_no_derivative_is_refused_by_name():
 
     with pytest.raises(sml.ModelError, match="part of a normaliser, leave it out"):
         fit(model, NORMAL)
+
+
+def test_a_weight_on_a_log_density_is_refused():
+    def weighted(y, c):
+        factor("f", c[0] * dist.Normal(param("m", 0.0), positive("s")).log_prob(y))
+
+    with pytest.raises(sml.ModelError, match="covariate 1 multiplies a normalised"):
+        fit(weighted, np.c_[NORMAL, LIVES], given=[1])
+
+
+def test_a_truncation_by_a_factor_is_refused_and_one_by_the_support_is_right():
+    def plain(x):
+        sample("x", dist.Poisson(positive("rate")), obs=x)
+
+    def corrected(x):
+        plain(x)
+        factor("cut", -jnp.log1p(-jnp.exp(-positive("rate"))))
+
+    x = np.random.default_rng(1).poisson(1.0, 500)
+    with pytest.raises(sml.ModelError, match=r"\['cut'\] depend on no modelled.*`support=`"):
+        fit(corrected, x[x > 0])
+    model = sml.Model.from_numpyro(plain, support=constraints.positive_integer)
+    rate = fit(model, x[x > 0]).params["rate"]
+    assert rate / -np.expm1(-rate) == pytest.approx(x[x > 0].mean(), abs=1e-3)
+
+
+def test_censoring_may_follow_from_the_value_itself():
+    def tobit(x):
+        sample("x", dist.LeftCensoredDistribution(dist.Normal(param("m", 1.0)), x <= 0), obs=x)
+
+    x = NORMAL.clip(0)
+    data = stats.CensoredData(x[x > 0], left=x[x <= 0])
+    expected = stats.norm.fit(data, fscale=1)[0]
+    assert fit(tobit, x).params["m"] == pytest.approx(expected, abs=1e-3)

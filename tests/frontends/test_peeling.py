@@ -24,7 +24,7 @@ ARGUMENTS = {
     **dict.fromkeys(["BinomialLogits", "BinomialProbs"], (0.3, 7)),
     **dict.fromkeys(["NegativeBinomialLogits", "NegativeBinomialProbs"], (2.5, 0.3)),
     "BetaProportion": (0.3, 9.0),
-    "BetaNegativeBinomial": (9.0, 3.0, 2.0),
+    "BetaNegativeBinomial": (2.0, 9.0, 2.0),
     "Dagum": (2.0, 3.0, 1.5),
     "Gompertz": (2.0, 0.5),
     "BetaBinomial": (2.0, 3.0, 7),

@@ -74,3 +74,22 @@ def test_the_finding_is_rare_under_heavy_tails_and_sees_weak_likeness_in_large_g
     assert serial_findings(
         rng.normal(size=(5000, 1)) + 0.25 * rng.normal(size=(50, 1)).repeat(100, 0)
     )
+
+
+def test_automatic_lags_see_a_season():
+    """x[t] = 0.8 x[t - 12] + e[t], so the mean's error is 5 / √n."""
+    noise = np.random.default_rng(1).normal(size=(2, 6000))
+    table = np.c_[lfilter([1], [1, *np.zeros(11), -0.8], noise[0]), noise[1]]
+    errors = fit(regression, table, given=[1], lags="auto").standard_errors["b"]
+    assert errors[0] == pytest.approx(5 / np.sqrt(6000), rel=0.4)
+
+
+@pytest.mark.parametrize("clusters", [GROUP, None], ids=["cluster", "row"])
+def test_an_effect_that_rests_on_one_block_has_no_error(clusters):
+    treated = np.arange(400) == 7 if clusters is None else GROUP == 3
+    y = np.random.default_rng(1).normal(size=400)
+    result = fit(regression, np.c_[y, treated], given=[1], clusters=clusters)
+    with pytest.warns(sml.FitWarning, match=r"No standard errors for b\[1\].*single cluster"):
+        table = result.summary()
+    assert table.note.tolist() == ["", "one cluster or row", ""]
+    assert table.standard_error.isna().tolist() == [False, True, False]

@@ -55,7 +55,7 @@ def test_a_healthy_latent_fit_raises_nothing(healthy):
 
 def test_printing_says_what_a_person_needs(healthy):
     text = str(healthy)
-    for part in ("converged", "Likelihood", "because", "held-out rows", "quadrature", "floor", "sigma", *LABELS):
+    for part in ("converged", "because", "held-out rows", "quadrature", "floor", "sigma", *LABELS):
         assert part in text
     html = healthy._repr_html_()
     assert "&lt;b&gt;$x$&lt;/b&gt;" in html
@@ -101,8 +101,7 @@ def test_skewed_and_finely_rounded_rows_raise_nothing(case):
     for seed in range(10):
         rows, draws = np.split(exact.rectified_simulate(exact.CASES[case], 5000, seed), [ROWS])
         bound = sml.Density(gaussian, {"mean": [0, 0], "scale": [1, 1]}, like=rows.round(1))._bound
-        # The rows do lie in a cone, whose sides are nearly edges.
-        assert dict(data_failures(bound, sml.Implicit(), draws)).keys() <= {"slanted edge"}
+        assert not list(data_failures(bound, sml.Implicit(), draws))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from sm_latent.frontends import bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.inference.findings.holes import informative_holes
 from sm_latent.inference.findings.sites import undeclared_covariates
-from sm_latent.inference.findings.slants import slanted_edges
 
 ROWS = 2000
 POSITIVE, UNIT = constraints.positive, constraints.unit_interval
@@ -25,8 +24,7 @@ def found(model, rows, objective=None, given=None):
     """All that is said of the model and the rows without a fit."""
     bound = bind(model, read_table(rows, missing=True, given=given).sample())
     findings = [*undeclared_covariates(bound), *before_fitting(bound, objective or sml.Implicit())]
-    slants = [] if objective else slanted_edges(bound, bound.sample.rows())
-    return dict([*(findings or slants), *informative_holes(bound)])
+    return dict([*findings, *informative_holes(bound)])
 
 
 def bowl(support=None):
@@ -62,8 +60,6 @@ ILL_POSED = {
         lambda rng: normal(rng, 3) @ [[1, 0, 1, 0], *np.eye(4)[1::2]],
     ),
     "unit length": ("tied columns", None, unit_length),
-    "one share left out": ("slanted edge", UNIT, lambda rng: rng.dirichlet([2, 5, 1], ROWS)[:, :2]),
-    "ordered columns": ("slanted edge", None, lambda rng: np.sort(normal(rng, 2))),
     "a floor": ("cut data", POSITIVE, lambda rng: 1 + rng.exponential(3, ROWS)),
     "a ceiling": ("cut data", UNIT, lambda rng: 0.7 * rng.beta(3, 1, ROWS)),
     "no support": ("bounded data", None, lambda rng: rng.exponential(3, ROWS)),

@@ -135,7 +135,9 @@ def test_a_model_that_never_has_a_normaliser_returns_the_score_matching_fit(skew
     with pytest.warns(sml.FitWarning, match="no finite normaliser.*from score matching"):
         fit = sml.fit(flat, skewed, **LIKELIHOOD)
     assert not fit.converged
-    assert fit.params["m"] == pytest.approx(sml.fit(flat, skewed, objective=sml.Implicit(), progress=False).params["m"], 0.01)
+    assert fit.params["m"] == pytest.approx(
+        sml.fit(flat, skewed, objective=sml.Implicit(), progress=False).params["m"], 0.01
+    )
 
 
 @pytest.mark.slow

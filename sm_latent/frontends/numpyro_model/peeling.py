@@ -132,8 +132,8 @@ class _Sites:
                 else:
                     parts = fn.mean, fn.variance**0.5, (value - fn.mean) / fn.variance**0.5
                 shaped = [jnp.broadcast_to(part, fn.shape()).ravel() for part in parts]
-                shaped = jnp.where(jnp.ravel(supports.mask_of(fn)), jnp.stack(shaped), jnp.nan)
-                found = found.at[:, cells[:, 0]].set(shaped)
+                counted = jnp.broadcast_to(supports.mask_of(fn), fn.shape()).ravel()
+                found = found.at[:, cells[:, 0]].set(jnp.where(counted, jnp.stack(shaped), jnp.nan))
         return found
 
 

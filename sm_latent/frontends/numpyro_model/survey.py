@@ -167,8 +167,8 @@ def _check_fixed(start: _Trial, trial: _Trial, observing: list[str], cause: str)
         if not _same(support, trial.supports[name]):
             raise ModelError(
                 f"The support of the observed site {name!r} depends on {cause}. A column's "
-                "bounds must be fixed: use a distribution that has them, or put the distance to the "
-                "bound in the table in place of the column."
+                "bounds must be fixed: use a distribution that has them, or put the distance to "
+                "the bound in the table in place of the column."
             )
     for name, declared in start.constraints.items():
         if not _same(declared, trial.constraints[name]):

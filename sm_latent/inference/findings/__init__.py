@@ -13,7 +13,6 @@ from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings.edges import cut_data, hard_edges, low_edges
 from sm_latent.inference.findings.modes import local_optima, separated_modes
 from sm_latent.inference.findings.sites import ignored_priors
-from sm_latent.inference.findings.slants import slanted_edges
 from sm_latent.inference.findings.ties import tied_columns, tied_values, zero_shares
 from sm_latent.inference.findings.validity import has_scores
 from sm_latent.objectives import Likelihood, Objective
@@ -38,10 +37,7 @@ def data_failures(bound: BoundModel, objective: Objective, draws: np.ndarray) ->
     if not _needs_density(bound, objective):
         return
     rows = bound.units.encode(bound.sample.rows())
-    with threadpool_limits(1, "blas"):
-        # The edge of one column shows in its sums with others, and so does a tie.
-        explained = [*tied_columns(bound), *cut_data(bound, rows), *low_edges(bound, rows, draws)]
-        yield from explained or slanted_edges(bound, rows)
+    yield from low_edges(bound, rows, draws)
     if not getattr(objective, "regularization", 0):
         yield from tied_values(bound, rows)
     if not isinstance(objective, Likelihood):

@@ -57,7 +57,7 @@ def separated_modes(bound: BoundModel) -> Iterator[Finding]:
 def _valley(values: np.ndarray, level: float) -> float | None:
     """The share of the values below a place that has far fewer than a peak on each side.
 
-    With one mode, a stretch is at least as likely as the lower of those, which is tested at `level`.
+    With one mode, it would be at least as likely as the lower peak. That is tested at `level`.
     """
     values = values[~np.isnan(values)]
     if len(distinct := np.unique(values)) < _BINS:
@@ -65,7 +65,8 @@ def _valley(values: np.ndarray, level: float) -> float | None:
     # Rounding would leave bins empty too.
     step = np.median(np.diff(distinct))
     values = np.sort(values + step * np.random.default_rng(0).uniform(-0.5, 0.5, len(values)))
-    edges = np.linspace(*np.quantile(values, [_OUTLYING, 1 - _OUTLYING]), _BINS + 1)
+    low, high = np.quantile(values, [_OUTLYING, 1 - _OUTLYING])
+    edges = np.linspace(low, high, _BINS + 1)
     counts = np.convolve(np.histogram(values, edges)[0], np.ones(_STRETCH, int), "same")
     peaks = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
     shares = np.searchsorted(values, (edges[1:] + edges[:-1]) / 2) / len(values)

@@ -44,8 +44,8 @@ def _cancelled(names: list[str]) -> Finding:
         "prior",
         f"The sites {names} depend on no modelled column or latent, so the normaliser cancels "
         "them. Leave them out. For a prior, pass minus its log density, divided by the number of "
-        "rows, as `penalty=`, with objective=Likelihood(). For a truncation, declare the bound with "
-        "`support=` or, if it differs between rows, model the distance from it with a factor.",
+        "rows, as `penalty=`, with objective=Likelihood(). For a truncation, declare the bound "
+        "with `support=` or, if it differs between rows, model the distance from it with a factor.",
     )
 
 
@@ -102,6 +102,7 @@ def undeclared_covariates(bound: BoundModel) -> Iterator[Finding]:
 
 def _transformed_columns(bound: BoundModel) -> Iterator[Finding]:
     """Sites that observe a curved function of x, where no factor could supply its Jacobian."""
+    assert bound.description.observed
     observed = replace(bound.description, terms=bound.description.observed)
     values = site_terms(replace(bound.flattened, description=observed))
     x, *rest = any_point(bound.flattened, bound.columns.centre)
@@ -117,11 +118,11 @@ def _transformed_columns(bound: BoundModel) -> Iterator[Finding]:
         if not np.allclose(found, found[0], ROUNDING, 0):
             yield Finding(
                 "transformed",
-                f"Site {name!r} observes a curved function of x, such as its logarithm. It would be "
-                "normalised as a density of x, which is another model than a density of that "
+                f"Site {name!r} observes a curved function of x, such as its logarithm. It would "
+                "be normalised as a density of x, which is another model than a density of that "
                 "function. Put the function's values in the table in place of x. If you do mean a "
-                "density of x, write the term as a `numpyro.factor`. For an amount that may be zero, "
-                "use HurdleDistribution.",
+                "density of x, write the term as a `numpyro.factor`. For an amount that may be "
+                "zero, use HurdleDistribution.",
             )
 
 

@@ -95,8 +95,8 @@ def tied_values(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
         yield Finding(
             "ties",
             f"The data are tied or coarsely rounded: one value makes up {some(tied)}. A density "
-            f"gives that no chance, and a flexible one can put a spike there. {remedy}Model rounding "
-            "with IntervalCensoredDistribution, and true zeros with HurdleDistribution.",
+            f"gives that no chance, and a flexible one can put a spike there. {remedy}Model "
+            "rounding with IntervalCensoredDistribution, and true zeros with HurdleDistribution.",
         )
 
 

@@ -51,7 +51,7 @@ def jumps_in_parameters(found: Breaks) -> Iterator[Finding]:
         yield Finding(
             "jumps",
             f"The log joint jumps as a parameter changes, in {names}, as at a change point or at a "
-            "bound that moves. No gradient sees that, so no objective can be minimised. Replace the "
-            "step by a sigmoid that is wide enough to hold dozens of rows. Or fix its place, fit at "
-            "several places, and `compare` the fits.",
+            "bound that moves. No gradient sees that, so no objective can be minimised. Replace "
+            "the step by a sigmoid that is wide enough to hold dozens of rows. Or fix its place, "
+            "fit at several places, and `compare` the fits.",
         )
