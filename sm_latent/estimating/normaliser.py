@@ -108,8 +108,8 @@ class ClosedForm(Normaliser):
 class Summed(Normaliser):
     """The integrator's sums and rules, on what is left of an empty row.
 
-    Nodes stay where they were placed, at the pool's θ, until their error has doubled. That spares
-    the search for modes, and keeps log Z smooth in θ even if the density has a step.
+    Nodes stay where they were placed, at the pool's θ, until their mean error is twice the
+    tolerance. That spares the search for modes, and keeps log Z smooth in θ even at a step in x.
     """
 
     _placed: dict[bytes, list[Placement]] = field(default_factory=dict)  # The last few.
@@ -180,7 +180,8 @@ class Summed(Normaliser):
         params, most = self.bound.space.params(theta), 2 ** len(self._distinct[0]).bit_length() - 1
         for placement in self._placements(anchor):
             found, integrand = placement.at(params), placement.rows.integrand
-            if found.status.any() or (found.errors > 2 * self._tolerance).any():
+            worn = theta is not anchor and found.errors.mean() > 2 * self._tolerance
+            if worn or found.status.any():
                 raise Blocked(_UNRESOLVED)
             size = batch_size(integrand.cost * found.points.shape[1], most)
             inputs = integrand, self.bound.space.constrain, as_float(theta)

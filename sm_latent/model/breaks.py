@@ -51,7 +51,9 @@ def find_breaks(probe: Probe, remote: np.ndarray, rounds: int, least: float) -> 
     sides, whole = terms[:2, *pair], _changes(terms[1, own][:, [0, -1]].sum(2))
     real = breaks[:, own, worst[own]] > least
     real[1] &= breaks[1, own, worst[own]] > _PERSISTS * whole
-    real &= ~(np.abs(np.diff(sides.sum(3)))[..., 0] < _MARGIN * _rounding(probe, lines, ends))
+    # The end of the density counts as a step of one nat.
+    steps = np.nan_to_num(np.abs(np.diff(sides.sum(3))[..., 0]), posinf=1)
+    real &= steps > _MARGIN * _rounding(probe, lines, ends)
     changes = np.nan_to_num(np.abs(sides[:, :, 1] - sides[:, :, 0]))
     found = np.zeros(terms.shape[3], int)
     for order, kind in ((1, Break.KINK), (0, Break.JUMP)):

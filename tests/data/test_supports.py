@@ -40,8 +40,9 @@ def test_unweighted_score_matching_misses_the_gamma():
         return fit(model, x, objective=sml.Implicit()).params["theta"][0] + 1
 
     assert abs(fitted_shape(constraints.positive) - 1.5) < 0.1
-    with pytest.warns(sml.FitWarning, match="pile up at an edge"):
+    with pytest.warns(sml.FitWarning) as caught:
         assert abs(fitted_shape(None) - 1.5) > 0.4
+    assert any("pile up at an edge" in str(one.message) for one in caught)
 
 
 def mixed(x):

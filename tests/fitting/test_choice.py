@@ -111,7 +111,7 @@ UNMET = {
 }
 
 
-@pytest.mark.parametrize("why", map(slow, UNMET))
+@pytest.mark.parametrize("why", [slow(why) for why in UNMET])
 def test_the_likelihood_serves_where_score_matching_cannot(why):
     model, x, name, answer = UNMET[why]
     result = fit(model, x, missing="marginalize")

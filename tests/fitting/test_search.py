@@ -173,7 +173,7 @@ def test_a_random_problem_converges_to_its_minimum(number):
     assert trial.converged and not trial.wrong
 
 
-@pytest.mark.parametrize("number", map(slow, range(len(FAMILIES))))
+@pytest.mark.parametrize("number", [slow(number) for number in range(len(FAMILIES))])
 def test_so_it_does_by_score_matching(number):
     trial = textbook.attempt(number, objective=sml.Implicit())
     assert trial.converged and not trial.wrong

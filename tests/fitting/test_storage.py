@@ -120,7 +120,7 @@ def test_the_names_in_a_file_never_change(tmp_path):
         "objective": "class settings text scale noisy needs_curvature",
         "engine": "class settings text",
         "record": "converged method reason seed rows empty_rows averaged restarts",
-        "history": "objective held_out acceptance divergences r_hat",
+        "history": "objective held_out acceptance divergences r_hat stage likelihood_gain",
         "free": "theta at_edge l1 curvature names_at_edge names_with_l1",
         "sandwich": "theta free root step noise_root error flat flat_tolerance uncurved "
         "uncurved_tolerance lone lone_tolerance df lags visits debiased findings",

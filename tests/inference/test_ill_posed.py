@@ -14,7 +14,7 @@ from sm_latent.data import read_table
 from sm_latent.frontends import bind
 from sm_latent.inference.findings import before_fitting
 from sm_latent.inference.findings.holes import informative_holes
-from sm_latent.inference.findings.sites import undeclared_covariates
+from sm_latent.inference.findings.sites import cancelled_factors, undeclared_covariates
 
 ROWS = 2000
 POSITIVE, UNIT = constraints.positive, constraints.unit_interval
@@ -23,7 +23,8 @@ POSITIVE, UNIT = constraints.positive, constraints.unit_interval
 def found(model, rows, objective=None, given=None):
     """All that is said of the model and the rows without a fit."""
     bound = bind(model, read_table(rows, missing=True, given=given).sample())
-    findings = [*undeclared_covariates(bound), *before_fitting(bound, objective or sml.Implicit())]
+    findings = [*undeclared_covariates(bound), *cancelled_factors(bound)]
+    findings += before_fitting(bound, objective or sml.Implicit())
     return dict([*findings, *informative_holes(bound)])
 
 

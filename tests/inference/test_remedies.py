@@ -117,7 +117,7 @@ def test_a_bound_that_differs_between_rows_is_met_by_the_distance_from_it():
         factor("life", dist.Weibull(positive("scale"), 2.0).log_prob(gap + c[0]))
 
     rng = np.random.default_rng(0)
-    life, entry = stats.weibull_min.rvs(2, 0, 3, 600, rng), rng.uniform(0, 3, 600)
+    life, entry = stats.weibull_min.rvs(2, 0, 3, 600, random_state=rng), rng.uniform(0, 3, 600)
     life, entry = life[life > entry], entry[life > entry]
     model = sml.Model.from_numpyro(model, support=constraints.positive)
     found = fit(model, np.c_[life - entry, entry], given=[1]).params["scale"]

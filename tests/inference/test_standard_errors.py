@@ -86,7 +86,7 @@ def test_added_noise_does_not_inflate_the_errors(objective):
 @pytest.mark.slow
 def test_noisy_chains_do_not_inflate_the_errors():
     """Without the moving frame, one visit's gradient is mostly noise."""
-    result = fit(linear, X)
+    result = fit(linear, X, objective=sml.Implicit())
     expected = linear_sandwich(result)
     noisy = replace(result._record, engine=sml.HMC(draws=8, frame=False), averaged=ROWS)
     # Each seed's errors are uncertain by 6%, so it takes a few to show that they have no bias.

@@ -182,9 +182,9 @@ def test_bad_settings_are_named(objective, options, message):
         fit(examples.linear, X, objective=objective(), **options)
 
 
-def test_a_kink_in_x_points_to_denoising():
+def test_a_kink_in_x_is_told_and_denoising_takes_it():
     model = sml.Model.from_log_joint(lambda p, x, z: -p["a"] * jnp.abs(x - 0.5).sum(), {"a": 1.0})
-    with pytest.warns(sml.FitWarning, match="kink.*Denoising"):
+    with pytest.warns(sml.FitWarning, match="kink in x"):
         sml.value_and_grad(model, {}, X)
     sml.value_and_grad(model, {}, X, objective=sml.Denoising(0.1))
 

@@ -91,7 +91,7 @@ def tied_values(bound: BoundModel, rows: np.ndarray) -> Iterator[Finding]:
             tied.append(f"{share:.0%} of {bound.layout.describe(column)}")
             whole |= not (bound.sample.rows()[:, column] % 1 > 0).any()
     if tied:
-        remedy = "If they are whole numbers, give them a discrete distribution or support. " * whole
+        remedy = "Give whole numbers a discrete support, such as nonnegative_integer. " * whole
         yield Finding(
             "ties",
             f"The data are tied or coarsely rounded: one value makes up {some(tied)}. A density "
