@@ -61,13 +61,9 @@ def refill(
         return frame
     if not isinstance(data, np.ndarray) and (frame := as_pandas(data)) is not data:
         filled = pd.DataFrame(refill(frame, layout, holes, values, whole))
-        labels = pd.Index(
-            layout.labels
-            if layout.labels and filled.shape[1] > 1
-            else filled.columns[
-                list(layout.keys) if layout.header and not layout.labels else slice(None)
-            ]
-        )
+        labels = filled.columns
+        if len(labels) > 1:  # A series may have any name.
+            labels = pd.Index(layout.labels) if layout.labels else labels[list(layout.keys)]
         return like_native(filled[labels[holes.any(0)]], data, labels[whole])
     array = np.array(data)
     if holes.any():

@@ -48,7 +48,8 @@ def find_breaks(probe: Probe, remote: np.ndarray, rounds: int, least: float) -> 
         pair = own[:, None], worst[own, None] + [0, 1]
         lines, top, ends = lines[own], top[own], t[pair]
 
-    sides, whole = terms[:2, *pair], _changes(terms[1, own][:, [0, -1]].sum(2))
+    sides, slopes = terms[:2, *pair], terms[1, own].sum(2)
+    whole = np.nan_to_num(np.abs(slopes[:, -1] - slopes[:, 0]), posinf=0)
     real = breaks[:, own, worst[own]] > least
     real[1] &= breaks[1, own, worst[own]] > _PERSISTS * whole
     # The end of the density counts as a step of one nat.
@@ -59,11 +60,6 @@ def find_breaks(probe: Probe, remote: np.ndarray, rounds: int, least: float) -> 
     for order, kind in ((1, Break.KINK), (0, Break.JUMP)):
         found[changes[order, real[order]].argmax(1)] = kind
     return found
-
-
-def _changes(sides: np.ndarray) -> np.ndarray:
-    """Between the two ends of the last axis, or 0 if one is not finite."""
-    return np.nan_to_num(np.abs(sides[..., 1] - sides[..., 0]), posinf=0)
 
 
 def _unexplained(t: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
