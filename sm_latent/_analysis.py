@@ -13,18 +13,21 @@ class Dependence(IntEnum):
     """How a result is known to depend on an input."""
 
     NONE = 0
-    SMOOTH = 1  # Through operations that are smooth everywhere,
-    POLES = 2  # or wherever they are finite.
-    UNKNOWN = 3  # Only a measurement can say more.
+    POLYNOMIAL = 1  # Through sums, products and low powers,
+    SMOOTH = 2  # operations that are smooth everywhere, though they may be as steep as e¹⁰⁰⁰ˣ,
+    POLES = 3  # or those that are smooth wherever they are finite.
+    UNKNOWN = 4  # Only a measurement can say more.
 
 
-# Whatever is in neither set may hide a kink or a jump, as √(x²) and tanh(10⁵x) do.
-_SMOOTH = set(
-    """add add_any broadcast_in_dim complex concatenate conj conv_general_dilated copy cos cosh
-    cumprod cumsum dot_general dynamic_slice dynamic_update_slice exp expm1 fft gather imag mul neg
-    pad real reduce_prod reduce_sum reshape rev scatter-add select_n sin sinh slice split square
-    squeeze stack stop_gradient sub tile transpose unstack""".split()  # noqa: SIM905
+# Whatever is in none of these sets may hide a kink or a jump, as √(x²) and tanh(10⁵x) do.
+_POLYNOMIAL = set(
+    """add add_any broadcast_in_dim complex concatenate conj conv_general_dilated copy cumprod
+    cumsum dot_general dynamic_slice dynamic_update_slice fft gather imag mul neg pad real
+    reduce_prod reduce_sum reshape rev scatter-add select_n slice split square squeeze stack
+    stop_gradient sub tile transpose unstack""".split()  # noqa: SIM905
 )
+_LOW_POWER = 4  # That of a double well. Much higher ones make walls.
+_SMOOTH = {"cos", "cosh", "exp", "expm1", "sin", "sinh"}
 _POLES = {"cholesky", "digamma", "lgamma", "log", "log1p", "triangular_solve"}
 
 
@@ -56,20 +59,22 @@ def _own_level(operation: Operation, inputs: list[Dependence]) -> Dependence:
     """What an operation adds to the level of its inputs."""
     name, bodies = operation.name, operation.bodies
     if name == "div":
-        return Dependence.POLES if inputs[1] else Dependence.SMOOTH
+        return Dependence.POLES if inputs[1] else Dependence.POLYNOMIAL
     if name == "integer_pow":
-        return Dependence.POLES if operation.settings["y"] < 0 else Dependence.SMOOTH
+        if (power := operation.settings["y"]) < 0:
+            return Dependence.POLES
+        return Dependence.POLYNOMIAL if power <= _LOW_POWER else Dependence.SMOOTH
     if name == "convert_element_type" and operation.outputs[0].dtype.kind in "fc":
-        return Dependence.SMOOTH
+        return Dependence.POLYNOMIAL
     if (
         name == "custom_jvp_call" and bodies[0].is_ours and bodies[0].name == "softplus"
     ):  # The map onto a half-line.
         return Dependence.SMOOTH
     if operation.is_call or name in ("cond", "scan"):  # Any input may reach any result.
-        found = (_propagate(one, [Dependence.SMOOTH] * len(one.inputs)) for one in bodies)
+        found = (_propagate(one, [Dependence.POLYNOMIAL] * len(one.inputs)) for one in bodies)
         return max(max(one, default=Dependence.NONE) for one in found)
-    if name in _SMOOTH:
-        return Dependence.SMOOTH
+    if name in _POLYNOMIAL | _SMOOTH:
+        return Dependence.SMOOTH if name in _SMOOTH else Dependence.POLYNOMIAL
     return Dependence.POLES if name in _POLES else Dependence.UNKNOWN
 
 

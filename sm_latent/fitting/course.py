@@ -26,6 +26,7 @@ from sm_latent.fitting.starts import log_likelihood, restarts
 from sm_latent.fitting.verdict import collapses, is_collapsing, obstacle, refuse_non_finite_start
 from sm_latent.inference.findings.distance import is_far_from_rows
 from sm_latent.inference.findings.modes import separated_modes
+from sm_latent.inference.findings.roughness import is_rough
 from sm_latent.model.parameters import flatten
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.base import STUCK
@@ -77,14 +78,19 @@ def _shortfall(plan: Plan, now: Progress) -> Shortfall:
     """The first that the end of score matching shows."""
     if is_collapsing(plan, now):
         return Shortfall.COLLAPSED
-    if now.status not in (Status.CONVERGED, *STUCK):
+    if now.status not in (Status.CONVERGED, Status.RUNNING, *STUCK):
         return Shortfall.NONE
-    if plan.bound.along("x").near(now.theta):
+    run, in_x = plan.run(now.stage), plan.bound.along("x")
+    # Draws of latents would add noise of their own to a row's curvature.
+    bends = not in_x.gentle and not plan.bound.flattened.continuous and run.sweep.exact
+    if in_x.near(now.theta) or (bends and is_rough(run.look(now))):
         return Shortfall.STEEP
+    if now.status == Status.RUNNING:  # Where the steps ran out, only the model's shape tells.
+        return Shortfall.NONE
     unseen = now.status == Status.CONVERGED and now.verdict.dead.any()
     if unseen or any(separated_modes(plan.bound)):
         return Shortfall.MODES
-    far = is_far_from_rows(plan.run(now.stage).sweep, now.theta)
+    far = is_far_from_rows(run.sweep, now.theta)
     return Shortfall.FAR if far else Shortfall.NONE
 
 

@@ -2,7 +2,7 @@
 
 `model/breaks.py` measures that along the random lines which are drawn here. Before a fit they are
 long, and only a true break counts. At an estimate they are short, and anything counts that is too
-steep for the rows to resolve. Nothing is measured if the model's operations prove it smooth.
+steep for the rows to resolve. Nothing is measured that the model's operations rule out.
 """
 
 from collections.abc import Callable, Iterator
@@ -93,9 +93,16 @@ class Smoothness:
         seam = columns.support.circular.any()
         return bool(columns.discrete.all() or (level <= Dependence.SMOOTH and not seam))
 
+    @property
+    def gentle(self) -> bool:
+        """Whether the operations also rule out a wall in x that is steep, though smooth."""
+        if self._along != "x" or self._given.columns.discrete.all():
+            return self.proven
+        return self.proven and max(self.levels.values()) <= Dependence.POLYNOMIAL
+
     @precision()
     def _measure(self, table: Table, count: int, rounds: int, at: np.ndarray | None) -> Breaks:
-        if self.proven:
+        if self.proven if at is None else self.gentle:
             return {}
         least = _BIAS / np.sqrt(len(table))
         with jax.core.eval_context():  # It may first be asked for within a trace.

@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from jax.scipy.special import gammaln
 from numpyro import factor, param, sample
 from numpyro.distributions import constraints
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import sm_latent as sml
 from tests import closed_forms as exact
@@ -127,6 +127,34 @@ def test_a_named_objective_is_kept_and_does_not_claim_convergence(why):
     assert not result.converged
     assert "Implicit" in str(result)
     assert chosen(result).startswith("you named it")
+
+
+@pytest.mark.slow
+def test_a_mild_bend_that_moves_does_not_catch_the_fit_in_a_false_minimum():
+    def model(x):
+        bend = jnp.sqrt((x[1] - param("b", 0.0) * x[0]) ** 2 + 0.01)
+        factor("f", -(x[0] ** 2) / 2 - bend / 0.7)
+
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        first = rng.normal(size=600)
+        second = first / 2 + rng.laplace(0, 0.7, 600)
+        rows = np.column_stack([first, second])
+        best = optimize.minimize_scalar(lambda b, x=rows: np.hypot(x @ [-b, 1], 0.1).sum()).x
+        assert fit(model, rows).params["b"] == pytest.approx(best, abs=0.005)
+
+
+@pytest.mark.slow
+def test_a_steep_wall_of_smooth_operations_goes_to_the_likelihood():
+    def model(x):
+        wall = jnp.exp(1000 * (x[0] - x[1]))
+        factor("f", -wall - ((x[0] - param("m", 0.0)) ** 2 + x[1] ** 2) / 2)
+
+    rows = NORMAL[NORMAL[:, 0] < NORMAL[:, 1] - 0.01]
+    best = optimize.minimize_scalar(
+        lambda m: ((rows[:, 0] - m) ** 2).mean() / 2 + special.log_ndtr(-m / np.sqrt(2))
+    )
+    assert fit(model, rows).params["m"] == pytest.approx(best.x, abs=0.015)
 
 
 def test_denoising_takes_a_kink():

@@ -50,6 +50,22 @@ def test_a_mixture_has_the_union_of_its_parts_supports():
     np.testing.assert_allclose(sml.Density(model, {"m": 0.0}, like=x).log_prob(x), np.log(expected))
 
 
+def test_a_mixture_is_fitted_though_some_rows_lie_outside_a_part():
+    def model(x):
+        share = param("share", 0.5, constraint=constraints.unit_interval)
+        parts = [dist.Uniform(-3, -1), dist.Gamma(positive("shape"), positive("rate"))]
+        weights = dist.Categorical(jnp.array([share, 1 - share]))
+        sample("x", dist.MixtureGeneral(weights, parts, support=constraints.real), obs=x)
+
+    rng = np.random.default_rng(0)
+    above = rng.gamma(3, size=300)
+    result = fit(model, np.append(rng.uniform(-3, -1, 100), above))
+    shape, _, scale = stats.gamma.fit(above, floc=0)
+    assert result.converged
+    found = [result.params[name] for name in ("share", "shape", "rate")]
+    np.testing.assert_allclose(found, [0.25, shape, 1 / scale], rtol=1e-3)
+
+
 def censored(alive, time=None):
     law = dist.Exponential(positive("rate"))
     sample("time", dist.RightCensoredDistribution(law, censored=alive == 1), obs=time)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from copy import copy
 from functools import reduce
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -166,6 +167,20 @@ def inside(support: Constraint, fn: Distribution, value: ArrayLike) -> Array | b
     return marked.all(tuple(range(base.event_dim - fn.event_dim, 0)))
 
 
+def _log_probs_of_parts(fn: dist.MixtureGeneral, value: ArrayLike) -> Array:
+    """No part sees a value outside its own support, where its gradient would be NaN."""
+
+    def of_part(part: Distribution) -> Array:
+        support = exact_support(part)
+        if part.event_shape or (marked := inside(support, part, value)) is True:
+            return part.log_prob(value)
+        harmless = jax.lax.stop_gradient(feasible(support, part.batch_shape, 0.0))
+        return jnp.where(marked, part.log_prob(jnp.where(marked, value, harmless)), -jnp.inf)
+
+    parts = jnp.broadcast_arrays(*map(of_part, fn.component_distributions))
+    return jax.nn.log_softmax(fn.mixing_distribution.logits) + jnp.stack(parts, -1)
+
+
 @contextmanager
 def masking() -> Iterator[None]:
     """Let every `log_prob` give -∞ outside the exact support, as those in a factor or a mixture.
@@ -173,14 +188,13 @@ def masking() -> Iterator[None]:
     NumPyro does that as a part of validation. Its own test leaves out the boundary, takes a
     mixture's support from the first part, and hides that a function on all reals is smooth.
     """
-    theirs = Distribution._validate_sample, Distribution.validate_args
-    Distribution._validate_sample = lambda fn, value: inside(exact_support(fn), fn, value)
-    Distribution.validate_args = lambda *_, **__: None
-    try:
-        with numpyro.validation_enabled(True):
-            yield
-    finally:
-        Distribution._validate_sample, Distribution.validate_args = theirs
+    with (
+        patch.object(Distribution, "_validate_sample", lambda f, x: inside(exact_support(f), f, x)),
+        patch.object(Distribution, "validate_args", lambda *_, **__: None),
+        patch.object(dist.MixtureGeneral, "component_log_probs", _log_probs_of_parts),
+        numpyro.validation_enabled(True),
+    ):
+        yield
 
 
 def log_density(site: dict[str, Any], support: Constraint | None) -> Array:
