@@ -42,6 +42,7 @@ class Shortfall(IntEnum):
     MODES = 2
     COLLAPSED = 3
     FAR = 4
+    LOST = 5
 
 
 SHORTFALLS: dict[int, str] = {
@@ -49,6 +50,7 @@ SHORTFALLS: dict[int, str] = {
     Shortfall.MODES: "score matching cannot see the weights of separate modes",
     Shortfall.COLLAPSED: "a scale collapsed under score matching",
     Shortfall.FAR: "score matching ended with a density far from the rows",
+    Shortfall.LOST: "score matching came to rest at no minimum",
 }
 
 

@@ -87,6 +87,8 @@ def _shortfall(plan: Plan, now: Progress) -> Shortfall:
         return Shortfall.STEEP
     if now.status == Status.RUNNING:  # Where the steps ran out, only the model's shape tells.
         return Shortfall.NONE
+    if bends and now.status in STUCK:
+        return Shortfall.LOST
     unseen = now.status == Status.CONVERGED and now.verdict.dead.any()
     if unseen or any(separated_modes(plan.bound)):
         return Shortfall.MODES
