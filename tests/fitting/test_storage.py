@@ -237,6 +237,18 @@ def test_the_same_density_in_other_coordinates_is_accepted(path):
     np.testing.assert_allclose(loaded.covariance(), original.covariance(), 1e-3, 1e-8)
 
 
+def test_a_file_opens_that_gave_a_density_to_latents_outside_a_factors_support():
+    def model(x, scale=1.0):
+        z = numpyro.sample("z", dist.Normal())
+        numpyro.factor("p", dist.Exponential(1.0).log_prob(z))
+        numpyro.sample("x", dist.Normal(z + numpyro.param("m", 0.0), scale), obs=x)
+
+    path = FILES / "version_2_wall.nc"
+    assert sml.load(path, model).params["m"] == pytest.approx(3.12918758)
+    with pytest.raises(sml.ModelError, match="log joint differs"):
+        sml.load(path, lambda x: model(x, 2.0))
+
+
 def test_an_objective_that_is_code_needs_its_errors_computed_first(tmp_path):
     result = fit(gaussian, X, objective=sml.Explicit(lambda x: -jnp.tanh(x - X.mean(0))))
     with pytest.raises(sml.ModelError, match=r"Explicit.*not saved"):

@@ -50,8 +50,11 @@ def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | N
     for name, ends in signature["latent_support"].items():
         if not _close(found["latent_support"].get(name, np.nan), ends):
             return f"the support of its latent {name!r} differs"
-    # A constant added to the log joint changes nothing, so both are taken from one point.
     now, then = found["log_joint"], signature["log_joint"]
+    # Before version 3, a file has values where a random latent leaves some site's support.
+    if ours and (within := ~np.isneginf(now)).any():
+        now, then = now[within], then[within]
+    # A constant added to the log joint changes nothing, so both are taken from one point.
     origin = np.nan_to_num(np.abs(then), nan=np.inf).argmin()
     with np.errstate(invalid="ignore"):
         same = np.allclose(
