@@ -83,6 +83,8 @@ def _shortfall(plan: Plan, now: Progress) -> Shortfall:
     run, in_x = plan.run(now.stage), plan.bound.along("x")
     # Draws of latents would add noise of their own to a row's curvature.
     bends = not in_x.gentle and not plan.bound.flattened.continuous and run.sweep.exact
+    # A penalty is the user's own cure for a rough J, and its weight was chosen against J.
+    bends &= plan.penalty.program is None and not now.verdict.spare
     if in_x.near(now.theta) or (bends and is_rough(run.look(now))):
         return Shortfall.STEEP
     if now.status == Status.RUNNING:  # Where the steps ran out, only the model's shape tells.
