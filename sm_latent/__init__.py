@@ -12,6 +12,7 @@ from sm_latent.inference.compare import compare
 from sm_latent.inference.stein import goodness_of_fit
 from sm_latent.inference.total_variation import total_variation
 from sm_latent.model import Latent
+from sm_latent.model.normalized import Normalized
 from sm_latent.objectives import (
     Denoising,
     Explicit,
@@ -40,6 +41,7 @@ __all__ = [
     "Likelihood",
     "Model",
     "ModelError",
+    "Normalized",
     "ParzenExplicit",
     "ParzenImplicit",
     "Quadrature",

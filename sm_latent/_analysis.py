@@ -26,6 +26,7 @@ _POLYNOMIAL = set(
     reduce_prod reduce_sum reshape rev scatter-add select_n slice split square squeeze stack
     stop_gradient sub tile transpose unstack""".split()  # noqa: SIM905
 )
+_LOOKUPS = "dynamic_slice", "gather"
 _LOW_POWER = 4  # That of a double well. Much higher ones make walls.
 _SMOOTH = {"cos", "cosh", "exp", "expm1", "sin", "sinh"}
 _POLES = {"cholesky", "digamma", "lgamma", "log", "log1p", "triangular_solve"}
@@ -51,7 +52,11 @@ def _through(operation: Operation, inputs: list[Dependence]) -> list[Dependence]
     if not level or (operation.name == "integer_pow" and operation.settings["y"] == 0):
         return [Dependence.NONE] * count
     if operation.name == "jit":
-        return _propagate(operation.bodies[0], inputs)
+        body = operation.bodies[0]
+        held = body.is_ours and body.name == "held"
+        return [Dependence.POLYNOMIAL] * count if held else _propagate(body, inputs)
+    if operation.name in _LOOKUPS and operation.inputs[0].shape == operation.settings["slice_sizes"]:
+        return inputs[:1]  # It takes the whole array, whatever the index.
     return [max(level, _own_level(operation, inputs))] * count
 
 
@@ -95,8 +100,7 @@ def picked_by(function: Callable, index: object, arrays: dict[str, Any]) -> set[
         if operation.name == "jit":
             return operation.bodies[0].propagate(inputs, through, lambda _: _Sources())
         names, picked = (frozenset().union(*part) for part in zip(_Sources(), *inputs, strict=True))
-        looks_up = operation.name in ("dynamic_slice", "gather")
-        if looks_up and any(None in one.names for one in inputs[1:]):
+        if operation.name in _LOOKUPS and any(None in one.names for one in inputs[1:]):
             sizes = zip(operation.inputs[0].shape, operation.settings["slice_sizes"], strict=True)
             lengths = {whole for whole, part in sizes if part < whole}
             picked |= {one for one in inputs[0].names - {None} if lengths & {*arrays[one].shape}}

@@ -269,9 +269,12 @@ def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:
 
     size, u = min(len(table), 256), as_float(np.full(bound.joint().size, 0.1))
     program = stage(jax.vmap(sums, (None, 0, None)), params, bound.rows(table, slice(size)), u)
-    causes = "Check that the row is in the site's support, and that the start is a valid value."
+    causes = (
+        "Check that the row is in the site's support, and that the start is a valid value. A "
+        "Normalized site is NaN where its integral is infinite, or cannot be resolved."
+    )
     if len(u):
-        causes += f" It must also be finite all over the supports of {list(model.continuous)}."
+        causes += f" Each site must also be finite all over the supports of {list(model.continuous)}."
     for factor, start in product((1, -10, 30, -30), range(0, len(table), size)):
         places = np.arange(start, start + size) % len(table)
         for site, values in program.run(params, bound.rows(table, places), factor * u).items():

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import Distribution
 
 from sm_latent.frontends.numpyro_model.control_flow import Site
+from sm_latent.model.normalized import Normalized
 
 # The tests integrate each of these.
 SIMPLE = set(
@@ -75,7 +76,7 @@ def _is_discrete(fn: Distribution) -> bool:
 
 
 def is_simple(fn: Distribution) -> bool:
-    return _numpyro_name(fn).removeprefix("_Hurdle") in SIMPLE
+    return type(fn) is Normalized or _numpyro_name(fn).removeprefix("_Hurdle") in SIMPLE
 
 
 def _numpyro_name(fn: Distribution) -> str:
