@@ -55,7 +55,10 @@ def _through(operation: Operation, inputs: list[Dependence]) -> list[Dependence]
         body = operation.bodies[0]
         held = body.is_ours and body.name == "held"
         return [Dependence.POLYNOMIAL] * count if held else _propagate(body, inputs)
-    if operation.name in _LOOKUPS and operation.inputs[0].shape == operation.settings["slice_sizes"]:
+    if (
+        operation.name in _LOOKUPS
+        and operation.inputs[0].shape == operation.settings["slice_sizes"]
+    ):
         return inputs[:1]  # It takes the whole array, whatever the index.
     return [max(level, _own_level(operation, inputs))] * count
 

@@ -15,8 +15,8 @@ Data: TypeAlias = ArrayLike | pd.DataFrame | pd.Series
 # Below, a column is known by its label or, in an array, by its position.
 # The covariates: one column, a list of them, or either of these for each of a model's keywords.
 Given: TypeAlias = Hashable | Sequence[Hashable] | Mapping[str, Hashable | Sequence[Hashable]]
-# The column that holds each row's cluster, or the labels themselves.
-Clusters: TypeAlias = Hashable | Data
+# The column that holds each row's cluster, weight or frequency, or those values themselves.
+PerRow: TypeAlias = Hashable | Data
 Lags: TypeAlias = int | Literal["auto"] | None
 
 # Each of these is one value for all columns, a list with one for each, or a dict by column.

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -97,7 +98,8 @@ class Argument:
 class Covariates:
     """The columns of c, in the order in which `given` first names them.
 
-    `examples` has a few rows of c, at which a model can be tried.
+    `examples` has a few rows of c, at which a model can be tried. `groups` is the place of the
+    column whose levels share latents.
     """
 
     columns: tuple[Covariate, ...] = ()
@@ -105,6 +107,7 @@ class Covariates:
     examples: np.ndarray = field(
         default_factory=lambda: np.zeros((0, 0)), compare=False, repr=False
     )
+    groups: int | None = None
 
     @classmethod
     def parse(cls, given: Given, header: Sequence[Hashable], labelled: bool) -> "Covariates":
@@ -144,11 +147,28 @@ class Covariates:
     def keys(self) -> list[Hashable]:
         return [column.key for column in self.columns]
 
-    def learn(self, frame: pd.DataFrame) -> "Covariates":
+    def learn(self, frame: pd.DataFrame, groups: Hashable = None) -> "Covariates":
         """With the levels that `frame` has. An argument that holds only codes is an integer."""
-        columns = tuple(Covariate.of(key, frame[key]) for key in self.keys)
+        if groups is not None and groups not in self.keys:
+            raise ModelError(
+                f"The model needs each row's group, so name {groups!r} in `given=` too. If the "
+                "groups share no latents, use `clusters=`."
+            )
+        columns = tuple(
+            Covariate.of(key, frame[key].astype("category") if key == groups else frame[key])
+            for key in self.keys
+        )
         coded = np.array([column.levels is not None for column in columns])
-        return replace(self, columns=columns).with_integers(self.within(coded))
+        place = None if groups is None else self.keys.index(groups)
+        return replace(self, columns=columns, groups=place).with_integers(self.within(coded))
+
+    def with_groups(self, labels: pd.Series) -> "Covariates":
+        """With codes, after the known ones, for the groups among these that are new."""
+        assert self.groups is not None
+        columns, own = list(self.columns), labels.astype("category").cat.categories.tolist()
+        levels = tuple(dict.fromkeys([*(columns[self.groups].levels or ()), *own]))
+        columns[self.groups] = replace(columns[self.groups], levels=levels)
+        return replace(self, columns=tuple(columns))
 
     def within(self, columns: np.ndarray) -> list[bool]:
         """For each argument, whether all its entries are among the marked `columns`."""
@@ -165,11 +185,22 @@ class Covariates:
         quantiles = np.linspace(0, 1, _EXAMPLES)
         return replace(self, examples=np.quantile(c, quantiles, axis=0, method="nearest"))
 
-    def unpack(self, c: Numbers) -> tuple[list, dict]:
-        """The positional and the keyword arguments that c stands for. It may have more axes."""
+    def unpack(self, c: Numbers, code: Numbers | int | None = None) -> tuple[list, dict]:
+        """The positional and the keyword arguments that c stands for. It may have more axes.
+
+        A `code` takes the place of the group's own.
+        """
+
+        def value(one: Argument) -> Numbers:
+            own = np.equal(one.places, self.groups)
+            if code is None or not own.any():
+                return one(c)
+            # By itself it must not depend on c, so that work which needs only it is done once.
+            return jnp.where(own, code, one(c)) if own.ndim else jnp.full(c.shape[:-1], code)
+
         return (
-            [one(c) for one in self.arguments if one.name is None],
-            {one.name: one(c) for one in self.arguments if one.name is not None},
+            [value(one) for one in self.arguments if one.name is None],
+            {one.name: value(one) for one in self.arguments if one.name is not None},
         )
 
 

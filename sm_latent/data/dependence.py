@@ -1,7 +1,7 @@
 """Which rows of a table may depend on each other, and what that does to a sum over them."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -27,12 +27,36 @@ class RowDependence:
     All three are blocks of rows whose sums are nearly uncorrelated: single rows, clusters, or each
     window of `lags` + 1 times. The windows give Newey and West's (1987) Bartlett weights.
 
-    Per-row `terms` have the rows on their first axis, in the table's order.
+    Per-row `terms` have the rows on their first axis, in the table's order. A sum of them counts
+    each by its share, and a row with a frequency varies as so many independent rows do.
     """
 
     keys: np.ndarray | None = None  # Each row's cluster or, with `lags`, its time.
     lags: Lags = None
-    column: Hashable | None = None  # The one that held the clusters' labels.
+    # The column that held each of "clusters", "weights" and "frequencies", where one did.
+    columns: Mapping[str, Hashable] = field(default_factory=dict)
+    weights: np.ndarray | float = 1.0
+    frequencies: np.ndarray | float = 1.0
+
+    @property
+    def weighted(self) -> bool:
+        return bool(np.ndim(self.weights))
+
+    @property
+    def counted(self) -> bool:
+        return bool(np.ndim(self.frequencies))
+
+    def total(self, rows: int) -> int:
+        """How many rows so many stand for."""
+        return int(np.sum(self.frequencies)) if self.counted else rows
+
+    def shares(self, rows: int) -> np.ndarray:
+        """Each row's factor in a mean. Their own mean is 1."""
+        masses = self.weights * self.frequencies
+        return np.broadcast_to(masses / np.mean(masses), rows)
+
+    def mean(self, terms: np.ndarray) -> np.ndarray:
+        return np.average(terms, 0, self.shares(len(terms)))
 
     @property
     def independent(self) -> bool:
@@ -44,14 +68,15 @@ class RowDependence:
 
     def __str__(self) -> str:
         if self.clustered:
-            named = "" if self.column is None else f" of {self.column!r}"
+            named = f" of {self.columns['clusters']!r}" if "clusters" in self.columns else ""
             return f"in clusters{named}"
         if self.independent:
             return "independent"
         return f"in a time series, with {'automatic' if self.lags == 'auto' else self.lags} lags"
 
     def take(self, positions: np.ndarray) -> "RowDependence":
-        return self if self.keys is None else replace(self, keys=self.keys[positions])
+        arrays = {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+        return replace(self, **{name: one[positions] for name, one in arrays.items()})
 
     def joined(self, parts: Sequence[np.ndarray]) -> "RowDependence":
         """For tables with these keys, one after another."""
@@ -75,7 +100,7 @@ class RowDependence:
     def sums(self, terms: np.ndarray) -> np.ndarray:
         """Each block's sum S of the centred `terms`, scaled so that ΣSSᵀ estimates Var Σ terms."""
         order = self.pieces(len(terms), len(terms))
-        parts = self.settled(terms).streamed_sums(order, iter([terms[order[0]] - terms.mean(0)]))
+        parts = self.settled(terms).streamed_sums(order, iter([terms[order[0]] - self.mean(terms)]))
         return np.concatenate(list(parts))
 
     def pieces(self, rows: int, limit: int) -> list[np.ndarray]:
@@ -90,14 +115,16 @@ class RowDependence:
 
         The lags must be settled. The sums of blocks that may go on in the next piece are held back.
         """
-        rows = sum(map(len, pieces))
+        rows, factors = self.total(count := sum(map(len, pieces))), self.shares(count)
+        if self.counted and self.independent:
+            factors = factors / np.sqrt(self.frequencies)
         if self.lags is None:  # Bessel's correction.
             factor = 1 + 1 / (min(self.degrees_of_freedom(rows), rows - 1) or np.nan)
         else:  # Each row is in so many windows.
             factor = 1 / self._width
         held = np.zeros(0)
         for piece, after, own in zip(pieces, [*pieces[1:], None], terms, strict=True):
-            sums, shared = self._totals(piece, own) * np.sqrt(factor), 0
+            sums, shared = self._totals(piece, (own.T * factors[piece]).T) * np.sqrt(factor), 0
             if len(held):
                 sums[: len(held)] += held
             if after is not None and self.keys is not None:
@@ -123,8 +150,8 @@ class RowDependence:
         """Refuse rows that are all one block, whose centred sum is always zero."""
         if self.clustered and self.degrees_of_freedom(0) < 1:
             raise DataError(
-                "`clusters` puts all rows in one cluster, which leaves nothing to compare it "
-                "with. For one long series, use `lags`."
+                "`clusters` or `groups` puts all rows in one cluster, which leaves nothing to "
+                "compare it with. For one long series, use `lags`."
             )
         if self.keys is not None and isinstance(self.lags, int) and self._width >= len(self.keys):
             raise DataError(f"{self.lags} `lags` span all of the {len(self.keys)} rows. Use fewer.")
@@ -134,7 +161,8 @@ class RowDependence:
         if self.keys is None or self.lags == "auto":
             return []
         if self.clustered:
-            sizes = np.unique_counts(self.keys).counts
+            codes = np.unique_inverse(self.keys).inverse_indices
+            sizes = np.bincount(codes, self.shares(len(codes)))
             if (worth := sizes.sum() ** 2 / (sizes @ sizes)) >= _FEW_CLUSTERS:
                 return []
             unequal = f", so unequal that they count as {worth:.1f}" * bool(

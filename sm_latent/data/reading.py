@@ -6,7 +6,7 @@ otherwise by position.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_latent._types import Clusters, Data, Given, Lags, Shape
+from sm_latent._types import Data, Given, Shape
 from sm_latent.data.covariates import Covariate, Covariates, find_column, is_one_column
-from sm_latent.data.dependence import RowDependence
+from sm_latent.data.design import Design, read_design
 from sm_latent.data.frames import abridged, as_array, as_pandas, check_header
 from sm_latent.data.table import Layout, Positions, Table
 from sm_latent.data.text import text_columns
 from sm_latent.errors import DataError, ModelError
+
+_MOST_EXPANDED = 10**7  # Rows that the frequencies of a table in groups may stand for.
 
 
 def read_table(
@@ -29,26 +31,45 @@ def read_table(
     *,
     missing: bool = False,
     given: Given = None,
-    clusters: Clusters = None,
-    lags: Lags = None,
+    groups: Hashable = None,
     text: bool = False,
     checked: bool = True,
+    **design: Any,
 ) -> Table:
     """`data` as a table, with its columns in the order of `like`.
 
-    Without `like`, `given` names the covariates. `clusters` and `lags` are as in `fit`.
-    `text` allows categories in x, which `bind` refuses unless the model has them too. If the
-    values are `checked`, they must be finite, except that `missing` allows NaN in x.
+    Without `like`, `given` names the covariates, and `groups` one of them. `design` has the fields
+    of a `Design`. `text` allows categories in x, which `bind` refuses unless the model has them
+    too. If the values are `checked`, they must be finite, except that `missing` allows NaN in x.
     """
     if not isinstance(data, Table):
         source = _Source.like(data, like, like.needed) if like else _Source.of(data)
-        dependence = _dependence(source, clusters, lags)
-        layout = like or _layout(source, given, dependence.column, text)
+        if (labels := source.groups(groups, like)) is not None and design.get("clusters") is None:
+            design["clusters"] = labels
+        dependence = read_design(source.frame, source.labelled, Design(**design))
+        aside, key = dependence.columns.values(), None if labels is None else labels.name
+        layout = source.with_groups(like) if like else _layout(source, given, key, aside, text)
         coded = {column.key: column for column in layout.text}
         x = source.read([coded.get(key, Covariate(key)) for key in layout.keys])
         c = source.read(layout.given.columns) if layout.given else None
-        data = Table(x, layout, source.frame.index, given=c, dependence=dependence)
+        data = _counted(Table(x, layout, source.frame.index, given=c, dependence=dependence))
     return data.checked(missing) if checked else data
+
+
+def _counted(table: Table) -> Table:
+    """Without the rows that count for nothing. Within a group, each copy is a row of its own."""
+    if not np.all(masses := table.dependence.weights * table.dependence.frequencies):
+        table = table.take(np.flatnonzero(masses))
+    if not table.groups:
+        return table
+    if table.dependence.counted and table.total > _MOST_EXPANDED:
+        raise DataError(f"With `groups`, `frequencies` may add up to {_MOST_EXPANDED:,} at most.")
+    dependence = table.dependence
+    advice = "Groups may be nested in clusters, but not crossed with them."
+    table.require_constant(np.asarray(dependence.keys), "`clusters`", advice)
+    advice = "The joint is that of a whole group, so give all its rows the group's own weight."
+    table.require_constant(np.broadcast_to(dependence.weights, len(table)), "`weights`", advice)
+    return table.expanded(_MOST_EXPANDED)
 
 
 # For a table that is shared out first, so that each process checks only its own rows.
@@ -61,22 +82,23 @@ def read_covariates(data: Data, like: Layout) -> Table:
     An array has all the columns, or only the covariates, in the order in which they were given.
     """
     source = _Source.like(data, like, like.given.keys) if like.given else _Source.of(data)
+    like = source.with_groups(like)
     c, index = source.read(like.given.columns), source.frame.index
     holes = np.broadcast_to(np.nan, (len(index), like.width))
     return Table(holes, like, index, given=c).checked(missing=True)
 
 
 def dependence_like(data: Data | Table, fitted: Table) -> dict[str, Any]:
-    """The `clusters` or `lags` that do for `data` what those of the `fitted` table did for it.
+    """The `Design` that does for `data` what that of the `fitted` table did for it.
 
-    There are none if `data` lacks the clusters' column.
+    It has only those columns that `data` has too.
     """
-    column = fitted.dependence.column
-    if column is None or isinstance(data, Table):
-        return {"lags": fitted.dependence.lags}
-    source = _Source.like(data, fitted.layout, fitted.layout.needed)
-    own = dict(zip(source.header, source.frame, strict=True))
-    return {"clusters": own[column]} if column in own else {}
+    columns, own = fitted.dependence.columns, {}
+    if columns and not isinstance(data, Table):
+        source = _Source.like(data, fitted.layout, fitted.layout.needed)
+        own = dict(zip(source.header, source.frame, strict=True))
+    found = {argument: own[column] for argument, column in columns.items() if column in own}
+    return found | {"lags": fitted.dependence.lags}
 
 
 @dataclass(frozen=True)
@@ -126,7 +148,7 @@ class _Source:
     def like(cls, data: Data, layout: Layout, needed: Sequence[Hashable]) -> "_Source":
         """With the keys of `layout` on its columns, among which are the `needed` ones.
 
-        Without labels, it has all the columns of the first table, or all but the clusters', or
+        Without labels, it has all the columns of the first table, or all but the design's, or
         only those needed. No two of these that differ have the same width.
         """
         headers = layout.header, layout.needed, needed
@@ -150,6 +172,25 @@ class _Source:
             f"The data have the wrong width: rows of shape {source.shape}, where {wanted}."
         )
 
+    def groups(self, key: Hashable, like: Layout | None) -> pd.Series | None:
+        """Each row's label, from the column that `like` has for that, or else from this one."""
+        if like and like.given.groups is not None:
+            key = like.given.keys[like.given.groups]
+        if key is None:
+            return None
+        if not is_one_column(key, self.header):
+            raise ModelError(
+                "`groups` must be the label of one column. Crossed or nested groups cannot be "
+                "fitted: make the other effects parameters or, if it is outermost, use `clusters=`."
+            )
+        key = find_column(key, self.header, self.labelled, "groups")
+        return self.frame.iloc[:, self.header.index(key)]
+
+    def with_groups(self, like: Layout) -> Layout:
+        """A later table may have new groups."""
+        labels = self.groups(None, like)
+        return like if labels is None else replace(like, given=like.given.with_groups(labels))
+
     def read(self, columns: Sequence[Covariate]) -> Any:
         """These columns as numbers, to be indexed by rows. An array stays where it is."""
         known = {key: place for place, key in enumerate(self.header)}
@@ -162,10 +203,12 @@ class _Source:
         return values
 
 
-def _layout(source: _Source, given: Given, clusters: Hashable, text: bool) -> Layout:
-    """That of a first table. All columns are modelled, but for `given` and that of `clusters`."""
-    covariates = Covariates.parse(given, source.header, source.labelled).learn(source.frame)
-    aside = {*covariates.keys, clusters} - {None}
+def _layout(
+    source: _Source, given: Given, groups: Hashable, design: Iterable[Hashable], text: bool
+) -> Layout:
+    """That of a first table. All columns are modelled, but for `given` and those of the design."""
+    covariates = Covariates.parse(given, source.header, source.labelled).learn(source.frame, groups)
+    aside = {*covariates.keys, *design}
     modelled = [key for key in source.header if key not in aside]
     if not modelled:
         raise DataError(
@@ -179,61 +222,5 @@ def _layout(source: _Source, given: Given, clusters: Hashable, text: bool) -> La
     if len(source.shape) > 1:
         raise DataError(f"With `given`, a row must be a vector, not of shape {source.shape}.")
     shape = (len(modelled),) if len(modelled) > 1 else ()
-    ignored = tuple(aside.difference(covariates.keys))
+    ignored = tuple(key for key in source.header if key in aside.difference(covariates.keys))
     return Layout(shape, labels, covariates, ignored, tuple(source.header), coded)
-
-
-def _dependence(source: _Source, clusters: Clusters, lags: Lags) -> RowDependence:
-    if lags is None:
-        return RowDependence() if clusters is None else _clusters(source, clusters)
-    if clusters is not None:
-        raise ModelError(
-            "Give `clusters` or `lags`, not both. Clusters allow for any dependence within them, "
-            "so several independent series need only `clusters`."
-        )
-    times = source.frame.index
-    if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex) and not (
-        times.is_monotonic_increasing or times.is_monotonic_decreasing
-    ):
-        raise DataError(
-            "`lags` takes the rows as one series in the table's order, but the times in its index "
-            "are out of order. Use `data.sort_index()` or, for several series, `clusters`. If the "
-            "order is right, use `data.reset_index(drop=True)`."
-        )
-    if pd.api.types.is_integer(lags) and int(lags) >= 0:
-        lags = int(lags)
-    elif str(lags) != "auto":
-        raise ModelError(f'`lags` must be "auto" or a whole number of at least 0, not {lags!r}.')
-    return RowDependence(np.arange(len(times)), lags)
-
-
-def _clusters(source: _Source, clusters: Clusters) -> RowDependence:
-    frame, labels, column = source.frame, as_pandas(clusters), None
-    header = frame.columns.tolist()
-    if is_one_column(labels, header):
-        column = find_column(labels, header, source.labelled, "clusters")
-        labels = frame[column]
-    if np.shape(labels) == (len(frame), 1):
-        labels = pd.DataFrame(labels).iloc[:, 0]
-    if getattr(labels, "ndim", 1) != 1 or len(labels) != len(frame):
-        raise DataError(
-            f"`clusters` must be the label of one column, or hold a label for each of the "
-            f"{len(frame):,} rows, but has the shape {np.shape(labels)}. To cluster by several "
-            "columns together, pass `data.groupby(columns).ngroup()`."
-        )
-    labels = pd.Series(labels if np.ndim(labels) == 1 else list(labels))
-    if source.labelled:
-        indexed = isinstance(clusters, pd.Series) and labels.index.is_unique
-        if indexed and frame.index.isin(labels.index).all():  # Rows are matched as pandas would.
-            labels = labels.loc[frame.index]
-        if labels.name in header and frame[labels.name].equals(labels):
-            column = labels.name  # As in clusters=data["day"]. It is not to be modelled.
-    codes, distinct = pd.factorize(labels)
-    for row in frame.index[codes < 0]:
-        raise DataError(
-            f"`clusters` has no label for row {row}. Drop such rows, or give each a label of its "
-            "own."
-        )
-    # A hash of the label means the same in every process.
-    hashes = pd.util.hash_array(np.array(list(map(str, distinct)), object)).view(np.int64)
-    return RowDependence(hashes[codes], column=column)

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, compress
 from typing import Any
 
@@ -13,6 +14,7 @@ import pandas as pd
 from sm_latent._types import Shape
 from sm_latent.data.covariates import Covariates
 from sm_latent.data.dependence import RowDependence
+from sm_latent.data.groups import Groups
 from sm_latent.data.text import TextColumn
 from sm_latent.errors import DataError, ModelError
 
@@ -129,6 +131,50 @@ class Table:
     def row_labels(self) -> pd.Index:
         return self.index if self.kept is None else self.index[self.kept]
 
+    @property
+    def total(self) -> int:
+        """How many rows these stand for."""
+        return self.dependence.total(len(self))
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        place = self.layout.given.groups
+        return None if place is None else Groups.of(self.covariates()[:, place])
+
+    @property
+    def group_labels(self) -> pd.Index:
+        assert self.groups and self.layout.given.groups is not None
+        column = self.layout.given.columns[self.layout.given.groups]
+        return pd.Index(column.levels, name=column.key, tupleize_cols=False)[self.groups.codes]
+
+    def among_members(self, values: np.ndarray) -> np.ndarray:
+        """For each row, an even part of its group's value. Without groups, its own."""
+        return (values / self.groups.sizes)[self.groups.of_row] if self.groups else values
+
+    def by_group(self, values: np.ndarray) -> pd.Series:
+        """The sum of each group's values, in the order of the codes."""
+        assert self.groups
+        sums = pd.Series(np.bincount(self.groups.of_row, values), self.group_labels)
+        return sums.iloc[np.argsort(self.groups.codes)]
+
+    def with_its_groups(self, known: "Table") -> "Table":
+        """These rows, and then the `known` ones of the same groups."""
+        assert self.groups and known.groups
+        more = known.groups.rows(np.flatnonzero(np.isin(known.groups.codes, self.groups.codes)))
+        x = np.vstack([self.rows(), known.rows(more)])
+        c = np.vstack([self.covariates(), known.covariates(more)])
+        return Table(x, self.layout, pd.RangeIndex(len(x)), None, True, c)
+
+    def require_constant(self, values: np.ndarray, what: str, advice: str) -> None:
+        """Refuse `values`, of which each row has one, that differ within a group."""
+        assert (groups := self.groups)
+        first = values[groups.first[groups.of_row]]
+        for row in np.flatnonzero((values != first) & (first == first)):
+            raise DataError(
+                f"{what} differs within the group {self.group_labels[groups.of_row[row]]}, as in "
+                f"row {self.row_labels[row]}. {advice}"
+            )
+
     def chunks(self, covariates: bool = False) -> Iterator[tuple[int, np.ndarray]]:
         """All rows, or else their `covariates`, as pairs of a first position and a block."""
         read = self.covariates if covariates else self.rows
@@ -138,7 +184,7 @@ class Table:
 
     def digest(self) -> str:
         """A hash of every row."""
-        found = hashlib.sha256()
+        found = hashlib.sha256(np.append(self.dependence.weights, self.dependence.frequencies))
         for _, rows in chain(self.chunks(), self.chunks(covariates=True)):
             found.update(np.where(np.isnan(rows), np.nan, rows).tobytes())
         return found.hexdigest()
@@ -146,6 +192,26 @@ class Table:
     def take(self, positions: np.ndarray) -> "Table":
         kept = positions if self.kept is None else self.kept[positions]
         return replace(self, kept=kept, dependence=self.dependence.take(positions))
+
+    def resampled(self, count: int, masses: np.ndarray | float) -> "Table":
+        """So many rows, among which each has its share of the `masses`, to within one row."""
+        ends = np.broadcast_to(masses, len(self)).cumsum()
+        table = self.take(np.searchsorted(ends, (np.arange(count) + 0.5) * (ends[-1] / count)))
+        return replace(table, dependence=replace(table.dependence, frequencies=1.0))
+
+    def expanded(self, limit: int) -> "Table":
+        """With each row as often as its frequency says or, past the `limit`, in proportion."""
+        counts = self.dependence.frequencies
+        return self.resampled(min(self.total, limit), counts) if self.dependence.counted else self
+
+    @property
+    def typical(self) -> "Table":
+        """Rows that need no weights, for means and medians."""
+        if not self.dependence.weighted:
+            return self
+        count = len(self) * max(self.sample_size // len(self), 1)
+        table = self.resampled(count, self.dependence.weights)
+        return replace(table, dependence=RowDependence())
 
     def subset(self, limit: int) -> "Table":
         """A fixed random choice of about `limit` rows at most, in whole clusters or in runs."""
@@ -156,8 +222,11 @@ class Table:
         return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(self.layout.needed), _FEWEST_SAMPLED))
 
     def sample(self) -> "Table":
-        """A copy in memory of all rows or, of a large table, of a fixed random subset."""
-        table = self.subset(self.sample_size)
+        """A copy in memory of all rows or, of a large table, of a fixed random subset.
+
+        It has no frequencies, as those rows are repeated.
+        """
+        table = self.expanded(self.sample_size).subset(self.sample_size)
         given = table.covariates() if self.layout.given else None
         return replace(table, values=table.rows(), index=table.row_labels, kept=None, given=given)
 
@@ -198,6 +267,8 @@ class Table:
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
             filled.append(~np.isnan(rows).all(axis=1))
         kept = np.concatenate(filled)
+        if self.groups:  # An empty row is still a part of its group's joint.
+            kept = np.bincount(self.groups.of_row, kept)[self.groups.of_row] > 0
         lows, highs, counts = zip(*gather((low, high, kept.sum())), strict=True)
         low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
         for column in np.flatnonzero(np.isnan(low)):
@@ -216,7 +287,7 @@ class Table:
         """The table, with a layout that refuses the levels which none of its rows has."""
         columns = list(self.layout.given.columns)
         for place, column in enumerate(columns):
-            if levels := column.levels:
+            if (levels := column.levels) and place != self.layout.given.groups:
                 codes = (c[:, place].astype(int) for _, c in self.chunks(covariates=True))
                 counts = sum(gather(sum(np.bincount(one, minlength=len(levels)) for one in codes)))
                 columns[place] = replace(

@@ -1,22 +1,25 @@
 """`Density`: checked input and the user's units, around the algorithms of this package."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sm_latent._numbers import as_float, precision, random_key
 from sm_latent._progress import long_work
 from sm_latent._types import Data, Given, Transform
-from sm_latent.data import Row, Table, read_table
+from sm_latent.data import Row, Table, dependence_like, read_table
 from sm_latent.data.units import transform_names
 from sm_latent.density.conditioned import Conditioned
 from sm_latent.density.derivatives import estimate_scores
 from sm_latent.density.imputation import Imputation, refill, with_labels
-from sm_latent.density.latents import draw_latents, require_memory, to_arviz
+from sm_latent.density.latents import draw_latents, joined, require_memory, to_arviz
 from sm_latent.errors import Finding, ModelError, require_count, warn
 from sm_latent.frontends import BoundModel, ModelLike, bind
+from sm_latent.frontends.pooling import Piece, pieces
 from sm_latent.integrals import Status, completed, masses
 from sm_latent.integrals.integrand import take
 from sm_latent.integrals.integrator import ERROR
@@ -92,6 +95,7 @@ class Density:
         transform: As in `fit`.
         given: As in `fit`. The density is then conditional on these columns of `like`, and every
             table that it is asked about must hold them.
+        groups: As in `fit`. The groups of `like` are those that `predict` knows.
 
     >>> from sm_latent import Model
     >>> model = Model.from_log_joint(lambda p, x, z: -((x - p["m"]) ** 2).sum() / 2, {"m": 0.0})
@@ -111,8 +115,10 @@ class Density:
         like: Data,
         transform: Transform = None,
         given: Given = None,
+        groups: Hashable = None,
     ) -> None:
-        sample = read_table(like, missing=True, given=given, text=True).sample()
+        self._like = read_table(like, missing=True, given=given, groups=groups, text=True)
+        sample = self._like.sample()
         logged = np.array(
             ["log" in str(name) for name in transform_names(transform, sample.layout)]
         )
@@ -170,7 +176,8 @@ class Density:
     def posterior(self, x: Data, seed: int = 0, draws: int = 500) -> Any:
         """Draws of the latents given each row, in ArviZ's own container.
 
-        Variables have the axes (chain, draw, row, …), and a `/` in a name becomes a dot.
+        Variables have the axes (chain, draw, row, …), and a `/` in a name becomes a dot. A group's
+        latents have the axis `group` in place of `row`, with the groups' labels.
         `sample_stats` holds divergences and acceptance, over all rows and for each.
 
         Args:
@@ -183,10 +190,7 @@ class Density:
             raise ModelError(
                 "The model has no latents, so it has no posterior. For NaN, see `impute`."
             )
-        table = self._bound.read(x, missing=True)
-        found = draw_latents(self._given(table, seed), int(draws))
-        _warn_of_rows(table, found.doubtful, _DISAGREE)
-        return to_arviz(found, table.row_labels)
+        return self._posterior(self._read(x), int(draws), seed)
 
     @long_work
     def impute(self, data: Data, draws: int = 20, seed: int = 0) -> Imputation:
@@ -209,7 +213,10 @@ class Density:
         holes = np.isnan(table.rows())
         means, drawn = np.zeros(holes.shape), np.zeros((draws, *holes.shape))
         discrete = self._bound.columns.discrete
-        if len(places := np.flatnonzero(holes.any(1))):
+        wanted = holes.any(1)
+        if table.groups:  # The other rows of its group tell of a hole too.
+            wanted = np.isin(table.groups.of_row, table.groups.of_row[wanted])
+        if len(places := np.flatnonzero(wanted)):
             found = self._complete(table.take(places), int(draws), seed, means=True)
             drawn[:, places], means[places], _ = found.told()
         mean = refill(data, layout, holes, means, np.zeros_like(discrete))
@@ -226,6 +233,9 @@ class Density:
         On a sphere the mean is a direction. Text comes as codes, and with over two categories its
         mean is the likeliest.
 
+        A row of a fitted group is predicted given that group's fitted rows. A new label gives a
+        new group, whose latents are drawn afresh.
+
         Args:
             table: The covariates. Modelled columns may be absent, and are ignored: to condition
                 on some of them too, use `impute`.
@@ -233,8 +243,10 @@ class Density:
             seed: Fixes the random draws.
         """
         require_count("draws", draws)
-        found = self._replicate(self._bound.read_covariates(table), int(draws), seed, means=True)
-        return Prediction(found.told().means, found.draws)
+        rows = self._bound.read_covariates(table)
+        both = rows.with_its_groups(self._known_rows()) if rows.groups else rows
+        found = self._complete(both, int(draws), seed, means=True)
+        return Prediction(found.told().means[: len(rows)], found.draws[:, : len(rows)])
 
     @long_work
     def sample(self, n: int, seed: int = 0) -> Any:
@@ -266,7 +278,8 @@ class Density:
 
         Proper distributions integrate to one with no work. What is left takes a closed form, a sum,
         quadrature in one or two dimensions, or annealing. Missing cells are integrated out. With
-        covariates this is log p(x | c), and each distinct c gets a normaliser of its own.
+        covariates this is log p(x | c), and each distinct c gets a normaliser of its own. With
+        groups it is a Series with one value for each group in `x`, under its label.
 
         Args:
             x: A table, or one row.
@@ -276,8 +289,10 @@ class Density:
         """
         if method not in ("auto", "annealing"):
             raise ModelError(f"`method` must be 'auto' or 'annealing', not {method!r}.")
-        found = self._likelihood(self._bound.read(x, missing=True), seed, exact=method == "auto")
-        values, errors = self._per_row(x, found.values), self._per_row(x, found.errors)
+        found = self._likelihood(table := self._read(x), seed, exact=method == "auto")
+        values, errors = (
+            table.by_group(one) if table.groups else self._per_row(x, one) for one in found[:2]
+        )
         return (values, errors) if return_error else values
 
     def _draw(self, count: int, seed: int) -> Replicas:
@@ -287,13 +302,49 @@ class Density:
         require_memory(16 * count * sample.layout.width, f"{count:,} draws", "Draw them in parts.")
         if not sample.layout.given:
             return self._replicate(sample.take(np.zeros(1, int)), count, seed)
-        chosen = np.random.default_rng(random_key(seed, 4)).integers(len(sample), size=count)
-        return self._replicate(sample.take(chosen), 1, seed)
+        chances = sample.dependence.shares(len(sample)) / len(sample)
+        chosen = np.random.default_rng(random_key(seed, 4)).choice(len(sample), count, p=chances)
+        if not (sample.groups and count):
+            return self._replicate(sample.take(chosen), 1, seed)
+        # Each comes from another copy of its whole group.
+        owners = sample.groups.of_row[chosen]
+        rows = np.sort(sample.groups.rows(np.unique(owners)))
+        copy = pd.Series(owners).groupby(owners).cumcount().to_numpy()
+        found = self._replicate(sample.take(rows), copy.max() + 1, seed)
+        return found._replace(draws=found.draws[copy, np.searchsorted(rows, chosen)][None])
+
+    def _known_rows(self) -> Table:
+        """Those of the groups that `predict` knows."""
+        return self._like
+
+    def _read(self, x: Data) -> Table:
+        """In a group, a row with a frequency is there so many times."""
+        bound = self._bound
+        counts = dependence_like(x, bound.sample).get("frequencies") if bound.grouped else None
+        return bound.check(read_table(x, bound.layout, missing=True, frequencies=counts))
+
+    def _pieces(self, table: Table) -> list[tuple["Density", Piece]]:
+        """With the density of each, in which a whole group is one row."""
+        found = pieces(self._bound, table)
+        return [(Density._of(one.bound, self._params, self._engine), one) for one in found]
+
+    def _cells(self, table: Table, find: Callable[["Density", Table], np.ndarray]) -> np.ndarray:
+        """What `find` gives for the cells of each piece, with the last axes (rows, columns)."""
+        found = [(piece, find(own, piece.table)) for own, piece in self._pieces(table)]
+        whole = np.empty((*found[0][1].shape[:-2], len(table), table.layout.width))
+        for piece, values in found:
+            piece.scatter(whole, values, whole.ndim - 2)
+        return whole
+
+    def _posterior(self, table: Table, draws: int, seed: int) -> Any:
+        found = []
+        for number, (own, piece) in enumerate(self._pieces(table)):
+            found.append((piece, draw_latents(own._given(piece.table, seed + number), draws)))
+            _warn_of_rows(piece.table, found[-1][1].doubtful, _DISAGREE)
+        return to_arviz(joined(self._bound, table, found), table, self._bound.description.shared)
 
     def _replicate(self, table: Table, copies: int, seed: int, *, means: bool = False) -> Replicas:
         """Copies of a table drawn from the model. Its means are accurate only if asked for."""
-        what = f"{copies:,} draws for each of {len(table):,} rows"
-        require_memory(16 * copies * table.rows().size, what, "Ask for fewer rows or `draws`.")
         return self._complete(table, copies, seed, means, empty=True)
 
     def _complete(
@@ -301,15 +352,27 @@ class Density:
     ) -> Replicas:
         """The same for its holes alone or, if its rows are to be `empty`, for all cells."""
         require_count("seed", seed, -(2**63))
+        what = f"{copies:,} draws for each of {len(table):,} rows"
+        require_memory(16 * copies * table.rows().size, what, "Ask for fewer rows or `draws`.")
+        if table.groups:
+            findings: list[Finding] = []
+
+            def stacked(own: Density, wide: Table) -> np.ndarray:
+                found = own._complete(wide, copies, seed + wide.layout.width, means, empty)
+                findings.extend(found.findings)
+                return np.concatenate([found.means[None], found.draws])
+
+            both = self._cells(table, stacked)
+            return Replicas(both[1:], both[0], findings)
         bound, rows = self._bound, self._rows(table)
-        rows = rows._replace(x=np.nan * rows.x) if empty else rows
+        rows = bound.empty(rows.c) if empty else rows
         if not copies * len(table):
             return Replicas(np.zeros((copies, *rows.x.shape)), rows.x, [])
         distinct, groups = _distinct(rows)
         found = completed(bound, self._params, distinct, copies * np.bincount(groups), seed, means)
         by_row = found.x.reshape(len(table), copies, bound.layout.width)
         by_row = bound.units.decode(by_row[np.argsort(np.argsort(groups, kind="stable"))])
-        findings = _complaints(table, found.status[groups], np.isnan(rows.x).all(1))
+        findings = _complaints(table, found.status[groups], bound.is_empty(rows))
         return Replicas(by_row.swapaxes(0, 1), found.means[groups], findings)
 
     def _rows(self, table: Table, *, inside: bool = True) -> Row:
@@ -324,6 +387,8 @@ class Density:
 
     def _scores(self, table: Table, seed: int, tolerance: float) -> np.ndarray:
         """Flat scores in the model's units, with NaN in the holes."""
+        if table.groups:
+            return self._cells(table, lambda own, wide: own._scores(wide, seed, tolerance))
         rows = self._given(table, seed)
         (scores, stuck, noisy), holes = estimate_scores(rows, tolerance), np.isnan(rows.rows.x)
         holes |= self._bound.columns.discrete
@@ -337,7 +402,14 @@ class Density:
         return np.where(holes, np.nan, scores)
 
     def _likelihood(self, table: Table, seed: int, *, exact: bool = True) -> LogDensities:
+        """A row of a group has an even part of the group's value and error."""
         require_count("seed", seed, -(2**63))
+        if table.groups:
+            both, shared = np.empty((2, len(table.groups.sizes))), 0.0
+            for own, piece in self._pieces(table):
+                *both[:, piece.units], error = own._likelihood(piece.table, seed, exact=exact)
+                shared = math.hypot(shared, error * len(piece.units) / len(table))
+            return LogDensities(table.among_members(both[0]), table.among_members(both[1]), shared)
         bound, cells = self._bound, table.rows()
         bound.require_density_at_zeros(table)
         rows = self._rows(table, inside=bool(table.incomplete or bound.joint().size))
@@ -359,7 +431,7 @@ class Density:
 
     def _normaliser(self, rows: Row, seed: int, exact: bool) -> tuple[Masses, np.ndarray]:
         """That of each row, and which of the distinct covariates it has."""
-        bound, (empty, groups) = self._bound, _distinct(rows._replace(x=np.nan * rows.x))
+        bound, (empty, groups) = self._bound, _distinct(self._bound.empty(rows.c))
         closed_form, count = bound.description.log_normaliser, len(empty.x)
         value = closed_form(self._params) if closed_form and exact else np.nan
         if np.isfinite(value) or (exact and bound.known.normalised):

@@ -130,8 +130,9 @@ def _views(
     *more: Array,
 ) -> Array:
     def of_row(row: Row, draws: Draws | Nodes | None, *more: Array) -> Array:
-        own = source.integrand.summed(draws) if source.integrand else joint  # type: ignore[arg-type]
-        inputs = own.given(row.c), params, row.x
+        if source.integrand and isinstance(draws, Nodes):
+            return view(source.integrand.marginal(params, row.x, draws, view is _terms), *more)
+        inputs = joint.given(row.c), params, row.x
         if view is _terms:  # They follow the support's fields, and the others its axes.
             draws = draws if isinstance(draws, Draws) else None
             return view(marginal_of(*inputs, draws, source.bend, motion))

@@ -1,6 +1,6 @@
 """Draws of each row's latents and missing cells."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +12,11 @@ from jax import Array
 from sm_latent._jax import Program, stage
 from sm_latent._numbers import random_key
 from sm_latent._progress import counted
-from sm_latent.data import Row
+from sm_latent.data import Row, Table
 from sm_latent.density.conditioned import BLOCK, Conditioned, Stream
 from sm_latent.errors import DataError
+from sm_latent.frontends import BoundModel
+from sm_latent.frontends.pooling import Piece
 from sm_latent.integrals import Shape, Status, completed
 from sm_latent.integrals.integrand import take
 from sm_latent.model import Params
@@ -139,31 +141,53 @@ def row_coordinates(labels: pd.Index) -> np.ndarray:
     return np.array(list(map(str, values))) if values.dtype == object else values
 
 
-def to_arviz(draws: LatentDraws, row_labels: pd.Index) -> Any:
+def joined(bound: BoundModel, table: Table, found: list[tuple[Piece, LatentDraws]]) -> LatentDraws:
+    """Those of a table's pieces. A group's are in the order of the codes, and a row's by row."""
+    if not table.groups:
+        return found[0][1]
+    order = np.argsort(table.groups.codes[np.concatenate([piece.units for piece, _ in found])])
+    latents, shared = {}, bound.description.shared
+    for name in bound.description.latents:
+        parts = [draws.latents[name] for _, draws in found]
+        if name in shared:
+            latents[name] = np.concatenate(parts, 2)[:, :, order]
+            continue
+        shape = (*parts[0].shape[:2], len(table), *parts[0].shape[4:])
+        latents[name] = np.empty(shape, parts[0].dtype)
+        for (piece, _), part in zip(found, parts, strict=True):
+            piece.scatter(latents[name], part, 2)
+    health = zip(*(draws[1:] for _, draws in found), strict=True)
+    return LatentDraws(latents, *(np.concatenate(one, -1)[..., order] for one in health))
+
+
+def to_arviz(draws: LatentDraws, table: Table, shared: Collection[str]) -> Any:
     """The installed ArviZ's own container, with the groups `posterior` and `sample_stats`."""
     import arviz
     import xarray
 
-    axes = ("chain", "draw", "row")
+    axes = ("chain", "draw", "group" if table.groups else "row")
     coords = dict(zip(axes, map(np.arange, draws.diverging.shape), strict=True))
-    coords["row"] = row_coordinates(row_labels)
+    if table.groups:
+        coords["group"] = row_coordinates(table.group_labels[np.argsort(table.groups.codes)])
+    if not table.groups or draws.latents.keys() - shared:
+        coords["row"] = row_coordinates(table.row_labels)
     variables: dict[str, Any] = {}
     own_coords: dict[str, np.ndarray] = {}
     for name, values in draws.latents.items():
         label = name.replace("/", ".")  # ArviZ takes a slash for a group.
-        while label in axes or label in variables:
+        while label in coords or label in variables:
             label += "_"
         own = {f"{label}_dim_{i}": np.arange(size) for i, size in enumerate(values.shape[3:])}
-        variables[label] = (*axes, *own), values
+        variables[label] = (*axes[:2], "group" if name in shared else "row", *own), values
         own_coords |= own
     statistics = {
         "diverging": (axes[:2], draws.diverging.any(2)),
         "acceptance_rate": (axes[:2], draws.acceptance.mean(2)),
-        "row_diverging": (axes, draws.diverging),
-        "row_acceptance_rate": (axes, draws.acceptance),
+        f"{axes[2]}_diverging": (axes, draws.diverging),
+        f"{axes[2]}_acceptance_rate": (axes, draws.acceptance),
     }
     tree = xarray.DataTree.from_dict({
         "posterior": xarray.Dataset(variables, coords | own_coords),
-        "sample_stats": xarray.Dataset(statistics, coords),
+        "sample_stats": xarray.Dataset(statistics, {axis: coords[axis] for axis in axes}),
     })  # fmt: skip
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

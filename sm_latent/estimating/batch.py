@@ -19,14 +19,14 @@ from sm_latent.objectives import Probe
 from sm_latent.objectives.likelihood import damping
 from sm_latent.posterior.chains import Chains, Health, visit
 
-GROUPS = 4  # Without a gradient for each row, their variance comes from this many partial sums.
+FOLDS = 4  # Without a gradient for each row, their variance comes from this many partial sums.
 
 # What a visit draws, the chains after it, and their health. Rows without chains have neither.
 Visit = tuple[Drawn, Chains | None, Health | None]
 
 
 class Batch(NamedTuple):
-    """Rows, with a weight of 1 for each and of 0 for padding.
+    """Rows, with their shares as weights, and 0 for padding.
 
     `signs` asks for a gradient of each row's own, and holds directions for its score: the axes
     or, at less cost, a few random vectors whose outer products have the same mean.
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Each row's loss, and the gradient of each row or else of each of `GROUPS` sums of rows.
+    """Each row's loss, and the gradient of each row or else of each of `FOLDS` sums of rows.
 
     `responses` are the gradients of `scores`, each along its row's signs. Their mean outer product
     is the Gauss-Newton matrix, the mean of (∂s/∂θ)ᵀ(∂s/∂θ). Without signs, both are empty.
@@ -86,9 +86,9 @@ def draw(
 
 
 def differentiate(problem: Problem, theta: Numbers, drawn: Drawn, signs: Numbers | None) -> Terms:
-    """By row if there are `signs`, and by group if not."""
+    """By row if there are `signs`, and by fold if not."""
     if signs is None:
-        return _by_group(problem.stripped(), theta, drawn)
+        return _by_fold(problem.stripped(), theta, drawn)
     return _by_row(problem.stripped(), theta, drawn, signs)
 
 
@@ -103,13 +103,14 @@ def evaluate(
 def mean_loss(problem: Problem, drawn: Drawn, theta: Array, order: int = 1) -> Array:
     """The batch's loss as a function of θ, with unbiased derivatives up to `order`."""
     terms = RowTerms(problem, drawn, theta, order=order)
-    return jnp.average(terms.of_rows(theta, terms.rows)[:, 0], weights=drawn.weights)
+    return terms.of_rows(theta, terms.rows)[:, 0] @ drawn.weights / (drawn.weights > 0).sum()
 
 
 def pooled_loss(batches: list[tuple[Problem, Drawn]], theta: Array) -> Array:
     """The same for batches of several parts."""
     losses = jnp.array([mean_loss(*one, theta) for one in batches])
-    return jnp.average(losses, weights=jnp.array([drawn.weights.sum() for _, drawn in batches]))
+    counts = jnp.array([(drawn.weights > 0).sum() for _, drawn in batches])
+    return jnp.average(losses, weights=counts)
 
 
 @partial(compiled, effort=0)
@@ -117,24 +118,24 @@ def _prepare(
     probes: Program, constrain: Program, theta: Array, rows: Row, key: Array
 ) -> tuple[Probe, Row, Params]:
     """The rows' probes, the same points as one flat batch, and the parameters."""
-    found = jax.vmap(probes)(numbered_keys(key, (len(rows.x),), 0), rows.x)
+    found = jax.vmap(probes)(numbered_keys(key, (len(rows.x),), 0), rows)
     each, width = found.point.shape[1:]
     return found, Row(found.point.reshape(-1, width), rows.c.repeat(each, 0)), constrain(theta)
 
 
 @partial(compiled, effort=3)  # It serves long fits, for which a fifth less time is worth the wait.
-def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> Terms:
-    """Row i is in group i mod `GROUPS`. The size of every batch is a multiple of that."""
+def _by_fold(problem: Problem, theta: Array, drawn: Drawn) -> Terms:
+    """Row i is in fold i mod `FOLDS`. The size of every batch is a multiple of that."""
     terms = RowTerms(problem, drawn, theta)
 
-    def total(theta: Array, group: Drawn) -> tuple[Array, Array]:
-        losses = terms.of_rows(theta, group)[:, 0]
-        return losses @ group.weights, losses
+    def total(theta: Array, fold: Drawn) -> tuple[Array, Array]:
+        losses = terms.of_rows(theta, fold)[:, 0]
+        return losses @ fold.weights, losses
 
-    groups = jax.tree.map(
-        lambda a: a.reshape(len(a) // GROUPS, GROUPS, *a.shape[1:]).swapaxes(0, 1), terms.rows
+    folds = jax.tree.map(
+        lambda a: a.reshape(len(a) // FOLDS, FOLDS, *a.shape[1:]).swapaxes(0, 1), terms.rows
     )
-    gradients, losses = jax.lax.map(partial(jax.grad(total, has_aux=True), theta), groups)
+    gradients, losses = jax.lax.map(partial(jax.grad(total, has_aux=True), theta), folds)
     return Terms(losses.T.ravel(), gradients, theta[:0], theta[:0])
 
 
@@ -142,7 +143,7 @@ def _by_group(problem: Problem, theta: Array, drawn: Drawn) -> Terms:
 @inlined
 def _by_row(problem: Problem, theta: Array, drawn: Drawn, signs: Array) -> Terms:
     # A likelihood that knows no column's centre has its own gradient as its one response.
-    itself = problem.likelihood and not problem.columns
+    itself = problem.likelihood and problem.directions == 1
     scores = bool(signs.shape[1]) and not itself
     terms = RowTerms(problem, drawn, theta, scores)
 

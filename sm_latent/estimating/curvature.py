@@ -19,10 +19,12 @@ from sm_latent._progress import counted
 from sm_latent.errors import ModelError
 from sm_latent.estimating import store
 from sm_latent.estimating.batch import mean_loss
+from sm_latent.estimating.moments import Shares
 from sm_latent.estimating.particles import LEAST, Particles
 from sm_latent.estimating.problem import Linear, Problem
 from sm_latent.estimating.stats import Products, Request
 from sm_latent.estimating.terms import Drawn, RowTerms
+from sm_latent.integrals.integrand import take
 from sm_latent.posterior.chains import WARM_UP
 
 if TYPE_CHECKING:
@@ -44,7 +46,8 @@ def hessians(
         if not isinstance(sweep.normaliser, Particles):
             return rows_hessian(sweep, theta, basis, key, 0.0 if stationary else None)
         of_rows = rows_hessian(sweep.unnormalised(), theta, basis, key)
-        return of_rows + sweep.normaliser.hessian(sweep, theta, basis, key)
+        sums = [one.hessian(sweep, theta, basis, key) for one in sweep.normalisers]  # type: ignore[attr-defined]
+        return of_rows + sum(sums) / sweep.count
 
     return [once(random_key(*key, number)) for number in range(2 - sweep.exact)]
 
@@ -81,7 +84,8 @@ def rows_hessian(
     def gradients(theta: np.ndarray) -> np.ndarray:
         moved = request._replace(theta=theta)
         batches = sweep.halves(moved, chains, key, sweep.log_normaliser(moved, key)[0])
-        return np.vstack([np.nan_to_num(one.gradients[0]) @ basis for one in batches])
+        found = [one.shares.share[:, None] * np.nan_to_num(one.gradients[0]) for one in batches]
+        return np.vstack(found) @ basis
 
     weights = np.full(sweep.count, 1 / sweep.count)
     if mean is not None:
@@ -104,19 +108,19 @@ def hessian(sweep: "Sweep", request: Request, key: np.ndarray) -> LinearOperator
     theta, size = as_float(request.theta), len(request.theta)
 
     def of_batch(
-        problem: Problem, visits: list[Drawn], rows: int, vectors: np.ndarray
+        problem: Problem, visits: list[Drawn], shares: Shares, vectors: np.ndarray
     ) -> np.ndarray:
         width = 1 if len(vectors) == 1 < size else _PRODUCTS  # Only these two are ever compiled.
         blocks = np.resize(vectors, (-(-len(vectors) // width), width, size))
         products = [_hessian_products(problem, theta, visits[0], block) for block in blocks]
-        return rows * np.concatenate(products, dtype=float)[: len(vectors)]
+        return len(shares.share) * np.concatenate(products, dtype=float)[: len(vectors)]
 
     of_rows = _mean_over_rows(of_batch, sweep, request._replace(visits=1), key)
 
     def times(columns: np.ndarray) -> np.ndarray:
         vectors = columns.reshape(size, -1).T
-        of_normaliser = sweep.normaliser.products(theta, vectors) if sweep.normaliser else 0
-        return (of_rows(vectors) + of_normaliser).T
+        sums = [one.products(theta, vectors) for one in sweep.normalisers]
+        return (of_rows(vectors) + sum(sums) / len(sweep.shares.share)).T
 
     return LinearOperator((size, size), times, matmat=times, dtype=float)
 
@@ -130,19 +134,20 @@ def outer_products(sweep: "Sweep", request: Request, of_v: float, of_c: float) -
     theta, key = as_float(request.theta), random_key(0)
 
     def of_batch(
-        problem: Problem, visits: list[Drawn], rows: int, vector: np.ndarray
+        problem: Problem, visits: list[Drawn], shares: Shares, vector: np.ndarray
     ) -> np.ndarray:
         def times(vector: np.ndarray, backwards: bool) -> np.ndarray:
             settings = as_float(vector), of_v > 0, backwards
             found = [_jacobian_product(problem, theta, one, *settings) for one in visits]
             return np.mean(found, 0, float)
 
-        changes = times(vector, False)
-        changes[rows:] = 0
-        shares = of_c * changes
+        changes, rows = times(vector, False), len(shares.share)
+        factors = np.zeros_like(changes)
+        factors[:rows] = of_c * shares.share[:, None] * changes[:rows]
         if of_v:  # The first column is then the loss, whose gradients V takes about their mean.
-            shares[:rows, 0] = of_v * (changes[:rows, 0] - changes[:rows, 0].mean())
-        return times(shares, True)
+            mean = shares.share @ changes[:rows, 0] / (shares.share @ shares.size)
+            factors[:rows, 0] = of_v * shares.spread**2 * (changes[:rows, 0] - shares.size * mean)
+        return times(factors, True)
 
     linear = sweep.log_normaliser(request, key)[0]
     return _mean_over_rows(of_batch, sweep.rough or sweep, request, key, linear)
@@ -157,7 +162,7 @@ def _mean_over_rows(
 ) -> Products:
     """The mean of a matrix over the requested rows, from the product of each batch's sum.
 
-    `of_batch` takes a problem, its visits to a batch, the number of rows, and what is multiplied.
+    `of_batch` takes a problem, its visits to a batch, its rows' shares, and what is multiplied.
     Every product must see the same draws. They are kept while there is room, and are otherwise
     drawn again from the same key.
     """
@@ -172,7 +177,8 @@ def _mean_over_rows(
             visits = [next(stream)[0] for _ in range(1 if part.problem.exact else request.visits)]
             if len(kept) * sum(leaf.nbytes for leaf in jax.tree.leaves(visits)) < store.BUDGET:
                 kept[index, places[0]] = visits
-        return of_batch(part.problem.stripped(), visits, len(places), vectors), len(places)
+        shares = take(part.shares, part.order[places])
+        return of_batch(part.problem.stripped(), visits, shares, vectors), len(places)
 
     def times(vectors: np.ndarray) -> np.ndarray:
         total, rows, own = 0.0, 0, partial(work, as_float(vectors))

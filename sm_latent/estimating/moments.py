@@ -15,10 +15,27 @@ _PAIRED_ROWS, _PAIRED_CELLS = 2048, 1 << 22  # The most that are kept of the fir
 _SKETCH = 16  # Random sums of rows that stand for a root. They give a deviation to a fifth.
 
 
+class Shares(NamedTuple):
+    """How some rows count, where a whole group is one. The objective is the mean of loss · `share`.
+
+    Each stands for so many independent `copies`, and its loss is a sum over `size` rows.
+    """
+
+    share: np.ndarray
+    copies: np.ndarray
+    size: np.ndarray
+
+    @property
+    def spread(self) -> np.ndarray:
+        """The factor on its gradient in V."""
+        return self.share / np.sqrt(self.copies)
+
+
 class Halves(NamedTuple):
     """Means over the first and the second half of the visits to a batch, without its padding.
 
-    Each has the axes (half, row or group, …). One visit gives one half.
+    Each has the axes (half, row or fold, …). One visit gives one half. Only a fold's gradient has
+    the `shares` in it.
     """
 
     losses: np.ndarray
@@ -26,6 +43,7 @@ class Halves(NamedTuple):
     responses: np.ndarray
     scores: np.ndarray
     rows: np.ndarray  # Their positions in the table.
+    shares: Shares
     problem: Problem
     drawn: Drawn  # At the last visit.
     health: tuple = ()  # Of the chains, if there are any, in the order of `Info`.
@@ -42,23 +60,32 @@ class Moments:
         self._paired: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, found: Halves) -> None:
-        losses, gradients = found.losses.mean(0), found.gradients.mean(0)
+        (share, copies, sizes), spread = found.shares, found.shares.spread
+        losses, gradients = share * found.losses.mean(0), found.gradients.mean(0)
         rows, size, seen = len(losses), gradients.shape[1], self._sums.get("rows", 0)
-        sums = {"rows": rows, "loss": losses.sum(), "square": losses @ losses}
-        sums["gradient"] = gradients.sum(0)
-        # Each gradient is a sum over so many rows, and their scatter gives the variance of one.
-        counts = np.bincount(np.arange(rows) % len(gradients), minlength=len(gradients)).clip(1)
-        sums |= {"count": len(gradients), "second": 1 / counts @ gradients**2}
+        # V is the scatter of each row's or fold's `terms` about `ones` times the mean gradient.
         if self._by_row:
-            halves = found.responses.reshape(len(found.responses), -1, size)
-            responses = halves.mean(0)
+            terms, ones = spread[:, None] * gradients, spread * sizes
+            gradients = share[:, None] * gradients
+        else:
+            ones = np.sqrt(np.bincount(np.arange(rows) % len(gradients), minlength=len(gradients)))
+            terms = gradients / ones.clip(1)[:, None]
+        sums = {"rows": rows, "loss": losses.sum(), "square": losses @ losses, "count": len(terms)}
+        sums |= {"gradient": gradients.sum(0), "second": (terms**2).sum(0)}
+        sums |= {"cross": ones @ terms, "ones": ones @ ones}
+        if self._by_row:
+            halves = (np.sqrt(share)[:, None, None] * found.responses).reshape(
+                len(found.responses), -1, size
+            )
+            responses, noise = halves.mean(0), share[:, None] * _noise(found.gradients)
             sums["curvature"] = (responses**2).sum(0)
-            sums["score"] = (found.scores.mean(0) ** 2).sum()
-            # The column of ones lets the mean be taken out, once it is known.
-            self._merge("variance", np.column_stack([np.ones(rows), gradients]))
+            sums["score"] = share @ (found.scores.mean(0) ** 2).sum(1)
+            self._merge("variance", np.column_stack([ones, terms]))
+            if len(found.gradients) > 1 and (copies > 1).any():  # Copies share their draws.
+                self._merge("variance", np.insert(noise.T * np.sqrt(1 - 1 / copies), 0, 0, 0).T)
             self._merge("curvature", responses)
-            for name, pair in (("noise", found.gradients), ("blur", halves)):
-                self._merge(name, (pair[0] - pair[1]) / 2 if len(pair) > 1 else responses[:0])
+            for name, one in (("noise", noise), ("blur", _noise(halves))):
+                self._merge(name, one[: len(one) * (len(halves) > 1)])
             if (room := min(_PAIRED_ROWS, _PAIRED_CELLS // size) - seen) > 0:
                 self._paired.append((losses[:room], gradients[:room].copy()))
         self._sums = {name: self._sums.get(name, 0) + one for name, one in sums.items()}
@@ -68,10 +95,9 @@ class Moments:
         sums = devices.total(self._sums)
         rows = int(sums["rows"])
         loss, gradient = sums["loss"] / rows, sums["gradient"] / rows
-        # With only a few groups, the mean takes a degree of freedom that matters.
-        variance = (sums["second"] - rows * gradient**2).clip(0) / (
-            sums["count"] - (not self._by_row)
-        )
+        scatter = sums["second"] - gradient * (2 * sums["cross"] - sums["ones"] * gradient)
+        # With only a few folds, the mean takes a degree of freedom that matters.
+        variance = scatter.clip(0) / (sums["count"] - (not self._by_row))
         stats = Stats(
             float(loss), gradient, variance, max(sums["square"] / rows - loss**2, 0), rows
         )
@@ -99,3 +125,8 @@ class Moments:
         else:
             signs = self._rng.choice([-1, 1], (_SKETCH, len(rows))) / np.sqrt(_SKETCH)
             self._roots[name] = root + signs @ rows
+
+
+def _noise(halves: np.ndarray) -> np.ndarray:
+    """A draw of that in their mean."""
+    return (halves[0] - halves[-1]) / 2

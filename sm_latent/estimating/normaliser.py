@@ -14,7 +14,6 @@ from jax import Array
 
 from sm_latent._jax import Program, compiled, evaluate, stage
 from sm_latent._numbers import as_float
-from sm_latent.data import Row
 from sm_latent.estimating.problem import Linear
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals import Integrand, Nodes, Status, in_batches, integrate
@@ -49,7 +48,7 @@ class Measured(NamedTuple):
     """log Z about one θ, for each row of the table or once for all."""
 
     linear: Linear
-    noise: Any = 0.0  # The Monte Carlo covariance of the mean of its slopes.
+    noise: Any = 0.0  # The Monte Carlo covariance of the sum of its slopes, times their shares.
     pool: Pool = Pool.empty()
 
 
@@ -59,10 +58,14 @@ class Blocked(ArithmeticError):
 
 @dataclass(frozen=True)
 class Normaliser(ABC):
-    """At the covariates `c` of a table's rows, which are `total` over all processes."""
+    """At the covariates `c` of a table's rows, which have these `shares`.
+
+    The whole table stands for `total` rows, over all processes.
+    """
 
     bound: BoundModel
     c: np.ndarray
+    shares: np.ndarray
     total: int
 
     name = ""  # As in "the normaliser comes from …".
@@ -75,12 +78,8 @@ class Normaliser(ABC):
         """With a variance that falls as 1 / `visits`. An earlier `pool` may save new draws."""
 
     def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """The Hessian of the mean log Z times each row of `vectors`, or 0 if it is sampled."""
+        """The Hessian of Σ share · log Z times each row of `vectors`, or 0 if it is sampled."""
         return 0 * vectors
-
-    def _empty(self, c: np.ndarray) -> Row:
-        """Rows that lack every cell, whose integrals are the normalisers at c."""
-        return Row(np.full((len(c), self.bound.layout.width), np.nan), c)
 
 
 class ClosedForm(Normaliser):
@@ -93,7 +92,8 @@ class ClosedForm(Normaliser):
         return Measured(Linear(value[None, None], slopes[None, None], np.zeros((1, 0))))
 
     def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        return evaluate(partial(_products, self._log_z), *as_float((theta, vectors)))
+        found = evaluate(partial(_products, self._log_z), *as_float((theta, vectors)))
+        return self.shares.sum() * found
 
     def _log_z(self, theta: Array) -> Array:
         assert self.bound.description.log_normaliser
@@ -134,7 +134,8 @@ class Summed(Normaliser):
         return Linear(*(part[groups] for part in found))
 
     def products(self, theta: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        shares, total = np.bincount(self._distinct[1]) / len(self._distinct[1]), 0 * vectors
+        shares = np.bincount(np.resize(self._distinct[1], len(self.shares)), self.shares)
+        total = 0 * vectors
         for places, size, inputs, nodes in self._nodes(theta, theta):
             for start in range(0, len(places), size):
                 own = np.resize(np.arange(start, len(places)), size)
@@ -160,7 +161,7 @@ class Summed(Normaliser):
 
     def _placements(self, theta: np.ndarray) -> list[Placement]:
         if (key := theta.tobytes()) not in self._placed:
-            rows, found = self._empty(self._distinct[0]), list[Placement]()
+            rows, found = self.bound.empty(self._distinct[0]), list[Placement]()
             settings = self.bound.space.params(theta), rows, 0, self._tolerance
             for one in integrate(self.bound.remainder, *settings, annealed=False):
                 if (one.status == Status.INFINITE).any():

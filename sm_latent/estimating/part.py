@@ -16,9 +16,9 @@ import numpy as np
 from sm_latent._numbers import as_float, float_type, random_key
 from sm_latent.data import Row
 from sm_latent.estimating import store
-from sm_latent.estimating.batch import GROUPS, Batch, Terms, Visit, differentiate, draw
+from sm_latent.estimating.batch import FOLDS, Batch, Terms, Visit, differentiate, draw
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.moments import Halves
+from sm_latent.estimating.moments import Halves, Shares
 from sm_latent.estimating.problem import CHAINS, Linear, Problem
 from sm_latent.estimating.stats import Request
 from sm_latent.frontends import BoundModel
@@ -74,6 +74,7 @@ class Part:
     devices: Devices
     rows_at: Callable[[np.ndarray], Row]
     order: np.ndarray
+    shares: Shares  # By position.
     signs: np.ndarray | None  # As in `Sweep`.
 
     def places(self, request: Request, total: int, batch: int) -> list[np.ndarray]:
@@ -103,7 +104,7 @@ class Part:
         positions = self.order[padded]
         batch = Batch(
             self.rows_at(positions),
-            as_float(np.arange(self.size) < len(places)),
+            as_float(self.shares.share[positions] * (np.arange(self.size) < len(places))),
             self._signs(places) if by_row else None,
             take(self._particles, padded),
             # A normaliser has an entry for each row of the table, or one for all.
@@ -203,10 +204,11 @@ class Part:
                 rates.append([np.asarray(one)[: len(slots)].mean() for one in health])
                 agreement = agreement.add(np.asarray(drawn.draws.epsilon)[: len(slots)])
         losses, gradients, responses, scores = map(np.stack, zip(*means.values(), strict=True))
-        real = np.s_[:, : len(places)]  # Padding adds nothing to a group's gradient.
+        real = np.s_[:, : len(places)]  # Padding adds nothing to a fold's gradient.
         gradients = gradients[real] if request.by_row else gradients
         terms = losses[real], gradients, responses[real], scores[real]
-        found = Halves(*terms, self.order[places], problem, drawn)
+        positions = self.order[places]
+        found = Halves(*terms, positions, take(self.shares, positions), problem, drawn)
         if chains is None:
             return found
         update = [(slots, jax.device_get(own))] if slots.min() < len(chains.rows.used) else []
@@ -221,8 +223,8 @@ def batch_size(numbers: int, exact: bool, rows: int, devices: Devices) -> int:
     count = -(-share // most)
     size = -(-share // (count + count % 2 * (count > 1)))  # Batches run in pairs.
     # With only a few sizes, tables of like lengths share compiled code. Each device then gets
-    # whole groups.
-    for step in (2 ** max(size.bit_length() - 3, 0), GROUPS * devices.local):
+    # whole folds.
+    for step in (2 ** max(size.bit_length() - 3, 0), FOLDS * devices.local):
         size += -size % step
     return size
 

@@ -51,7 +51,7 @@ class Particles(Normaliser):
     def hessian(
         self, sweep: "Sweep", theta: np.ndarray, basis: np.ndarray, key: np.ndarray
     ) -> np.ndarray:
-        """Cov(g) + the mean of ∂²θ log p̃. Two visits to a particle keep noise out of the first."""
+        """Σ share · (Cov(g) + the mean of ∂²θ log p̃). Two visits keep noise out of the first."""
         x = self._draw(theta, self._copies(_SECANT_SHARE * -(-LEAST // 2 // len(self.c))), key)
         drawn, mean = self._over(sweep, x), None
         g = -drawn.row_gradients(theta, 2, key, basis).reshape(2, *x.shape[:2], -1)
@@ -59,15 +59,22 @@ class Particles(Normaliser):
         first, second = (g - g.mean(1, keepdims=True)).reshape(2, drawn.count, -1)
         if sweep.secant:
             # At the maximum, the particles' gradient has the same mean as the rows'.
-            mean = sweep.unnormalised().row_gradients(theta, 2, key, basis).mean((0, 1))
+            own = sweep.unnormalised().row_gradients(theta, 2, key, basis).mean(0)
+            mean = self.shares @ own / len(own) if len(own) == len(self.c) else None
             drawn = self._over(sweep, x[: max(len(x) // _SECANT_SHARE, 2)])
-        covariance = first.T @ second / (len(first) - x.shape[1])
-        return covariance - drawn.rows_hessian(theta, basis, key, mean)
+        covariance = (
+            first.T * np.resize(self._shares, len(first)) @ second / (len(first) - x.shape[1])
+        )
+        return len(self.c) * (covariance - drawn.rows_hessian(theta, basis, key, mean))
 
     @property
     def _at(self) -> np.ndarray:
         """The covariates at which to draw."""
         return self.c if self.c.size else self.c[:1]
+
+    @property
+    def _shares(self) -> np.ndarray:
+        return self.shares if self.c.size else np.ones(1)
 
     def _copies(self, visits: int) -> int:
         """How many particles to draw at each of those."""
@@ -77,7 +84,7 @@ class Particles(Normaliser):
 
     def _draw(self, theta: np.ndarray, copies: int, key: np.ndarray) -> np.ndarray:
         bound, c = self.bound, self._at
-        empty, counts = self._empty(c), np.full(len(c), copies)
+        empty, counts = bound.empty(c), np.full(len(c), copies)
         x, _, _, status = completed(bound, bound.space.params(theta), empty, counts, int(key[0]))
         if (status == Status.INFINITE).any():
             raise Blocked(IMPROPER)
@@ -119,10 +126,12 @@ class Particles(Normaliser):
             information = covariance[:size, :size] * copies * count
             pool = pool._replace(log_density=np.concatenate(values), information=information)
         linear = Linear(np.zeros((count, 1)), (total @ residual)[:, None], np.zeros((count, 0)))
-        return Measured(linear, residual.T @ covariance @ residual, pool), share
+        noise = residual.T @ covariance @ residual * np.mean(self._shares**2) * len(self.c) ** 2
+        return Measured(linear, noise, pool), share
 
     def _over(self, sweep: "Sweep", x: np.ndarray) -> "Sweep":
-        return sweep.over(Row(x.reshape(-1, x.shape[-1]), np.tile(self._at, (len(x), 1))))
+        rows = Row(x.reshape(-1, x.shape[-1]), np.tile(self._at, (len(x), 1)))
+        return sweep.over(self.bound, rows, np.tile(self._shares, len(x)))
 
 
 def _terms(

@@ -16,13 +16,14 @@ from sm_latent._numbers import Numbers, as_float, numbered_keys, random_key, sta
 from sm_latent.data import Row, Table
 from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
+from sm_latent.frontends.pooling import PooledModel
 from sm_latent.integrals import Integrand, Integrands, Nodes, Shape
 from sm_latent.integrals.placing import PARTICLES, Rule
 from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model import Params
 from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe
-from sm_latent.objectives.base import Loss, implicit_loss
+from sm_latent.objectives.base import Loss, Neighbours, implicit_loss, neighbours_of
 from sm_latent.objectives.likelihood import control_loss
 from sm_latent.posterior import HMC, Engine, Enumerate, Quadrature
 from sm_latent.posterior.motion import Motion, choose_motion
@@ -56,9 +57,13 @@ def choose_engine(
 ) -> Engine:
     """The one that is `given`, once it is known to suit the model, or else the default."""
     discrete, sampled = bound.flattened.discrete, bound.flattened.continuous
-    size = len(bound.flattened.blank[0])
+    size, most = len(bound.flattened.blank[0]), MOST_AXES if bound.grouped else 1
+    if bound.grouped and sampled.keys() - bound.description.shared:
+        size *= len(bound.sample)  # Each row of a group adds latents of its own.
     if given is None:
-        return (Quadrature if size == 1 else Enumerate if discrete else HMC)(objective._chains)
+        return (Quadrature if 0 < size <= most else Enumerate if discrete else HMC)(
+            objective._chains
+        )
     if not isinstance(given, Engine):
         raise ModelError(f"`posterior` must be an engine such as HMC(), not {given!r}.")
     if isinstance(given, Enumerate) and sampled and not discrete:
@@ -68,8 +73,8 @@ def choose_engine(
     if isinstance(given, Quadrature):
         if size > MOST_AXES:
             raise ModelError(
-                f"Quadrature is for one or two continuous latents, and {list(sampled)} have {size} "
-                "entries in all. Use HMC or NUTS."
+                f"Quadrature is for one or two continuous latents, and {list(sampled)} have more "
+                "entries in a row or a group. Use HMC or NUTS."
             )
         return replace(given, chains=max(given.chains, objective._chains))
     if (sampled or incomplete) and given.chains < objective._chains:
@@ -104,7 +109,7 @@ class Linear(NamedTuple):
 class Problem:
     """What is compiled for rows of one `shape`: all that their loss needs but θ and themselves.
 
-    `probes(key, x)` gives the stacked probes of a row, and `constrain(θ)` the parameters. With an
+    `probes(key, row)` gives the stacked probes of a row, and `constrain(θ)` the parameters. With an
     `integrand`, a row has nodes in place of chains, and `place` finds them. Static fields are part
     of the compiled code, so they hold only what changes that code.
     """
@@ -124,6 +129,7 @@ class Problem:
     usual: Numbers | float = (
         np.inf
     )  # The most that a row's loss is near the fit, where that is known.
+    members: int = static(default=0)  # Those of a group, if each gives a likelihood a residual.
     # The rest are set by `on`.
     joint: Any = None  # A `Joint`.
     shape: Any = static(default=None)  # A `Shape`.
@@ -138,10 +144,11 @@ class Problem:
         context, row, moments = context_of(bound, table), _first_row(bound), None
         probes = objective._probes(context)
 
-        def stacked(key: Array, x: Array) -> Probe:
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(x.dtype), *probes(key, x))
+        def stacked(key: Array, row: Row) -> Probe:
+            found = probes(key, row.x)
+            return jax.tree.map(lambda *leaves: jnp.stack(leaves).astype(row.x.dtype), *found)
 
-        program = stage(stacked, jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)), row.x)
+        program = _staged(stacked, row)
         margin = context.distances("margin", getattr(objective, "margin", None))
         bound.require_density_at_zeros(table, margin)
         if likelihood := isinstance(objective, Likelihood):
@@ -163,6 +170,31 @@ class Problem:
             moments=moments,
             columns=len(row.x) if moments else 0,
             usual=as_float(usual if likelihood and bound.known.normalised else np.inf),
+        )
+
+    def pooled(self, bound: PooledModel, few: bool) -> "Problem":
+        """For wide rows, whose probes are their members' side by side. The groups may be `few`."""
+        width, size = bound.flattened.width, bound.member.layout.width
+
+        def probes(key: Array, row: Row) -> Probe:
+            x, c, present = bound.flattened.members(*row)
+            found = jax.vmap(self.probes)(jax.random.split(key, width), Row(x, c))
+            counts, starts = present[:, None, None], size * np.arange(width)[:, None, None]
+            if near := neighbours_of(found):
+                near = Neighbours(near.column + starts, near.value, near.weight * counts)
+                found.inputs["neighbours"] = near
+            found = found._replace(weight=found.weight * counts)
+            return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1), found)
+
+        return replace(
+            self,
+            probes=_staged(probes, _first_row(bound)),
+            continuous=tuple(np.flatnonzero(~bound.columns.discrete).tolist()),
+            neighbours=width * self.neighbours,
+            moments=None,
+            columns=0 if self.moments else self.columns,
+            usual=np.maximum(self.usual, width * self.usual),
+            members=width * few,
         )
 
     def on(self, bound: BoundModel, shape: Shape, rule: Rule) -> "Problem":
@@ -205,7 +237,7 @@ class Problem:
         elif self.integrand:
             points = rule.modes * rule.count(shape.continuous) ** shape.continuous * shape.states
         if not (self.random or self.likelihood or joint.split):  # A pass for each curvature.
-            points += len(self.continuous)
+            points += joint.stride * points or len(self.continuous)
         return points * joint.cost
 
     def stripped(self) -> "Problem":
@@ -234,7 +266,9 @@ class Problem:
     @property
     def directions(self) -> int:
         """The length of a row's residuals, and so of its signs."""
-        return self.columns + 1 if self.likelihood else len(self.continuous) + self.neighbours
+        if self.likelihood:
+            return self.columns + 1 + self.members
+        return len(self.continuous) + self.neighbours
 
     def is_quadratic(self, bound: BoundModel) -> bool:
         """Whether nothing is integrated and the score is linear in θ, so the loss is quadratic."""
@@ -246,7 +280,7 @@ class Problem:
 
             return jax.jvp(score, (theta,), (v,))[1]
 
-        if self.neighbours or self.joint.size or self.random or self.likelihood:
+        if self.neighbours or self.joint.size or self.random or self.likelihood or bound.grouped:
             return False
         theta = as_float(np.zeros(len(bound.floor)))
         return not dependence(response, theta, _first_row(bound), theta, on=(0,))
@@ -263,6 +297,10 @@ def _moments(bound: BoundModel, params: Params, x: Array, c: Array) -> Array:
     lost = jnp.isnan(x).any() | jnp.isinf(first).any() | (first[1] == 0).any()
     gated = jax.tree.map(partial(jnp.where, lost), held, params)
     return jnp.where(lost, np.nan, bound.known.moments(gated, *point))
+
+
+def _staged(probes: Callable[[Array, Row], Probe], row: Row) -> Program:
+    return stage(probes, jax.eval_shape(lambda: numbered_keys(random_key(0), (), 0)), row)
 
 
 def _first_row(bound: BoundModel) -> Row:

@@ -1,32 +1,36 @@
 """An objective on a table: measurements that stream its rows in batches, part by part.
 
 A `Sweep` sorts the rows into `Part`s, runs their batches, and adds the normaliser's share if the
-objective is a likelihood. Its Hessians and other matrices are in `curvature.py`.
+objective is a likelihood. Its Hessians and other matrices are in `curvature.py`. Where rows are in
+groups, a whole group is one wide row to the sweep and to all that use it.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from sm_latent._linear import root_of
 from sm_latent._numbers import as_float, random_key
-from sm_latent.data import Row, Table
+from sm_latent.data import Row, RowDependence, Table
+from sm_latent.data.groups import widths_for
 from sm_latent.errors import ModelError
 from sm_latent.estimating import curvature, store
 from sm_latent.estimating.batch import pooled_loss
 from sm_latent.estimating.devices import Devices
-from sm_latent.estimating.moments import Halves, Moments
+from sm_latent.estimating.moments import Halves, Moments, Shares
 from sm_latent.estimating.normaliser import Blocked, ClosedForm, Normaliser, Pool, Summed
 from sm_latent.estimating.part import Method, Part, batch_size, sort_rows
 from sm_latent.estimating.particles import Particles
 from sm_latent.estimating.problem import CHAINS, Linear, Problem
 from sm_latent.estimating.stats import Info, Request, Stats
 from sm_latent.frontends import BoundModel
+from sm_latent.frontends.pooling import Piece, PooledModel, pieces
 from sm_latent.integrals import Shape
 from sm_latent.integrals.integrand import take
 from sm_latent.integrals.placing import Rule
@@ -49,22 +53,41 @@ _SECANT = 0.04  # A standard error of 600 rows. Longer ones bend, and shorter on
 
 
 class Carried(NamedTuple):
-    """What one measurement hands to the next: each part's chains, and the normaliser's particles.
+    """What one measurement hands to the next: each part's chains, and each normaliser's particles.
 
     A likelihood that is not exact is the integral of its gradient along the search's path. The
     last three fields are the end of that path.
     """
 
     chains: list[Chains | None]
-    pool: Pool = Pool.empty()
+    pools: tuple[Pool, ...] = ()
     theta: np.ndarray = np.zeros(0)
     gradient: np.ndarray = np.zeros(0)
     loss: float = 0.0
 
 
+class _Size(NamedTuple):
+    """Of a table over all processes: its rows or groups, how many they stand for, the mean weight
+    of one, and the widths of its groups."""
+
+    count: int
+    total: int
+    mass: float
+    widths: list[int]
+
+    @classmethod
+    def of(cls, table: Table, devices: Devices) -> "_Size":
+        groups, own = table.groups, table.dependence
+        mass = np.broadcast_to(own.weights * own.frequencies, len(table)).sum()
+        counts = [len(groups.sizes)] * 2 if groups else [len(table), table.total]
+        count, total, mass = devices.total(np.array([*counts, mass]))
+        widths = widths_for(devices.join(groups.sizes)) if groups else []
+        return cls(int(count), int(total), mass / count, widths)
+
+
 @dataclass(frozen=True)
 class Sweep:
-    """`count` is the number of rows over all processes. A `dense` sweep measures whole matrices.
+    """A `dense` sweep measures whole matrices.
 
     `general` is the problem before it is put on a part's rows. `controlled` is as in `Particles`.
     """
@@ -72,21 +95,22 @@ class Sweep:
     general: Problem
     bound: BoundModel
     table: Table
-    count: int
+    extent: _Size
     method: Method
     devices: Devices
     dense: bool
     controlled: bool
     seed: int
-    drawn_rows: Row | None = None  # They stand in for the table, in their own order.
+    # Rows that stand in for the table, in their own order, with their model and their shares.
+    drawn: tuple[BoundModel, Row, np.ndarray] | None = None
     normalised: bool = True  # False leaves the normaliser out of a likelihood.
     kinked: bool = False  # Whether rows lie at kinks in θ, which hide curvature.
     signs: np.ndarray | None = (
         None  # A direction for each row's responses, in place of random ones.
     )
-    # For each shape, the first three fields of its part. They fix the compiled code, so copies of
-    # a sweep on other rows share them.
-    _code: dict[Shape, tuple[Problem, int, int]] = field(default_factory=dict)
+    # For each width and shape, the first three fields of its part. They fix the compiled code, so
+    # copies of a sweep on other rows share them.
+    _code: dict[tuple[int, Shape], tuple[Problem, int, int]] = field(default_factory=dict)
 
     hessian = curvature.hessian
     hessians = curvature.hessians
@@ -110,8 +134,8 @@ class Sweep:
         """It is `dense` if that is asked for, or is cheap enough for every step of a search."""
         method = method or Method(bound.space.free(bound.description.params))
         general, devices = Problem.of(bound, table, objective, engine), devices or Devices()
-        count, entries = devices.total(len(table)), len(method.anchor)
-        sweep = cls(general, bound, table, int(count), method, devices, dense, controlled, seed)
+        extent, entries = _Size.of(table, devices), len(method.anchor)
+        sweep = cls(general, bound, table, extent, method, devices, dense, controlled, seed)
         if normaliser := sweep.normaliser:
             sweep = replace(sweep, general=replace(general, columns=normaliser.moments))
             if not isinstance(normaliser, ClosedForm) and entries > DENSE_PARAMETERS:
@@ -151,43 +175,86 @@ class Sweep:
                 "Use `fit`."
             )
         level, modes = self.method.rule
-        return self.general.on(self._model, shape, Rule(max(level, 2)) if modes == 1 else CHAINS)
+        rule = Rule(max(level, 2)) if modes == 1 else CHAINS
+        return self.general.on(self._model(self.bound), shape, rule)
 
     def on(self, table: Table) -> "Sweep":
         """The same compiled code, on other rows in this process alone."""
-        return replace(self, table=table, count=len(table), devices=Devices())
+        extent, widths = _Size.of(table, Devices()), self.extent.widths
+        widths = widths + [one for one in extent.widths if one > widths[-1]]
+        return replace(self, table=table, extent=extent._replace(widths=widths), devices=Devices())
 
-    def over(self, rows: Row) -> "Sweep":
+    def on_rows(self, positions: np.ndarray) -> "Sweep":
+        groups = self.table.groups
+        return self.on(self.table.take(groups.rows(positions) if groups else positions))
+
+    def over(self, bound: BoundModel, rows: Row, shares: np.ndarray) -> "Sweep":
         """The same on complete rows in the model's units, without the normaliser."""
-        return replace(self.unnormalised(), drawn_rows=rows, count=len(rows.x), devices=Devices())
+        extent, drawn = self.extent._replace(count=len(shares)), (bound, rows, shares)
+        return replace(self.unnormalised(), drawn=drawn, extent=extent, devices=Devices())
 
     def unnormalised(self) -> "Sweep":
         return replace(self, normalised=False)
 
+    @property
+    def count(self) -> int:
+        return self.extent.count
+
+    @cached_property
+    def dependence(self) -> RowDependence:
+        groups = self.table.groups
+        return self.table.dependence.take(groups.first) if groups else self.table.dependence
+
+    @cached_property
+    def shares(self) -> Shares:
+        """The objective is a mean over the table's rows, whether or not they are in groups."""
+        if self.drawn:
+            return Shares(*np.broadcast_arrays(self.drawn[2], 1, 1))
+        own, groups = self.dependence, self.table.groups
+        sizes = groups.sizes if groups else np.broadcast_to(1, len(self.table))
+        share = own.weights * own.frequencies / self.extent.mass
+        return Shares(*np.broadcast_arrays(share, own.frequencies, sizes))
+
+    @cached_property
+    def _pieces(self) -> list[Piece]:
+        return pieces(self.bound, self.table, self.extent.widths)
+
     @cached_property
     def parts(self) -> list[Part]:
-        """The first has the commonest holes of the sample, which all processes share."""
-        complete = Shape(len(self.bound.flattened.blank[0]), 0, 1)
-        if self.drawn_rows:
-            return [self._part(complete, np.arange(self.count))]
-        order = np.random.default_rng(random_key(self.seed)).permutation(len(self.table))
+        """The first is of the same kind in all processes."""
+        if self.drawn:
+            bound, rows, _ = self.drawn
+            return [self._part(bound, None, partial(take, rows), np.arange(self.count))]
+        return [part for piece in self._pieces for part in self._parts(piece)]
+
+    def _parts(self, piece: Piece) -> list[Part]:
+        """The first has the commonest holes of the sample or, among groups, none."""
+        bound, table, units, _ = piece
+
+        def rows_at(positions: np.ndarray) -> Row:
+            return bound.rows(table, np.searchsorted(units, positions))
+
+        order = np.random.default_rng(random_key(self.seed)).permutation(len(table))
         if not self.table.incomplete:
-            return [self._part(complete, order)]
+            return [self._part(bound, None, rows_at, units[order])]
         # Only the distinct patterns of holes are sorted, and a long table's are held as bits.
-        sample = self.bound.sample.rows()
-        chunks = [np.packbits(np.isnan(x), 1) for _, x in chain([(0, sample)], self.table.chunks())]
-        patterns, which = np.unique(np.vstack(chunks), axis=0, return_inverse=True)
+        sample = np.zeros((1, table.layout.width)) if self.bound.grouped else bound.sample.rows()
+        chunks = (bound.rows(table, slice(start, start + len(x))).x for start, x in table.chunks())
+        bits = [np.packbits(np.isnan(x), 1) for x in chain([sample], chunks)]
+        patterns, which = np.unique(np.vstack(bits), axis=0, return_inverse=True)
         x = np.where(np.unpackbits(patterns, 1, sample.shape[1]), np.nan, 0)
-        shapes, kinds = sort_rows(self._model, x, self.general.has_nodes(self.method.rule))
+        shapes, kinds = sort_rows(bound.leafless, x, self.general.has_nodes(self.method.rule))
         shared, own = np.split(kinds[which], [len(sample)])
         ranked = np.argsort(-np.bincount(shared, minlength=len(shapes)), kind="stable")
-        return [self._part(shapes[kind], order[own[order] == kind]) for kind in ranked]
+        orders = [units[order[own[order] == kind]] for kind in ranked]
+        return [
+            self._part(bound, shapes[kind], rows_at, one)
+            for kind, one in zip(ranked, orders, strict=True)
+        ]
 
-    @property
-    def _model(self) -> BoundModel:
+    def _model(self, bound: BoundModel) -> BoundModel:
         """If there are holes, the model without the leaves that a row may lack at no cost."""
-        holed = self.bound.sample.incomplete or self.table.incomplete
-        return self.bound.leafless if holed else self.bound
+        return bound.leafless if self.bound.sample.incomplete or self.table.incomplete else bound
 
     @property
     def _cheap(self) -> bool:
@@ -195,11 +262,18 @@ class Sweep:
         responses = min(self.general.directions, _MOST_RESPONSES)
         return len(self.method.anchor) ** 2 * responses <= DENSE_PARAMETERS**2
 
-    def _part(self, shape: Shape, order: np.ndarray) -> Part:
-        """The rows at the positions `order`, which all have this shape."""
-        if shape not in self._code:
-            problem = self.general.on(self._model, shape, self.method.rule)
-            entries, width = len(self.method.anchor), problem.directions
+    def _part(
+        self, bound: BoundModel, shape: Shape | None, rows_at: Callable, order: np.ndarray
+    ) -> Part:
+        """The rows at the positions `order`, which all have this shape, or else are complete."""
+        bound, entries = self._model(bound), len(self.method.anchor)
+        shape = shape or Shape(len(bound.flattened.blank[0]), 0, 1)
+        if (key := (bound.layout.width, shape)) not in self._code:
+            problem = self.general
+            if isinstance(bound, PooledModel):
+                problem = problem.pooled(bound, few=self.count < _COVER[True] * entries)
+            problem = problem.on(bound, shape, self.method.rule)
+            width = problem.directions
             covering = -(-_COVER[self._cheap] * entries // self.count)
             responses = min(covering, width) if self.dense else 1
             if self._cheap and problem.exact and width <= _EXACT_WIDTH:
@@ -208,33 +282,28 @@ class Sweep:
             # All processes must agree on the batches of the first part.
             rows = len(order) * self.devices.processes if self._code else self.count
             size = batch_size(numbers, problem.exact, max(rows, 1), self.devices)
-            self._code[shape] = problem, responses, size
-        rows_at = partial(self.bound.rows, self.table)
-        if self.drawn_rows:
-            rows_at = partial(take, self.drawn_rows)
-        problem, responses, size = self._code[shape]
-        return Part(
-            problem,
-            responses,
-            size,
-            self._model,
-            self.method,
-            self.devices,
-            rows_at,
-            order,
-            self.signs,
-        )
+            self._code[key] = problem, responses, size
+        settings = bound, self.method, self.devices, rows_at, order, self.shares, self.signs
+        return Part(*self._code[key], *settings)
 
     @cached_property
-    def normaliser(self) -> Normaliser | None:
-        """That of a likelihood, unless the model is normalised."""
-        bound = self.bound
-        if not (self.general.likelihood and self.normalised) or bound.known.normalised:
-            return None
-        settings = bound, as_float(self.table.covariates()), self.count
+    def normalisers(self) -> list[Normaliser]:
+        """A likelihood's, with one for each width of group, unless the model is normalised."""
+        if not (self.general.likelihood and self.normalised) or self.bound.known.normalised:
+            return []
+        kind: Callable = ClosedForm if self.bound.description.log_normaliser else Summed
         if self.method.drawn:
-            return Particles(*settings, self.controlled)
-        return ClosedForm(*settings) if bound.description.log_normaliser else Summed(*settings)
+            kind = partial(Particles, controlled=self.controlled)
+        return [
+            kind(bound, as_float(table.covariates()), self.shares.share[units], self.extent.total)
+            for bound, table, units, _ in self._pieces
+            if len(units)
+        ]
+
+    @property
+    def normaliser(self) -> Normaliser | None:
+        """The first. All are of one kind."""
+        return next(iter(self.normalisers), None)
 
     @property
     def problem(self) -> Problem:
@@ -272,17 +341,18 @@ class Sweep:
     def rough(self) -> "Sweep | None":
         """What serves a `Request` for no visits, if the model has a rough loss."""
         problem, joint = self.problem, self.problem.joint
-        if self.table.incomplete or not (problem.plain and problem.sampled):
+        if self.table.incomplete or self.bound.grouped or not (problem.plain and problem.sampled):
             return None
         if not (losses := choose_rough_losses(joint, self.bound.trials)):
             return None
         numbers = _ROUGH_ARRAYS * (self.bound.layout.width + joint.size)
         size = batch_size(numbers, True, self.count, self.devices)
-        return replace(self, _code={problem.shape: (replace(problem, rough=losses), 1, size)})
+        key = self.bound.layout.width, problem.shape
+        return replace(self, _code={key: (replace(problem, rough=losses), 1, size)})
 
     def finer(self, theta: np.ndarray, batches: int | None = None) -> Method:
         """The method that the rows need at θ. It is this sweep's own if that is fine enough."""
-        own = [part.needs(theta, self.count, batches) for part in self.parts]
+        own = [part.needs(theta, self.extent.total, batches) for part in self.parts]
         needs = self.devices.join(np.array(own))
         level, modes, worn = needs.max(0).tolist()
         rule = Rule(level, modes) if needs[:, 1].all() else CHAINS  # That has no modes.
@@ -298,7 +368,8 @@ class Sweep:
 
     def new_state(self) -> Carried:
         """With chains that have never been visited."""
-        return Carried([store.new_store(part.problem, len(part.order)) for part in self.parts])
+        chains = [store.new_store(part.problem, len(part.order)) for part in self.parts]
+        return Carried(chains, (Pool.empty(),) * len(self.normalisers))
 
     def tuned_state(self, theta: np.ndarray, key: np.ndarray, kept: bool = False) -> Carried:
         """With chains that are tuned at θ. Unless they are `kept`, each batch gets new ones."""
@@ -317,7 +388,7 @@ class Sweep:
             stats, _, info = self.rough.measure(request._replace(visits=1), Carried([None]), key)
             return stats, lambda: state, info
         try:
-            linear, noise, pool = self.log_normaliser(request, key, state.pool)
+            linear, noise, pools = self.log_normaliser(request, key, state.pools)
         except Blocked:
             return Stats(gradient=np.nan * request.theta), lambda: state, Info()
         moments, health, drawn = Moments(request.by_row, self.dense), [], []
@@ -339,13 +410,13 @@ class Sweep:
         )
         if np.any(noise) and stats.finite:
             stats = _with_noise(stats, noise)
-        after = state._replace(pool=pool)
+        after = state._replace(pools=pools)
         if self.general.likelihood and not self.exact and request.batch < 0:
             # Draws give no value of log p̃, so its gradient is integrated by the trapezoid rule.
             step = request.theta - state.theta if state.theta.size else state.theta
             loss = state.loss + (state.gradient + stats.gradient[: len(step)]) @ step / 2
             stats = stats._replace(loss=loss, losses=np.zeros(0))
-            after = Carried(state.chains, pool, request.theta, stats.gradient, loss)
+            after = Carried(state.chains, pools, request.theta, stats.gradient, loss)
 
         def commit() -> Carried:
             return after._replace(chains=[*map(store.commit, state.chains, updates.values())])
@@ -362,24 +433,29 @@ class Sweep:
         return "" if finite else "its gradient is not finite there"
 
     def log_normaliser(
-        self, request: Request, key: np.ndarray, pool: Pool | None = None
-    ) -> tuple[Linear | None, Any, Pool]:
+        self, request: Request, key: np.ndarray, pools: tuple[Pool, ...] = ()
+    ) -> tuple[Linear | None, Any, tuple[Pool, ...]]:
         """What `Measured` has, with the noise of the sum over all processes' rows.
 
         If any process is `Blocked`, all are, so that none is left waiting for it.
         """
-        linear, noise, pool, why = None, 0.0, pool or Pool.empty(), ""
-        if not self.normaliser:
-            return linear, noise, pool
+        if not self.normalisers:
+            return None, 0.0, ()
+        found, noise, why = [], 0.0, ""
         try:
-            with np.errstate(all="ignore"):
-                settings = request.theta, request.visits, pool, self._key(key, self.count)
-                linear, noise, pool = self.normaliser.measure(self, *settings)
+            for one, pool in zip_longest(self.normalisers, pools, fillvalue=Pool.empty()):
+                own = self._key(key, self.count + len(found))
+                with np.errstate(all="ignore"):
+                    found.append(one.measure(self, request.theta, request.visits, pool, own))
+                noise += found[-1].noise
         except Blocked as reason:
             why = str(reason)
         if why := max(map(str, self.devices.gather(np.array(why)))):
             raise Blocked(why)
-        return linear, self.devices.total(noise * len(self.table) ** 2), pool
+        linear = jax.tree.map(lambda *each: np.concatenate(each), *(one.linear for one in found))
+        if len(found) > 1:
+            linear = take(linear, np.argsort(np.concatenate([one.units for one in self._pieces])))
+        return linear, self.devices.total(noise), tuple(one.pool for one in found)
 
     def halves(
         self,

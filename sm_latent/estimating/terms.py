@@ -18,9 +18,10 @@ from sm_latent._numbers import change
 from sm_latent.data import Row
 from sm_latent.estimating.problem import Linear, Problem
 from sm_latent.integrals import Nodes
+from sm_latent.model import Marginal
 from sm_latent.objectives import Probe
 from sm_latent.objectives.base import residuals
-from sm_latent.objectives.likelihood import fisher_residuals
+from sm_latent.objectives.likelihood import fisher_residuals, member_residuals
 from sm_latent.posterior.bend import FAR, log_width
 from sm_latent.posterior.chains import Draws
 from sm_latent.posterior.marginals import marginal_of
@@ -74,13 +75,14 @@ class RowTerms:
         params = problem.constrain(theta)
 
         def at(probe: Probe, draws: Draws | Nodes | None) -> Array:
-            joint = problem.joint
-            if problem.integrand and isinstance(draws, Nodes):
-                joint = problem.integrand.summed(draws)
-            own = draws if isinstance(draws, Draws) else None
-            chains = own, self._bend(theta), problem.motion, self._order
-            marginal = marginal_of(joint.given(row.c), params, probe.point, *chains)
-            loss = problem.loss(marginal, probe)
+            def given(c: Array) -> Marginal:
+                if problem.integrand and isinstance(draws, Nodes):
+                    nodes = draws._replace(chart=draws.chart._replace(c=c))
+                    return problem.integrand.marginal(params, probe.point, nodes)
+                chains = draws, self._bend(theta), problem.motion, self._order
+                return marginal_of(problem.joint.given(c), params, probe.point, *chains)  # type: ignore[arg-type]
+
+            loss = problem.loss(marginal := given(row.c), probe)
             # For each column that has them: its centre, its width, and its standardised offset.
             moments: Any = jnp.zeros((3, 0))
             if problem.likelihood and linear:
@@ -95,7 +97,12 @@ class RowTerms:
                 )
             if problem.moments:
                 moments = problem.moments(params, probe.point, row.c)
-            return jnp.append(loss, fisher_residuals(loss, problem.usual, *moments))
+            found = jnp.append(loss, fisher_residuals(loss, problem.usual, *moments))
+            if not problem.members:
+                return found
+            slopes = jax.grad(lambda c: problem.loss(given(c), probe))(row.c)
+            own, present = (one.reshape(problem.members, -1)[:, -1] for one in (slopes, row.c))
+            return jnp.append(found, member_residuals(own, present))
 
         each = row.probes, row.draws
         if problem.probes_per_row == 1:  # An axis of one would slow tracing and matrix products.

@@ -119,7 +119,7 @@ class Run:
         request = Request(now.theta + step, self.sweep.count, by_row=True)
         stats = self.measure(request, self.sweep.new_state(), now.key)[0]
         slope = self.solver.task.gradient(request.theta, stats) @ step
-        return bool(slope * stats.rows > 1)
+        return bool(slope * self.sweep.extent.total > 1)
 
     def sharpness(self, loss: float) -> float:
         """-J, as a multiple of its value for independent Gaussian columns."""
@@ -171,7 +171,7 @@ class Run:
 
     def _check(self, now: Progress) -> Progress:
         """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
-        carried = now.carried._replace(pool=Pool.empty())
+        carried = now.carried._replace(pools=(Pool.empty(),) * len(now.carried.pools))
         measure = self._afresh(carried, now.key)
         verdict, local = check(self.solver.task, measure, now.search)
         if verdict.status == Status.CONVERGED and not verdict.spare:

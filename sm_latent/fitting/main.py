@@ -1,7 +1,7 @@
 """`fit`: check everything, search, and judge the result."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from threadpoolctl import threadpool_limits
 
 from sm_latent._numbers import float_type, precision
-from sm_latent._types import Clusters, Data, Given, Lags, Transform
+from sm_latent._types import Data, Given, Lags, PerRow, Transform
+from sm_latent.data.design import Design
 from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating.devices import Devices
 from sm_latent.fitting.choice import choose
@@ -38,8 +39,11 @@ def fit(
     data: Data,
     *,
     given: Given = None,
-    clusters: Clusters = None,
+    groups: Hashable = None,
+    clusters: PerRow = None,
     lags: Lags = None,
+    weights: PerRow = None,
+    frequencies: PerRow = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -64,14 +68,20 @@ def fit(
         data: An array or a DataFrame with one row for each observation. It may be memory-mapped.
         given: The columns that are covariates, so that the model is p(x, z | c). A list of labels
             or positions reaches the model as one more vector, and a dict as keyword arguments.
+        groups: The label of a column in `given` whose levels share latents. The model gets codes
+            from 0, and a latent in a plate that they index belongs to the group. The joint is then
+            that of a whole group, and errors are clustered by group.
         clusters: The label of a column that is not modelled, or one label for each row. Errors and
             tests then allow rows of one cluster to depend on each other.
         lags: For a time series in the table's order, the number of lags of Newey and West's
             errors, or "auto". Neither this nor `clusters` changes the estimate.
+        weights: Sampling weights, whose scale does not matter: the label of a column that is not
+            modelled, or one for each row. A zero drops its row.
+        frequencies: Likewise, but each row stands for that many equal rows.
         objective: By default `Likelihood()` if the normaliser is known or cheap, or if score
             matching would be wrong, and otherwise `Implicit()`. A family has its own choice.
-        posterior: The engine for z | x. By default `Quadrature()` for one continuous latent,
-            `HMC()` for more, and `Enumerate()` for discrete ones.
+        posterior: The engine for z | x. By default `Quadrature()` for one continuous latent or
+            two of a group, `HMC()` for more, and `Enumerate()` for discrete ones.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
         init: Starting values for some or all parameters.
         held_out: Rows that are not fitted, for the history and for the report.
@@ -106,8 +116,9 @@ def fit(
 
     shared = Devices(devices)
     with precision(), shared.as_default():
-        reading = missing, given, clusters, lags, held_out
-        setup = set_up(model, data, objective, posterior, *reading, shared, transform)
+        reading = missing, given, held_out, shared, transform
+        design: dict = Design(clusters, lags, weights, frequencies)._asdict() | {"groups": groups}
+        setup = set_up(model, data, objective, posterior, *reading, **design)
         bound, choice = setup.bound, choose(setup, named=objective is not None)
         double = plan = Plan(
             **vars(replace(setup, objective=choice.objective)),

@@ -35,7 +35,7 @@ class Record:
     curvature: Products | None  # By the Hessian of its smooth part, if it has one.
     restarts: np.ndarray  # Each run's objective and log-likelihood.
     held_out: Table | None
-    # A table that is longer than its sample, and its digest. It may be the user's own array.
+    # A table that is more than its sample, and its digest. It may be the user's own array.
     whole: tuple[Table, str] | None = None
 
     @property

@@ -71,8 +71,14 @@ def fit_page(
     """`distance` describes the total variation, and `more` holds findings made since the fit."""
     layout, sample = bound.layout, bound.sample
     rows = f"{record.rows:,}"
-    if not sample.dependence.independent:
+    groups = sample.group_labels.name if sample.groups else None
+    if groups is not None:
+        rows += f" in groups of {groups!r}"
+    if not sample.dependence.independent and groups != sample.dependence.columns.get(
+        "clusters", ""
+    ):
         rows += f" {sample.dependence}"
+    rows += ", with sampling weights" * sample.dependence.weighted
     if record.empty_rows:
         rows += f", with {record.empty_rows:,} empty ones left out"
     if sample.incomplete:
@@ -154,8 +160,9 @@ def _sampler_health(bound: BoundModel, record: Record) -> str:
     recent = record.history.iloc[len(record.history) // 2 :].mean(numeric_only=True)
     if np.isnan(recent.acceptance):
         return "quadrature" if bound.flattened.continuous else "summed exactly"
+    unit = "group" if bound.grouped else "row"
     return (
-        f"{type(record.engine).__name__}, {record.engine.chains} chains a row: acceptance "
+        f"{type(record.engine).__name__}, {record.engine.chains} chains a {unit}: acceptance "
         f"{recent.acceptance:.2f}, {recent.divergences:.2%} divergences, R-hat {recent.r_hat:.2f}"
     )
 

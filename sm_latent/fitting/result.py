@@ -14,6 +14,7 @@ import pandas as pd
 from sm_latent._numbers import precision
 from sm_latent._progress import long_work
 from sm_latent._types import Data
+from sm_latent.data import Table
 from sm_latent.density import Density
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
 from sm_latent.fitting.diagnosis import Diagnosis, diagnose, poor_fit
@@ -226,6 +227,14 @@ class Fit(Density):
                 except (ModelError, DataError) as error:
                     distance = f"unknown. {error}"
         return fit_page(bound, record, self.params, distance, findings)
+
+    def _known_rows(self) -> Table:
+        if len(table := self._record.fitted_rows(self._bound)) < self._record.rows:
+            raise DataError(
+                "This fit holds only some of its groups, as it ran in several processes or was "
+                "interrupted. Put a group's rows beside those to predict, and use `impute`."
+            )
+        return table
 
     def _table(
         self, fn: Callable[[Params], Any] | None, level: float, noun: str, labels: Mapping | None

@@ -10,6 +10,7 @@ import pandas as pd
 from sm_latent._numbers import precision, random_key
 from sm_latent._types import Data
 from sm_latent.data import Table, read_table
+from sm_latent.data.design import Design
 from sm_latent.data.units import Units, mean_and_spread, transform_names
 from sm_latent.errors import ModelError, warn
 from sm_latent.estimating import Request, Sweep
@@ -102,8 +103,11 @@ def choose_sigma(
     if "objective" in options:
         raise ModelError("`choose_sigma` sets the objective itself, to Denoising(sigma).")
     if sigmas is None:
-        given, clusters, transform = map(options.get, ("given", "clusters", "transform"))
-        sample = read_table(data, missing=True, given=given, clusters=clusters).sample()
+        reading = {name: options.get(name) for name in ("given", "groups", *Design._fields)}
+        sample, transform = (
+            read_table(data, missing=True, **reading).sample(),
+            options.get("transform"),
+        )
         units = Units.learn(transform_names(transform, sample.layout), sample)
         spread = np.median(mean_and_spread(units.encode(sample.rows()))[1])
         sigmas = spread * 0.5 ** np.arange(5, 0, -1)
@@ -111,7 +115,7 @@ def choose_sigma(
     fits = [
         fit(model, data, objective=Denoising(one), held_out=held_out, **options) for one in sigmas
     ]
-    table = _rank("sigma", sigmas, fits, lambda one, rows: -one.log_prob(rows))
+    table = _rank("sigma", sigmas, fits, lambda one, rows: -one._likelihood(rows, 0).values)
     if len(fits) > 1 and table.held_out.idxmin() == max(sigmas):
         warn("The best σ is the largest that was tried. Pass `sigmas` that go further.")
     return Selection(table, fits)
@@ -124,11 +128,12 @@ def _losses(one: Fit, rows: Table) -> np.ndarray:
     if isinstance(record.objective, Likelihood):
         return -one._likelihood(rows, record.seed).values
     sweep = Sweep.at(record.theta, one._bound, rows, record.objective, record.engine, record.seed)
-    for batch in sweep.once(Request(record.theta, len(rows), _PASSES), random_key(record.seed)):
+    for batch in sweep.once(Request(record.theta, sweep.count, _PASSES), random_key(record.seed)):
         losses[batch.rows] = batch.losses.mean(0)
-    return losses
+    return rows.among_members(losses[: sweep.count])
 
 
+@precision()
 def _rank(
     name: str, values: Sequence[float], fits: list[Fit], score: Callable[[Fit, Table], np.ndarray]
 ) -> pd.DataFrame:
@@ -136,9 +141,9 @@ def _rank(
     if not (fits and (rows := fits[0]._record.held_out)):
         raise ModelError(f"There is no {name} to try, or no held-out row to judge it by.")
     losses = np.array([score(one, rows) for one in fits])
-    differences = losses - losses[np.nanargmin(losses.mean(1))]
+    differences = losses - losses[np.nanargmin(means := rows.dependence.mean(losses.T))]
     columns = {
-        "held_out": losses.mean(1),
+        "held_out": means,
         "difference_se": np.sqrt(rows.dependence.variance(differences.T)) / len(rows),
         "converged": [one.converged for one in fits],
     }

@@ -1,10 +1,11 @@
 """The one set-up under `fit`, `Stepper` and `value_and_grad`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from sm_latent._types import Clusters, Data, Given, Lags, Transform
+from sm_latent._types import Data, Given, Transform
 from sm_latent.data import Table, dependence_like
 from sm_latent.errors import ModelError
 from sm_latent.estimating import Sweep, choose_engine, choose_objective
@@ -24,7 +25,8 @@ class Setup:
     objective: Objective
     engine: Engine
     devices: Devices
-    empty_rows: int  # They are not in the table.
+    rows: int  # That the tables of all processes stand for,
+    empty_rows: int  # and those that are left out of them.
     held_out: Table | None
 
     def sweep_at(self, theta: np.ndarray, seed: int = 0) -> Sweep:
@@ -39,18 +41,17 @@ def set_up(
     posterior: Engine | None,
     missing: str,
     given: Given,
-    clusters: Clusters = None,
-    lags: Lags = None,
     held_out: Data | None = None,
     devices: Devices | None = None,
     transform: Transform = None,
     learning: bool = True,
+    **design: Any,
 ) -> Setup:
     """The arguments are those of `fit`. For `learning`, the table must hold something to learn."""
     if missing not in ("error", "marginalize"):
         raise ModelError(f'`missing` must be "error" or "marginalize", not {missing!r}.')
     devices, holes, unseen = devices or Devices(), missing == "marginalize", None
-    whole = own_rows(data, None, holes, devices, given=given, clusters=clusters, lags=lags)
+    whole = own_rows(data, None, holes, devices, given=given, **design)
     table = whole.for_fitting(devices.gather) if learning else whole
     bound = bind(model, common_sample(table, devices), transform)
     bound.check_meaning()
@@ -65,5 +66,5 @@ def set_up(
         )
         unseen = common_sample(unseen, devices)
         bound.check(unseen)
-    empty_rows = int(devices.total(len(whole) - len(table)))
-    return Setup(bound, table, objective, engine, devices, empty_rows, unseen)
+    rows, empty_rows = map(int, devices.total((table.total, whole.total - table.total)))
+    return Setup(bound, table, objective, engine, devices, rows, empty_rows, unseen)

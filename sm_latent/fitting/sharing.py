@@ -1,6 +1,7 @@
 """Reading a table so that each process touches only its own rows."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ def own_rows(
     with together(devices):
         table = parse_table(data, like, text=True, **reading)
     if devices.processes > 1:
-        layout, places = table.layout, np.arange(len(table))
+        layout, groups = table.layout, table.groups
         texts = repr((layout.names, layout.given, layout.text)), str(len(table))
         columns, lengths = map(set, np.transpose(devices.gather(np.array(texts))))
         if len(columns) > 1:
@@ -32,7 +33,11 @@ def own_rows(
             )
         # Shards can agree in any number of rows, so all are compared, with their clusters.
         if len(lengths) == 1 and len(set(map(str, devices.gather(np.array(_digest(table)))))) == 1:
-            table = table.take(np.array_split(places, devices.processes)[devices.index])
+            places = np.arange(len(groups.sizes if groups else table))
+            own = np.array_split(places, devices.processes)[devices.index]
+            table = table.take(groups.rows(own) if groups else own)
+        elif groups and np.bincount(devices.join(groups.codes)).max() > 1:
+            raise DataError("All the rows of a group must be given to the same process.")
     with together(devices):
         table = table.checked(missing)
     return replace(table, incomplete=bool(devices.total(int(table.incomplete))))
@@ -49,9 +54,13 @@ def common_sample(table: Table, devices: Devices) -> Table:
     """`Table.sample` of all the processes' rows, the same in each."""
     if devices.processes == 1:
         return table.sample()
+    share = table.total / devices.total(table.total)
+    table = table.expanded(math.ceil(share * table.sample_size))
     dependence, lengths = table.dependence, [int(n) for n in devices.gather(np.array(len(table)))]
     if dependence.keys is not None:
         dependence = dependence.joined(devices.gather(dependence.keys))
+    if dependence.weighted:
+        dependence = replace(dependence, weights=devices.join(np.asarray(dependence.weights)))
     chosen = dependence.subset(sum(lengths), table.sample_size)
     places = chosen - sum(lengths[: devices.index])
     own = table.take(places[(places >= 0) & (places < len(table))])

@@ -51,10 +51,10 @@ def _sizes(bound: BoundModel, theta: np.ndarray) -> np.ndarray:
 
 def log_likelihood(bound: BoundModel, theta: np.ndarray, seed: int) -> float:
     """The mean over some training rows, or -∞ if the density has no normaliser."""
-    density, count = Density._of(bound, bound.space.params(theta)), len(bound.sample)
-    rows = bound.sample.take(np.arange(0, count, -(-count // _RANKING_ROWS)))
+    density = Density._of(bound, bound.space.params(theta))
+    rows = bound.sample.subset(_RANKING_ROWS)
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         try:
-            return np.fmax(density._likelihood(rows, seed).values.mean(), -np.inf)
+            return np.fmax(rows.dependence.mean(density._likelihood(rows, seed).values), -np.inf)
         except (ModelError, DataError):  # Rows that a margin hides may have no density.
             return -np.inf

@@ -15,6 +15,7 @@ from sm_latent._numbers import as_float
 from sm_latent.data import Row
 from sm_latent.density import Density
 from sm_latent.errors import Finding, ModelError
+from sm_latent.estimating import Request
 from sm_latent.estimating.part import CHAINS
 from sm_latent.fitting.choice import SHORTFALLS
 from sm_latent.fitting.loop import HISTORY_COLUMNS, Progress, Run
@@ -99,7 +100,8 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
 
     sweep, theta, kinks, findings = run.sweep, end.theta, plan.penalty.kinks, doubts + findings
     source = f", with the normaliser from {sweep.normaliser.name}," if sweep.normaliser else ""
-    long = plan.devices.processes == 1 and len(plan.table) > len(plan.bound.sample)
+    long = len(plan.table) > len(plan.bound.sample) or plan.table.dependence.counted
+    long &= plan.devices.processes == 1
     return Record(
         theta=theta,
         converged=not (plan.choice.faults or any(one.name in _FATAL for one in findings)),
@@ -112,7 +114,7 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
         engine=HMC(**vars(plan.engine)) if sweep.method.rule == CHAINS else plan.engine,
         method=run.solver.name + source,
         seed=plan.seed,
-        rows=sweep.count,
+        rows=plan.rows,
         empty_rows=plan.empty_rows,
         averaged=0 if sweep.exact else end.search.averaged,
         at_edge=end.verdict.at_edge | (theta <= plan.bound.floor) | (theta == kinks) & (kinks != 0),
@@ -145,7 +147,7 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
     run, status, verdict, theta = plan.run(now.stage), now.status, now.verdict, now.theta
     bound, space = plan.bound, plan.bound.space
     names = np.array(entry_names(space.free_shapes), object)
-    if separated := [*separation(bound, theta, run.sweep.count, partial(run.rises, now))]:
+    if separated := [*separation(bound, theta, plan.rows, partial(run.rises, now))]:
         yield from separated
         return
     if is_collapsing(plan, now):
@@ -208,8 +210,13 @@ def collapses(plan: Plan, now: Progress) -> bool:
     """Whether the density is far sharper than the data."""
     run = plan.opening(now.stage)
     if run.sweep.general.likelihood:  # No score is at hand, but some row's density is as telling.
-        losses, spreads = run.look(now).stats.losses, plan.bound.columns.spread
-        return bool(np.min(losses, initial=np.inf) - np.log(spreads).sum() < -np.log(_COLLAPSING))
+        request, spreads = (
+            Request(now.theta, run.sweep.count, by_row=True),
+            plan.bound.columns.spread,
+        )
+        batches = run.sweep.unnormalised().once(request, now.key)
+        least = min(np.min(one.losses / one.shares.size) for one in batches)
+        return bool(least - np.log(spreads).sum() < -np.log(_COLLAPSING))
     if not now.stage.number:
         return run.sharpness(now.loss) > _COLLAPSING
     loss = run.look(now).stats.loss
@@ -274,7 +281,9 @@ def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:
         "Normalized site is NaN where its integral is infinite, or cannot be resolved."
     )
     if len(u):
-        causes += f" Each site must also be finite all over the supports of {list(model.continuous)}."
+        causes += (
+            f" Each site must also be finite all over the supports of {list(model.continuous)}."
+        )
     for factor, start in product((1, -10, 30, -30), range(0, len(table), size)):
         places = np.arange(start, start + size) % len(table)
         for site, values in program.run(params, bound.rows(table, places), factor * u).items():

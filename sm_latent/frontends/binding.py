@@ -73,12 +73,12 @@ class BoundModel:
     @cached_property
     def leafless(self) -> "BoundModel":
         """The model of rows that may lack its leaves."""
-        return self._without(self.known.leaves)
+        return self.without(self.known.leaves)
 
     @cached_property
     def remainder(self) -> "BoundModel":
         """What is left of an empty row. Its integral is the normaliser."""
-        return self._without(self.known.whole)
+        return self.without(self.known.whole)
 
     @cached_property
     def suggest(self) -> Program | None:
@@ -88,7 +88,7 @@ class BoundModel:
         point = self.description.params, self.columns.centre, self.sample.covariates(slice(1))[0]
         return stage(lambda *given: self.flattened.natural(draw(*given)), random_key(0), *point)
 
-    def _without(self, peeled: Peeled | None) -> "BoundModel":
+    def without(self, peeled: Peeled | None) -> "BoundModel":
         if peeled is None:
             return self
 
@@ -99,10 +99,27 @@ class BoundModel:
             self.description, terms=terms, latents=peeled.latents, known=lambda: self.known
         )
         flattened = replace(self.flattened, description=description)
-        lines = {
-            one: self.along(one) for one in get_args(smoothness.Along)
-        }  # Peeling adds no kink.
-        return replace(self, flattened=flattened, peeled=peeled, _joints={}, _lines=lines)
+        # Peeling adds no kink.
+        return replace(self, flattened=flattened, peeled=peeled, _joints={}, _lines=self.lines)
+
+    @property
+    def lines(self) -> dict[smoothness.Along, smoothness.Smoothness]:
+        return {one: self.along(one) for one in get_args(smoothness.Along)}
+
+    @property
+    def grouped(self) -> bool:
+        return self.layout.given.groups is not None
+
+    def present(self, c: np.ndarray) -> np.ndarray:
+        """Which cells of rows with these covariates are real, and not the padding of a group."""
+        return np.ones((len(c), self.layout.width), bool)
+
+    def empty(self, c: np.ndarray) -> Row:
+        """Rows that lack every cell, whose integrals are the normalisers at c."""
+        return Row(as_float(np.where(self.present(c), np.nan, self.columns.centre)), c)
+
+    def is_empty(self, rows: Row) -> np.ndarray:
+        return (np.isnan(rows.x) == self.present(rows.c)).all(1)
 
     def padded(self, x: Numbers) -> Any:
         """Encoded rows with column means in their holes."""
@@ -228,7 +245,7 @@ class BoundModel:
         self, key: Array, params: Params, row: Row, u: Array, bend: Array, states: int = 1
     ) -> tuple[Array, dict[str, Array]]:
         """The completed row and the latents that one u stands for, with all else drawn exactly."""
-        (x, c), keys, size = row, jax.random.split(key, 3), self.joint().size
+        (x, c), keys, size = row, jax.random.split(key, 4), self.joint().size
         if len(u) > size:
             x, u, bend = fill(self.columns, self.filled, x, u[size:])[0], u[:size], bend[:size]
         x = self.gaps(states).draw(keys[0], lambda x: self.joint().given(c)(params, x, u, bend), x)
@@ -238,7 +255,7 @@ class BoundModel:
             model, h = self.flattened.given(c), jnp.zeros(0)
             if model.discrete:
                 h = self.discrete.draw(keys[1], lambda h: model(params, x, u, bend, h))
-            z = model.trace(params, x, u, bend, h)[1]
+            z = model.trace(params, x, u, bend, h, keys[3])[1]
             if self.peeled:
                 x = self.peeled.draw(keys[2], jnp.isnan(x), params, self.padded(x), z, c)
             return x, self.description.export_latents(params, z)
@@ -269,8 +286,8 @@ def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundM
     """Bind a `Model` or a NumPyro function to the rows that `Table.sample` gives."""
     model, layout = as_model(model), sample.layout
     names = transform_names(transform, layout)
-    units = Units.learn(names, sample)
-    rows = units.encode(sample.rows())
+    units = Units.learn(names, typical := sample.typical)
+    rows = units.encode(typical.rows())
     try:
         flattened = flatten_model(model, rows, sample)
     except DataError as error:  # A stray column of text is the likelier fault.
@@ -283,6 +300,8 @@ def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundM
     if not jax.tree.leaves(description.params):
         raise ModelError("The model has no parameters. Declare them with `numpyro.param`.")
 
+    if layout.given.groups is not None:
+        refusals.require_shared_latents(description)
     given = Support.parse(description.support, layout)
     support = replace(
         given, lower=given.lower - description.origin, upper=given.upper - description.origin
@@ -297,7 +316,7 @@ def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundM
         shift=units.shift + description.origin * units.scale,
         seam=np.where(support.circular, np.where(from_zero, 0, -np.pi), np.nan),
     )
-    columns = Columns.measure(units.encode(sample.rows()), support)
+    columns = Columns.measure(units.encode(typical.rows()), support)
     if np.abs(columns.centre).max() + columns.spread.max() > np.finfo(float_type()).max ** 0.5:
         raise DataError(f'The data are too large for {float_type()}. Use transform="standardize".')
     space = Space.of(description.params, description.constraints)

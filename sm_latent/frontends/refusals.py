@@ -17,7 +17,7 @@ from sm_latent._numbers import as_float
 from sm_latent.data import Row, Table
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.tracing import any_point, site_terms
-from sm_latent.model import Params
+from sm_latent.model import Description, Params
 from sm_latent.model.description import Sites
 from sm_latent.model.interactions import spans
 
@@ -43,6 +43,8 @@ def check(bound: "BoundModel", table: Table) -> Table:
 
     if bound.layout.given:
         _check_covariates(bound, table)
+    if bound.description.shared:
+        _check_groups(bound, table)
     if (bound.units.logged | ~bound.columns.support.real).any():
         bound.units.check(table)
         table.refuse(lambda x: bound.columns.outside(as_float(bound.units.encode(x))), complaint)
@@ -63,11 +65,12 @@ def check_meaning(bound: "BoundModel") -> None:
         values = stage(
             lambda x, u, h, c: bound.flattened.given(c).trace(params, x, u, u, h)[1], *point, c
         )
-        for name in sorted(picked_by(log_joint, c, values.shapes)):
+        for name in sorted(picked_by(log_joint, c, values.shapes).difference(description.shared)):
             raise ModelError(
                 f"A covariate indexes the latent {name!r}, as if rows shared it, but each row has "
-                "latents of its own. Make it a `numpyro.param`, for fixed effects. Or pivot the "
-                "table to one row for each group, and give that row one latent."
+                "latents of its own. For a random effect, put it in a plate and pass that "
+                "covariate's column to `fit` as `groups=`. Only one column can be, so for crossed "
+                "or nested groups make the other effects a `numpyro.param`."
             )
     for name in description.atomic:
         if name in description.latents or any(bound.transform) or not bound.known.normalised:
@@ -77,6 +80,31 @@ def check_meaning(bound: "BoundModel") -> None:
                 "with no `transform=` or other `support=`, in a model made of NumPyro's proper "
                 "distributions with no factor."
             )
+
+
+def require_shared_latents(description: Description) -> None:
+    if description.latents and not description.latents.keys() & description.shared:
+        raise ModelError(
+            f"None of the latents {list(description.latents)} belongs to a group. In a NumPyro "
+            "model, put one in a plate and index it by the group's code, as in `u[subject]`. If "
+            "the groups share no latents, use `clusters=`."
+        )
+
+
+def _check_groups(bound: "BoundModel", table: Table) -> None:
+    """Refuse covariates by which the rows of a group would disagree on its own sites."""
+    params, x, c, u = jax.tree.map(lambda leaf: leaf[0], bound.trials())
+
+    def own(c: Array) -> Array:
+        found = site_terms(bound.flattened)(x, u, bound.discrete.states[0], c, params)
+        return sum(map(found.__getitem__, bound.description.shared), jnp.zeros(()))
+
+    if dependence(own, c, on=(0,)):
+        table.require_constant(
+            in_batches(own, _BATCH, c.shape)(table.covariates()),
+            f"A covariate in the group's own sites {list(bound.description.shared)}",
+            "To let it vary, multiply the latent by it in the row's site.",
+        )
 
 
 def require_no_atoms(bound: "BoundModel", purpose: str, *, hurdles: bool = True) -> None:

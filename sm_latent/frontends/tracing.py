@@ -117,13 +117,14 @@ def _explain(error: Exception, layout: Layout) -> Exception:
     if isinstance(error, jax.errors.TracerArrayConversionError):
         return ModelError(
             "The model cannot be traced by JAX, as it passes a row or a parameter to NumPy. Use "
-            f"`jax.numpy`, and wrap an array in `jnp.asarray` before indexing it. {said}"
+            "`jax.numpy`, and wrap an array in `jnp.asarray` before indexing it. Give a plate of "
+            f"groups its size as a number, and not by `np.unique`. {said}"
         )
     return MismatchError(
         f"The model cannot be traced by JAX on one row of shape {layout.shape}, with "
         f"{len(layout.given)} covariates. {said}\nThe usual causes are these.\n"
         f"- x does not have the width that the model expects. It holds {abridged(layout.names)}. "
-        "Name a covariate in `given=`, and a column of groups in `clusters=`.\n"
+        "Name a covariate in `given=`, and other columns in `clusters=` or `weights=`.\n"
         "- It indexes with a float. x is of floats, and so is a vector of covariates unless all "
         "its entries are whole. Use `.astype(int)`.\n"
         "- It is written for the whole table. Put its rows in a `numpyro.plate`.\n"

@@ -10,8 +10,8 @@ import pandas as pd
 
 from sm_latent._numbers import precision
 from sm_latent._progress import counted, showing
-from sm_latent._types import Clusters, Lags
-from sm_latent.data import Layout, Table
+from sm_latent._types import Lags, PerRow
+from sm_latent.data import Layout, Table, parse_table
 from sm_latent.data.frames import as_pandas
 from sm_latent.density import Density
 from sm_latent.density.derivatives import neighbour_ratios, objective_terms
@@ -34,14 +34,6 @@ class _Measures(NamedTuple):
     distance: TotalVariation
     resampled: np.ndarray  # The distance in each bootstrap sample.
 
-    @property
-    def figures(self) -> dict[str, float]:
-        return {
-            "log_likelihood": self.likelihood.mean(),
-            "objective": self.objective.mean(),
-            "total_variation": self.distance.l1,
-        }
-
 
 @precision()
 def compare(
@@ -49,7 +41,7 @@ def compare(
     held_out: Rows,
     seed: int = 0,
     *,
-    clusters: Clusters = None,
+    clusters: PerRow = None,
     lags: Lags = None,
 ) -> pd.DataFrame:
     """One row for each fit, best first by the mean log-likelihood of `held_out`.
@@ -61,6 +53,8 @@ def compare(
     score to `objective`, which is NaN for a model that also has continuous latents.
 
     The fits may differ in their covariates. Each total variation then looks along those of all.
+    If any has groups, a group is the unit of the means. The fits' weights and frequencies count if
+    `held_out` has their columns.
 
     Args:
         fits: A dict from names to fits or densities of the same columns.
@@ -75,14 +69,22 @@ def compare(
             "`fits` must be a dict from names to fits or densities, with at least one."
         )
     bounds = [one._bound for one in densities]
-    leader = min(densities, key=lambda one: one._bound.sample.dependence.independent)
-    dependence = read_held_out(leader, held_out, clusters, lags).dependence
-    tables = [replace(one.read(held_out, missing=True), dependence=dependence) for one in bounds]
+    leader = max(densities, key=_design_size)
+    first = read_held_out(leader, held_out, clusters, lags)
+    dependence = first.dependence
+    tables = [
+        one.check(
+            replace(
+                parse_table(held_out, one.layout), kept=first.kept, dependence=dependence
+            ).checked(True)
+        )
+        for one in bounds
+    ]
     if len(tables[0]) < 2:
         raise DataError("A comparison needs at least two held-out rows.")
     # Every model's objective gets the same weights, which are found in the first one's order.
     orders, rows = _column_orders([one.layout for one in bounds], held_out), tables[0].rows()
-    columns = Columns.measure(rows, _common_support(bounds, orders))
+    columns = Columns.measure(tables[0].sample().typical.rows(), _common_support(bounds, orders))
     weights = columns.spread**2 * boundary_weights(columns, columns.snap(rows))
 
     def measure(name: Hashable, density: Density, table: Table, order: np.ndarray) -> _Measures:
@@ -96,29 +98,43 @@ def compare(
 
     with showing("compare", all(one._progress for one in densities)):
         models = list(map(measure, counted(fits, "model"), densities, tables, orders))
-    models.sort(key=lambda one: np.nan_to_num(-one.likelihood.mean(), nan=np.inf))
+    models.sort(key=lambda one: np.nan_to_num(-dependence.mean(one.likelihood), nan=np.inf))
+    size = len(first) / len(first.groups.sizes) if first.groups else 1  # Rows in a unit.
+
+    def figures(own: _Measures) -> dict[str, float]:
+        return {
+            "log_likelihood": size * dependence.mean(own.likelihood),
+            "objective": size * dependence.mean(own.objective),
+            "total_variation": own.distance.l1,
+        }
 
     def error_of_mean(gaps: np.ndarray) -> float:
-        return np.sqrt(dependence.variance(gaps)) / len(gaps)
+        return size * np.sqrt(dependence.variance(gaps)) / len(gaps)
 
     def line(own: _Measures) -> dict[str, float]:
         """Each figure, its difference from the best model's, and the error of that difference."""
         best, cells = models[0], {}
         paired = error_of_mean(own.likelihood - best.likelihood)
         errors = (
-            math.hypot(paired, own.shared_error, best.shared_error),
+            math.hypot(paired, size * own.shared_error, size * best.shared_error),
             error_of_mean(own.objective - best.objective),
             np.std(own.resampled - best.resampled, ddof=1),
         )
-        for (label, value), error in zip(own.figures.items(), errors, strict=True):
+        for (label, value), error in zip(figures(own).items(), errors, strict=True):
             cells[label] = value
-            cells[f"{label}_diff"] = 0.0 if own is best else value - best.figures[label]
+            cells[f"{label}_diff"] = 0.0 if own is best else value - figures(best)[label]
             cells[f"{label}_diff_se"] = 0.0 if own is best else error
         return cells | {"total_variation_floor": own.distance.l1_floor}
 
     names = pd.Index([one.name for one in models], name="model", tupleize_cols=False)
     with np.errstate(invalid="ignore"):
         return pd.DataFrame(map(line, models), names)
+
+
+def _design_size(density: Density) -> tuple[bool, int]:
+    """The fit that knows most of how the rows were collected reads the held-out ones for all."""
+    own = density._bound.sample.dependence
+    return density._bound.grouped, len(own.columns) + (not own.independent)
 
 
 def _column_orders(layouts: list[Layout], held_out: Rows) -> list[np.ndarray]:
@@ -169,11 +185,12 @@ def _objective(
     near = np.zeros(len(table))
     if bound.columns.discrete.any():
         # Draws give no unbiased ratio of marginals.
-        if bound.joint().size or np.isnan(rows[:, bound.filled]).any():
+        if bound.joint().size or bound.description.shared or np.isnan(rows[:, bound.filled]).any():
             return near + np.nan
         for places, ratios in neighbour_ratios(given):
             near[places] = np.logaddexp(ratios[:, 0], 0).sum(1)
-    score, square, curvature = objective_terms(given)
+    terms = density._cells(table, lambda own, wide: objective_terms(own._given(wide, seed)))
+    score, square, curvature = terms
     # In a logged column, the volume adds -scale to the score in y, and y bends in x.
     shift, stretch = units.logged * units.scale, units.slope(rows)
     inside = (square - 2 * shift * score + shift**2) / 2 + curvature - shift * (score - shift)

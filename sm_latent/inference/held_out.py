@@ -1,11 +1,9 @@
 """Rows by which a density is judged, and which of them may depend on each other."""
 
-from typing import Any
-
 import numpy as np
 import scipy
 
-from sm_latent._types import Clusters, Data, Lags
+from sm_latent._types import Data, Lags, PerRow
 from sm_latent.data import RowDependence, Table, dependence_like, read_table
 from sm_latent.density import Density
 from sm_latent.errors import warn
@@ -14,19 +12,25 @@ Rows = Data | Table
 
 
 def read_held_out(
-    density: Density, data: Rows, clusters: Clusters = None, lags: Lags = None
+    density: Density, data: Rows, clusters: PerRow = None, lags: Lags = None
 ) -> Table:
     """By default the rows depend on each other as those of the fit did."""
     bound = density._bound
-    options: dict[str, Any] = {"clusters": clusters, "lags": lags}
-    if default := clusters is None and lags is None:
-        options = dependence_like(data, bound.sample)
+    options, fitted = dependence_like(data, bound.sample), bound.sample.dependence
+    if not (default := clusters is None and lags is None):
+        options |= {"clusters": clusters, "lags": lags}
     table = bound.check(read_table(data, bound.layout, missing=True, **options))
-    if default and bound.sample.dependence.clustered and table.dependence.independent:
+    if default and fitted.clustered and table.dependence.independent:
         warn(
             "The fit's rows were in clusters, and these rows have no cluster labels, so they are "
             "taken as independent. Keep the labels in a column, named by `clusters=`."
         )
+    for argument in sorted({*fitted.columns, *["weights"] * fitted.weighted} - {"clusters"}):
+        if argument not in options and not isinstance(data, Table):
+            warn(
+                f"The fit had {argument}, and these rows have none, so they all count alike. Keep "
+                f"the {argument} in a column of both tables, named by `{argument}=`."
+            )
     table.dependence.require_two_blocks()
     for finding in table.dependence.findings():
         warn(f"Among the held-out rows: {finding.message}")

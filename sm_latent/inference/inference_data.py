@@ -7,8 +7,8 @@ import numpy as np
 
 from sm_latent.data import RowDependence, Table
 from sm_latent.density import Density
-from sm_latent.density.latents import draw_latents, require_memory, row_coordinates, to_arviz
-from sm_latent.errors import require_count, warn
+from sm_latent.density.latents import require_memory, row_coordinates
+from sm_latent.errors import require_count
 from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.total_variation import COPIES
 
@@ -28,19 +28,14 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
     if rows is None:
         rows = int(np.clip(_NUMBERS // (_CHAINS * (draws * (each + 2) + layout.width)), 1, _ROWS))
     require_count("rows", rows)
-    table = replace(bound.sample, dependence=RowDependence()).subset(rows)  # Not whole clusters.
+    table = bound.sample if bound.grouped else replace(bound.sample, dependence=RowDependence())
+    table = table.subset(rows)
     copies = int(np.clip(_PREDICTED_ROWS // len(table), *COPIES))
     require_memory(_BYTES * copies * table.rows().size, "The draws", "Ask for fewer `rows`.")
 
     groups = {}
     if each:
-        found = draw_latents(density._given(table, seed), int(draws))
-        if found.doubtful.any():
-            warn(
-                f"The chains disagree or diverge in {found.doubtful.sum()} of {len(table)} rows, "
-                f"such as {table.row_labels[found.doubtful][:3].tolist()}. See `diagnose()`."
-            )
-        latents = to_arviz(found, table.row_labels)
+        latents = density._posterior(table, int(draws), seed)
         groups = {name: latents[name] for name in ("posterior", "sample_stats")}
 
     coords = {"row": row_coordinates(table.row_labels), "column": layout.names}

@@ -26,7 +26,11 @@ def row_mixing(density: Density, seed: int = 0, most: int = _ROWS[1]) -> pd.Data
     A row's R-hat and ESS are the worst over its continuous latents and missing cells.
     """
     bound = density._bound
-    filled = np.isnan(bound.sample.rows()).any(0) & ~bound.columns.discrete
+    if bound.grouped:
+        found = [row_mixing(own, seed, most) for own, _ in density._pieces(bound.sample)]
+        tables = [one for one in found if one is not None]
+        return pd.concat(tables).sort_values("r_hat", ascending=False) if tables else None
+    filled = np.isnan(bound.rows(bound.sample).x).any(0) & ~bound.columns.discrete
     if not (size := bound.joint().size + filled.sum()):
         return None
     table = bound.sample.take(_chosen(bound, np.clip(_ENTRIES // size, _ROWS[0], most)))

@@ -101,16 +101,18 @@ def sandwich(
 
     Visits and Hessians are doubled until their noise hardly moves a standard error.
     """
-    rows, size, dependence = sweep.count, span.basis.shape[1], sweep.table.dependence
+    rows, size, dependence = sweep.count, span.basis.shape[1], sweep.dependence
     pieces = dependence.pieces(rows, max(_PIECE_CELLS // max(size, 1), _PIECE_ROWS))
 
     @lru_cache(1)
     def gradients(piece: int, visits: int) -> np.ndarray:
         """With the axes (row, replicate, column), and about their mean."""
-        own = sweep.on(sweep.table.take(pieces[piece]))
+        own, sizes = sweep.on_rows(pieces[piece]), sweep.shares.size[pieces[piece], None, None]
         keys = [random_key(*key, piece, visits, number) for number in range(2 - sweep.exact)]
         found = [own.row_gradients(theta, visits, one, span.basis).mean(0) for one in keys]
-        return finite(np.stack(found, 1)) - stats.gradient @ span.basis
+        # `dependence` gives each its share, but for a factor that makes the mean one over rows.
+        centred = finite(np.stack(found, 1)) - sizes * (stats.gradient @ span.basis)
+        return sweep.shares.share.mean() * centred
 
     passes = min(ROW_VISITS / (2 * rows), _MOST_REPEATS)
     pairs = min(ROW_VISITS / (2 * sweep.hessian_cost(size + 1)), passes)
@@ -125,7 +127,7 @@ def sandwich(
         slopes = span.entries @ axes
         influence, first = slopes @ axes.T / rows, gradients(0, visits).mean(1)  # Of a gradient.
         settled = dependence.settled(first @ influence.T) if dependence.lags else dependence
-        serial = serial_findings(first) if dependence.independent else []
+        serial = serial_findings(first) if dependence.independent and not dependence.counted else []
         terms = (gradients(piece, visits) for piece in counted(range(len(pieces)), "piece"))
         inner, meat = _meat(settled.streamed_sums(pieces, terms), influence, sweep.exact)
         root = influence @ inner.T

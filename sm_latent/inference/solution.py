@@ -127,7 +127,7 @@ class Solution:
     def serial_findings(self) -> list[Finding]:
         """The finding of a `Sandwich` on rows that are not independent, without a Hessian."""
         table, size = self.table, len(self.theta)
-        if not table.dependence.independent:
+        if not table.dependence.independent or table.row_labels.has_duplicates:  # Or copies.
             return []
         first = replace(self, table=table.take(np.arange(min(len(table), _SERIAL_ROWS))))
         try:
@@ -154,7 +154,7 @@ class Solution:
         if flat.size:
             tilt = _TILT * np.sqrt(flat.shape[1] / (2 * min(stats.rows, _TILT_ROWS)))
             found = found._replace(flat=flat[free], flat_tolerance=tilt * own.determined[free])
-        subset = [_SUBSET] * (len(self.table) < self.rows)
+        subset = [_SUBSET] * (self.table.total < self.rows)
         return found._replace(free=free, findings=(*found.findings, *subset))
 
     def _polished(self, found: Sandwich) -> Sandwich:
@@ -163,7 +163,7 @@ class Solution:
         H holds the gradient that is left, times the curvature of the parameters' form. In a
         narrow curved valley, a hundredth of a standard error is enough to swamp the rest of it.
         """
-        partial = len(self.table) < self.rows  # A subset of the rows has another minimum.
+        partial = self.table.total < self.rows  # A subset of the rows has another minimum.
         for _ in range(_POLISHES):
             if partial or (np.abs(found.step) <= resolution() * np.sqrt(found.variances)).all():
                 return found
@@ -176,7 +176,7 @@ class Solution:
 
     def _scaled(self, found: Sandwich) -> Sandwich:
         return found.scaled(
-            len(self.table) / self.rows, (self.averaged > 0) / max(self.averaged, 1)
+            self.table.total / self.rows, (self.averaged > 0) / max(self.averaged, 1)
         )
 
     def _measured(self, theta: np.ndarray) -> tuple[Sweep, Stats]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from sm_latent._numbers import precision, random_key
 from sm_latent._progress import counted, showing
-from sm_latent._types import Clusters, Lags
+from sm_latent._types import Lags, PerRow
 from sm_latent.data import RowDependence, Table
 from sm_latent.density import Density
-from sm_latent.errors import DataError, warn
+from sm_latent.errors import DataError, ModelError, warn
 from sm_latent.inference.held_out import Rows, read_held_out, settled
 from sm_latent.inference.stein_features import SteinKernel
 
@@ -37,7 +37,7 @@ class GoodnessOfFit:
 
 @precision()
 def goodness_of_fit(
-    density: Density, held_out: Rows, seed: int = 0, *, clusters: Clusters = None, lags: Lags = None
+    density: Density, held_out: Rows, seed: int = 0, *, clusters: PerRow = None, lags: Lags = None
 ) -> GoodnessOfFit:
     """Test whether rows that were not used in fitting come from `density`.
 
@@ -63,7 +63,14 @@ def goodness_of_fit(
     if not isinstance(density, Density):
         raise TypeError(f"`density` must be a Fit or a Density, not {type(density).__name__}.")
     density._bound.require_no_atoms("A test by scores")
+    bound = density._bound
+    if bound.grouped and bound.columns.discrete.any() and not bound.known.normalised:
+        raise ModelError(
+            "Discrete columns in groups can be tested only if the model is normalised. Use "
+            "`total_variation`, or write the response as a `Normalized`."
+        )
     table = read_held_out(density, held_out, clusters, lags)
+    table = table.expanded(table.sample_size)
     table = table.take(np.flatnonzero(~np.isnan(table.rows()).all(1)))
     if len(table) < _LEAST_BLOCKS:
         raise DataError(f"The test needs at least {_LEAST_BLOCKS} rows, and has {len(table)}.")
@@ -91,6 +98,7 @@ def _test(density: Density, table: Table, seed: int) -> tuple[float, float]:
     for group in counted(np.array_split(rng.permutation(count), -(-count // _GROUP_ROWS)), "group"):
         signs = np.float32(1) - 2 * np.unpackbits(bits[blocks[group]], axis=1)
         signs[:, 0] = 1
+        signs *= table.dependence.shares(count)[group, None]
         paired = places[group, None] + reach < places[group]  # Each independent pair, once.
         sums += (paired * kernel.among(group, rng) @ signs * signs).sum(0, float)
         pairs += paired.sum()

@@ -96,7 +96,7 @@ def _shares(
     """
     count, ranks = len(own), own.argsort().argsort()
     for share in _TAIL / 2 ** np.arange(np.log2(_TAIL * (count + len(drawn)))):
-        rows, draws = np.sum(own < share), np.sum(drawn < share)
+        rows, draws = dependence.shares(count) @ (own < share), np.sum(drawn < share)
         # Rows that come in bursts count for less. They are measured in a tail of the size that
         # the model expects, if that is larger, as a tail that the bursts missed shows none.
         outer = 1.0 * (ranks <= max(rows - 1, draws * count / len(drawn)))

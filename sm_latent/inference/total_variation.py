@@ -119,6 +119,10 @@ class Samples(NamedTuple):
     names: list[str]
     findings: list[Finding]
 
+    @property
+    def shares(self) -> np.ndarray:
+        return self.table.dependence.shares(len(self.rows))
+
     def resampled(self, seed: int) -> np.ndarray:
         """A bootstrap over rows, clusters or runs, which takes the same ones for every model.
 
@@ -130,21 +134,22 @@ class Samples(NamedTuple):
         extra = np.array([np.bincount(one, minlength=count) - 1 for one in chosen])
         # Bessel's correction. Two blocks say nothing of chance.
         freedom = self.table.dependence.degrees_of_freedom(count)
-        weights = 1 + extra * (np.sqrt(1 + 1 / freedom) if freedom > 1 else np.nan)
+        weights = self.shares * (1 + extra * (np.sqrt(1 + 1 / freedom) if freedom > 1 else np.nan))
         largest = np.array(np.nan)
         for one in self._against(self.rows):
-            observed = one.gaps()
+            observed = one.gaps(self.shares)
             each = [distances(gaps) + distances(gaps - observed) for gaps in map(one.gaps, weights)]
             largest = np.fmax(largest, each)
         return largest
 
     def report(self, seed: int) -> TotalVariation:
-        found = [(*distances(one.gaps()), one.columns) for one in self._against(self.rows)]
+        own = self._against(self.rows)
+        found = [(*distances(one.gaps(self.shares)), one.columns) for one in own]
         l1, sup = np.fmax.reduce([one[:2] for one in found]).tolist()
         worst = next((columns for value, _, columns in found if value == l1), [])
-        if self.table.dependence.independent:
+        if self.table.dependence.independent and not self.table.dependence.weighted:
             floors = np.array([largest_distances(self._against(one)) for one in self.stand_ins])
-        else:  # The model cannot draw rows that depend on each other, so they stand in themselves.
+        else:  # The model cannot draw rows as the design does, so they stand in themselves.
             floors = self.resampled(seed)[:, 2:]
         l1_floor, sup_floor = floors.mean(0).tolist()
         spread, names = float(floors[:, 0].std(ddof=1)), tuple(self.names[i] for i in worst)
@@ -172,7 +177,8 @@ def draw_samples(
     density: Density, table: Table, seed: int, others: Sequence[Table] = ()
 ) -> Samples:
     """What is compared. `others` holds the same rows as each of several models reads them."""
-    tables, rng = others or [table], np.random.default_rng(random_key(seed, 5))
+    table, *tables = (one.expanded(table.sample_size) for one in (table, *(others or [table])))
+    rng = np.random.default_rng(random_key(seed, 5))
     conditional, dependence = any(one.layout.given for one in tables), table.dependence
     kept = dependence.subset(len(table), CONDITIONAL_ROWS if conditional else table.sample_size)
     context = {

@@ -30,9 +30,10 @@ from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.geometry import Columns, softplus
-from sm_latent.model import Joint, Params
+from sm_latent.model import Joint, Marginal, Params
 from sm_latent.model.gaps import GapSum
 from sm_latent.posterior.frame import times
+from sm_latent.posterior.marginals import ExactMarginal, MixedMarginal
 
 _T = TypeVar("_T")
 REAL, BENT, ANGLE, CATEGORY, COUNT, SPARE = range(6)
@@ -175,13 +176,23 @@ class Integrand:
         values = jax.vmap(lambda v: self(params, nodes.chart, v))(nodes.points)
         return jax.nn.logsumexp(values + nodes.log_volumes)
 
-    def summed(self, nodes: Nodes) -> Joint:
-        """The row's marginal, as a joint that has no latents."""
+    def marginal(self, params: Params, x: Array, nodes: Nodes, fields: bool = True) -> Marginal:
+        """That of the row x. Its derivatives follow the support's `fields`, or else the axes."""
 
-        def marginal(params: Params, x: Array, *_: Array) -> Array:
-            return self.log_mass(params, nodes._replace(chart=nodes.chart._replace(x=x)))
+        def joint(function: Callable[[Chart], Array]) -> Joint:
+            def program(_: Params, x: Array, *__: Array) -> Array:
+                return function(nodes.chart._replace(x=x))
 
-        return replace(self.joint, program=marginal, bent=(), periodic=())  # type: ignore[arg-type]
+            plain = replace(self.joint, program=program, bent=(), periodic=(), on_fields=fields)  # type: ignore[arg-type]
+            return plain.given(nodes.chart.c)
+
+        def at(v: Array) -> Marginal:
+            return ExactMarginal(joint(lambda chart: self(params, chart, v)), params, x)
+
+        whole = joint(lambda chart: self.log_mass(params, nodes._replace(chart=chart)))
+        if not whole.stride:
+            return ExactMarginal(whole, params, x)
+        return MixedMarginal(whole, params, x, at, nodes.points, nodes.log_volumes)
 
     def _filled(self, x: Array, places: Array, bend: Array, v: Array) -> tuple[Array, Array]:
         """x with the cells that these coordinates stand for, and the log of their volume."""

@@ -209,7 +209,7 @@ def _surveyed(
     model is not known to be normalised.
     """
     rows, modes = find_modes(rng, sheared(rows), total)
-    holes = np.isnan(rows.chart.x)
-    suspects = (holes.all(1) | (holes & rows.bound.unpeeled).any(1)) & (modes.size > 0)
+    holes, empty = np.isnan(rows.chart.x), rows.bound.is_empty(Row(*rows.chart[:2]))
+    suspects = (empty | (holes & rows.bound.unpeeled).any(1)) & (modes.size > 0)
     suspects &= not rows.bound.known.normalised
     return rows, modes, suspects & (suspects.any() and is_infinite(rng, rows, modes))

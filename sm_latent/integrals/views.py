@@ -10,6 +10,7 @@ from sm_latent._jax import stage
 from sm_latent._numbers import as_float, random_key
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
+from sm_latent.frontends.pooling import PooledModel
 from sm_latent.integrals.integrand import batch_size, in_batches, take
 from sm_latent.integrals.integrator import ERROR, Integral, Status, integrate
 from sm_latent.model import Params
@@ -49,7 +50,7 @@ def masses(
 ) -> Masses:
     """Unless they are to be `exact`, nothing is peeled and all is annealed."""
     found = Masses(*(np.zeros(len(rows.x), kind) for kind in (float, float, int)))
-    for places, model in _peeled(bound, rows.x) if exact else [(np.arange(len(rows.x)), bound)]:
+    for places, model in _peeled(bound, rows) if exact else [(np.arange(len(rows.x)), bound)]:
         for one in integrate(model, params, take(rows, places), seed, tolerance, exact=exact):
             own = places[one.places]
             unknown = (one.status == Status.INFINITE) & (one.log_mass > -np.inf)
@@ -64,13 +65,14 @@ def completed(
 ) -> Completed:
     """So many independent draws for each row. They are NaN where its integral is infinite."""
     centres, status = np.full(rows.x.shape, np.nan), np.zeros(len(counts), int)
-    ruled = means and not bound.description.atomic  # A rule would take a chance for a density.
+    # A rule would take a chance for a density, and a group has too many cells for one.
+    ruled = means and not (bound.description.atomic or isinstance(bound, PooledModel))
     for one in integrate(bound, params, rows, seed, annealed=False) if ruled else ():
         centres[one.places] = np.where(one.status[:, None], np.nan, mean_rows(bound, *one.cells()))
     rough = means & np.isnan(centres).any(1)
     sizes = np.maximum(counts, rough * max(_MEAN_DRAWS[0], _MEAN_DRAWS[1] // max(rough.sum(), 1)))
     rng, parts = np.random.default_rng(random_key(seed, 1)), []
-    for places, model in _peeled(bound, rows.x):
+    for places, model in _peeled(bound, rows):
         # A row that needs many draws is asked for several times over.
         runs = -(-sizes // _POPULATION)
         owners, points = places.repeat(runs[places]), []
@@ -108,9 +110,9 @@ def mean_rows(bound: BoundModel, shares: np.ndarray, x: np.ndarray) -> np.ndarra
     return bound.units.turn(means)
 
 
-def _peeled(bound: BoundModel, x: np.ndarray) -> Iterator[tuple[np.ndarray, BoundModel]]:
+def _peeled(bound: BoundModel, rows: Row) -> Iterator[tuple[np.ndarray, BoundModel]]:
     """The complete rows, the partial and the empty ones, each with what is left of the model."""
-    kinds = np.isnan(x).any(1) * 1 + np.isnan(x).all(1)
+    kinds = np.isnan(rows.x).any(1) * 1 + bound.is_empty(rows)
     for kind in np.unique(kinds):
         model = bound.remainder if kind == 2 else bound.leafless if kind else bound
         yield np.flatnonzero(kinds == kind), model

@@ -59,7 +59,8 @@ class Peeled(NamedTuple):
     latents: Mapping[str, Latent]
     terms: Callable[[Array, Params, Array, LatentValue, Array], dict[str, Array]]
     # From a key, the mask, the parameters, x, the latents that are left, and c: the completed x.
-    draw: Callable[[Array, Array, Params, Array, Params, Array], Array]
+    # In a group there is one more key, which all its rows share.
+    draw: Callable[..., Array]
 
 
 class Known(NamedTuple):
@@ -114,4 +115,5 @@ class Description:
     # The sites that give some rows a chance, and no density. The `censored` ones are among them.
     atomic: tuple[str, ...] = ()
     censored: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()  # The sites, latents among them, that count once for a group.
     check_meaning: Callable[[], None] = lambda: None  # It refuses what must not be fitted.

@@ -52,6 +52,7 @@ class Joint:
     flow: Program | None = None  # `Columns.step`, if some columns lie on a surface.
     on_fields: bool = static(default=False)
     band: Band | None = static(default=None)  # If the entries of u are many, and form a chain.
+    stride: int = static(default=0)  # If x is many rows of this width, which do not interact.
 
     def along_fields(self) -> "Joint":
         """The same values, whose derivatives in x follow the support's fields and not the axes."""
@@ -70,7 +71,7 @@ class Joint:
     @property
     def split(self) -> Split | None:
         """ℓ as a sum of terms in one mixture of the columns each, if it is one and that pays."""
-        if self.flow or not isinstance(self.program, Program):  # It may be a sum over nodes.
+        if self.flow or self.stride or not isinstance(self.program, Program):  # A sum over nodes.
             return None
         narrow = self.program.graph.inputs[-4].size <= _FEW_COLUMNS
         return None if narrow else split_of(self.program)
@@ -90,6 +91,10 @@ class Joint:
         self, params: Params, x: Array, u: Array, bend: Array, directions: Array | None = None
     ) -> Array:
         """The second derivatives of ℓ in x, along the axes or the given directions."""
+        if directions is None and self.stride:  # One pass serves a column of all the rows.
+            combs = np.tile(np.eye(self.stride), len(x) // self.stride)
+            times = jax.linearize(jax.grad(lambda x: self(params, x, u, bend)), x)[1]
+            return (jax.vmap(times)(combs) * combs).sum(0)
         if directions is None and self.split:
             mixed = self.mixed(params, x, u, bend)
             return mixed.curvature(diagonal_hessian(lambda y: mixed.log_joint(y, u, bend), mixed.y))

@@ -65,11 +65,23 @@ class Flattened:
         sizes = np.array([math.prod(shape) for shape in self.continuous.values()], int)
         return np.repeat(np.array(passes, bool), sizes)
 
+    def by_name(self, u: Array) -> Params:
+        """Each continuous latent's part of u."""
+        return _split(u, self.continuous)
+
     def trace(
-        self, params: Params, x: Array, u: Array, bend: Array, h: Array
+        self, params: Params, x: Array, u: Array, bend: Array, h: Array, key: Array | None = None
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The terms of the log joint, with each change of variables, and the latents' values."""
-        free, bends = _split(u, self.continuous), _split(bend, self.continuous)
+        """The terms of the log joint, with each change of variables, and the latents' values.
+
+        Any latents that the terms have summed out are drawn with the `key`.
+        """
+        return self.at(params, x, self.by_name(u), self.by_name(bend), h)
+
+    def at(
+        self, params: Params, x: Array, free: Params, bends: Params, h: Array
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The same, from u and the bend `by_name`."""
         states = _split(h, {name: latent.shape for name, latent in self.discrete.items()})
         values, volumes = {}, {}
 

@@ -46,7 +46,7 @@ class Normalized(Distribution):
     """
 
     pytree_data_fields = "_support", "_origin", "_unit", "_last", "_panels", "_values", "_shares"
-    pytree_data_fields += ("_log_total",)
+    pytree_data_fields += ("log_normaliser",)
     pytree_aux_fields = "log_density", "_listed", "_sides"
 
     def __init__(self, log_density: Callable[[Array], ArrayLike], support: Constraint) -> None:
@@ -76,7 +76,7 @@ class Normalized(Distribution):
         self._values = self._origin + self._unit * y
         terms = jnp.exp(self._unnormalised(self._values) + log_weights)
         self._shares = terms / terms.sum(0)
-        self._log_total = _with_slopes(total, jnp.log(terms.sum(0))) + jnp.log(abs(self._unit))
+        self.log_normaliser = _with_slopes(total, jnp.log(terms.sum(0))) + jnp.log(abs(self._unit))
 
     @property
     def support(self) -> Constraint:
@@ -92,7 +92,7 @@ class Normalized(Distribution):
 
     @validate_sample
     def log_prob(self, value: ArrayLike) -> Array:
-        return self._unnormalised(value) - self._log_total
+        return self._unnormalised(value) - self.log_normaliser
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         """A panel by its mass, and then a value in it by rejection.
@@ -111,7 +111,7 @@ class Normalized(Distribution):
             accepted = (jnp.log(coin) + peak + _HEADROOM < self._log_value(s)) & (s <= self._last)
             return key, jnp.where(accepted & jnp.isinf(state[1]), s, state[1])
 
-        waiting = jnp.where(jnp.isnan(self._log_total), jnp.nan, jnp.full(shape, jnp.inf))
+        waiting = jnp.where(jnp.isnan(self.log_normaliser), jnp.nan, jnp.full(shape, jnp.inf))
         draw = partial(jax.lax.while_loop, lambda state: jnp.isinf(state[1]).any(), propose)
         y = self._chart(held(lambda: draw((key, waiting))[1]))[0]
         if self.support.is_discrete:
@@ -172,7 +172,12 @@ class Normalized(Distribution):
         parts = y, jnp.log(weights * panels.width) + log_slope, panels.terms
         y, log_weights, terms = (one.reshape(-1, *self.batch_shape) for one in parts)
         kept, best = terms > total - _NEGLIGIBLE, jnp.take_along_axis(y, terms.argmax(0)[None], 0)
-        return panels, jnp.where(kept, y, best), jnp.where(kept, log_weights, -jnp.inf) - total, total
+        return (
+            panels,
+            jnp.where(kept, y, best),
+            jnp.where(kept, log_weights, -jnp.inf) - total,
+            total,
+        )
 
 
 def _is_endless(end: ArrayLike | None) -> bool:

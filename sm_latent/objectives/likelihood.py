@@ -77,6 +77,15 @@ def fisher_residuals(
     return jnp.append(moves, damping(loss, usual) * rest)
 
 
+def member_residuals(losses: Array, present: Array) -> Array:
+    """More such zeros, from the mean loss of each member of a group under its posterior.
+
+    A few groups' own slopes cannot show the information in every direction. What each member does
+    to its group's slope shows that which comes from contrasts within groups.
+    """
+    return present * change(losses - losses.sum() / present.sum())
+
+
 def control_loss(marginal: Marginal, probe: Probe) -> Array:
     """Not a loss to minimise: all that matters is that its gradient has mean zero under the model.
 

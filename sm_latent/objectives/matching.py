@@ -78,7 +78,8 @@ class Implicit(Objective):
         return 6 if self.regularization else 4
 
     def _probes(self, context: Context) -> Probes:
-        extra = {"strength": np.full(1, self.regularization)} if self.regularization else {}
+        strength = np.full(context.layout.width, self.regularization)
+        extra = {"strength": strength} if self.regularization else {}
         boundary = context.distances("margin", self.margin), context.distances("cap", self.cap)
         if self.margin is not None:
             h = context.columns.weight(context.rows(), *boundary)[0]

@@ -3,6 +3,7 @@
 `docs/method.md` derives the formulas. ⟨f⟩ is the mean of f under z | x.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -49,6 +50,35 @@ class ExactMarginal(Marginal):
 
     def log_density(self) -> Array:
         return self._value
+
+
+class MixedMarginal(ExactMarginal):
+    """That of a sum over `points`, which links the rows of a group that each point leaves apart.
+
+    So its curvature is taken `at` each of them, and not by a pass for every cell of the group.
+    """
+
+    def __init__(
+        self,
+        joint: Joint,
+        params: Params,
+        x: Array,
+        at: Callable,
+        points: Array,
+        log_volumes: Array,
+    ) -> None:
+        super().__init__(joint, params, x)
+        self._at, self._points, self._log_volumes = at, points, log_volumes
+
+    def curvature(self, directions: Array | None = None) -> Array:
+        def terms(point: Array) -> tuple[Array, Array]:
+            own = self._at(point)
+            return own.log_density(), own.curvature() + own.squared_error(self._score)
+
+        if directions is not None:
+            return super().curvature(directions)
+        values, curvatures = jax.vmap(terms)(self._points)
+        return jax.nn.softmax(values + self._log_volumes) @ curvatures
 
 
 class CrossChainMeans:

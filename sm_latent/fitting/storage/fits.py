@@ -71,6 +71,8 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
         "params": named_leaves(params),
         "data": describe_table(bound.sample),
         "held_out": None if record.held_out is None else describe_table(record.held_out),
+        # Predictions for a known group need all of its rows.
+        "whole": record.whole and bound.grouped and describe_table(record.fitted_rows(bound)),
         "transform": bound.transform,
         "model": sign(bound, bound.space.params(record.theta)),
         "objective": settings.describe_objective(record.objective),
@@ -115,6 +117,7 @@ def read_fit(path: FilePath, model: ModelLike) -> Saved:
         ) from error
 
     history = pd.DataFrame(content["history"])
+    whole = restore_table(content["whole"]) if content["whole"] else None
     record = Record(
         **{field: content["record"][key] for key, field in _RECORD.items()},
         theta=free["theta"],
@@ -126,6 +129,7 @@ def read_fit(path: FilePath, model: ModelLike) -> Saved:
         objective=settings.restore_objective(content["objective"], bound),
         engine=settings.restore_engine(content["engine"]),
         held_out=content["held_out"] and restore_table(content["held_out"]),
+        whole=whole and (whole, whole.digest()),
     )
     sandwich, saved = None, content["sandwich"]
     if saved and free is content["free"]:  # It is in the coordinates of that θ.

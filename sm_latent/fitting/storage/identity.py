@@ -9,7 +9,7 @@ from jax import Array
 
 from sm_latent._jax import evaluate, stage
 from sm_latent._numbers import as_float, float_type, numbered_keys, precision, random_key
-from sm_latent.data import Table
+from sm_latent.data import Row, Table
 from sm_latent.estimating import Stats
 from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.storage.settings import stable_repr
@@ -22,7 +22,7 @@ from sm_latent.solvers.first_order import FirstOrder
 # For each thing that may differ, in the words of a refusal: a text, or numbers that stand for it.
 Identity = dict[str, str | np.ndarray]
 _FOLD = 1024
-_LAYOUT = 7  # Raise it when the fields of `Progress`, or their meaning, change.
+_LAYOUT = 8  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
 def identify(plan: Plan, bound: BoundModel) -> Identity:
@@ -37,8 +37,9 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
         params = bound.space.params(nearby)
         signature, values = sign(bound, params), _folded_values(bound, plan.table, params)
 
-    def probes(x: Array) -> object:
-        return jax.vmap(run.sweep.problem.probes)(numbered_keys(random_key(0), (len(x),), 0), x)
+    def probes(rows: Row) -> object:
+        keys = numbered_keys(random_key(0), (len(rows.x),), 0)
+        return jax.vmap(run.sweep.general.probes)(keys, rows)
 
     return {
         "another release of sm_latent (pass `init=load(…).params`)": str(_LAYOUT),
@@ -51,7 +52,7 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
         "other supports in the model": flatten([signature["support"], signature["latent_support"]]),
         "another `objective`": stable_repr(plan.objective) + str(plan.choice.provisional),
         "other code in the `objective`": flatten(
-            evaluate(probes, plan.bound.rows(bound.sample, slice(64)).x)
+            evaluate(probes, plan.bound.rows(bound.sample, slice(64)))
         ),
         "another `posterior`": stable_repr(plan.engine),
         "another `penalty`": flatten([plan.penalty.smooth(nearby)[0], plan.penalty.weights]),

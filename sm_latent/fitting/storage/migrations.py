@@ -18,6 +18,12 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
         table.setdefault("dependence", dict.fromkeys(("keys", "lags", "column")))
         for key in ("given", "arguments", "ignored", "header", "text"):
             table.setdefault(key, ())
+        # Version 2 has no groups and no weights.
+        table.setdefault("groups", None)
+        column = table["dependence"].get("column")
+        plain = {"columns": {} if column is None else {"clusters": column}, "weights": 1.0}
+        table["dependence"] = plain | table["dependence"]
+    content.setdefault("whole", None)
     model = content["model"]
     model.setdefault("covariates", model["rows"][:, :0])
     model.setdefault("kinds", np.zeros_like(model["support"][0]) - [[0], [1]])

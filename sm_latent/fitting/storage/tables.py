@@ -25,13 +25,15 @@ def describe_table(table: Table) -> dict[str, Any]:
         "covariates": table.covariates(),
         "given": tuple(_plain((one.key, one.levels, one.unseen)) for one in layout.given.columns),
         "arguments": tuple((one.name, one.places, one.integer) for one in layout.given.arguments),
+        "groups": layout.given.groups,
         "ignored": _plain(layout.ignored),
         "header": _plain(layout.header),
         "text": tuple(_plain((one.key, one.levels)) for one in layout.text),
         "dependence": {
             "keys": dependence.keys,
             "lags": dependence.lags,
-            "column": _plain(dependence.column),
+            "columns": {name: _plain(one) for name, one in dependence.columns.items()},
+            "weights": dependence.weights,
         },
     }
 
@@ -45,6 +47,7 @@ def restore_table(saved: dict[str, Any]) -> Table:
     given = Covariates(
         columns=tuple(Covariate(key=a, levels=b, unseen=c) for a, b, c in saved["given"]),
         arguments=tuple(Argument(name=a, places=b, integer=c) for a, b, c in saved["arguments"]),
+        groups=saved["groups"],
     )
     layout = Layout(
         shape=saved["row_shape"],
@@ -61,7 +64,10 @@ def restore_table(saved: dict[str, Any]) -> Table:
         incomplete=saved["incomplete"],
         given=saved["covariates"] if given else None,
         dependence=RowDependence(
-            keys=dependence["keys"], lags=dependence["lags"], column=dependence["column"]
+            keys=dependence["keys"],
+            lags=dependence["lags"],
+            columns=dependence["columns"],
+            weights=dependence["weights"],
         ),
     )
 

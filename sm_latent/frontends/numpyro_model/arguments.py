@@ -10,7 +10,7 @@ from sm_latent.errors import ModelError
 
 
 def with_covariates(model: Callable, given: Covariates) -> tuple[Callable, str | None]:
-    """`model` as a function of x and a flat c, and the keyword by which it gets x, if any.
+    """`model` as a function of x, a flat c and any group's code, and the keyword by which it gets x, if any.
 
     If the covariates come by keyword, x goes in the first argument that they leave free.
     """
@@ -27,8 +27,8 @@ def with_covariates(model: Callable, given: Covariates) -> tuple[Callable, str |
     elif given:
         offer = "x and then one vector of covariates (to pass them by name, make `given` a dict)"
 
-    def call(x: Array, c: Array) -> object:
-        more, named = given.unpack(c)
+    def call(x: Array, c: Array, code: Array | int | None = None) -> object:
+        more, named = given.unpack(c, code)
         args, named = ((), named | {x_name: x}) if x_name else ((x, *more), named)
         try:
             signature.bind(*args, **named)

@@ -88,11 +88,15 @@ def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
     others = covariates[[0, -1]] if len(covariates) else np.stack([c, c])
     table = np.stack([x / 3, x, (x + 1) / 2]), np.stack([others[0], c, others[1]])
 
+    if groups := survey.model.groups:
+        table[1][:, groups.place] = c[groups.place]
+
     def gradients(x: Array, c: Array, levels: Array) -> dict[str, Any]:
         middle = len(x) // 2
 
         def terms(row: Array, level: Array) -> dict[str, Array]:
-            return survey.run(x.at[middle].set(row), c, levels.at[middle].set(level), _MOVE).terms()
+            own = jnp.append(levels.at[middle].set(level), level)  # The last is the group's.
+            return survey.run(x.at[middle].set(row), c, own, _MOVE).terms()
 
         return jax.jacrev(terms, (0, 1))(x[middle], levels[middle])
 

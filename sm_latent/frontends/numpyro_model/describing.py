@@ -15,6 +15,7 @@ from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
 from sm_latent.frontends.numpyro_model.arguments import with_covariates
+from sm_latent.frontends.numpyro_model.groups import shared_sites, with_group_plate
 from sm_latent.frontends.numpyro_model.meaning import check_meaning
 from sm_latent.frontends.numpyro_model.peeling import peel
 from sm_latent.frontends.numpyro_model.proper import has_atom, is_censored, is_proper
@@ -37,7 +38,10 @@ def describe_numpyro(
     found = None if plate else find_row_plate(model, len(rows))
     try:
         c = examples[len(examples) // 2] if layout.given else np.zeros(0)
-        survey = Survey.of(replace(model, plate=plate or found), c)
+        model = replace(model, plate=plate or found)
+        if layout.given.groups is not None:
+            model = with_group_plate(model, layout.given.groups)
+        survey = Survey.of(model, c)
         description = _describe(survey, support, rows, layout)
     except ModelError as error:
         if not found:
@@ -58,6 +62,7 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
     latents, read = read_sites(survey, some, covariates, needs_support=support is None)
     if support is not None:
         checks.check_discrete_are_declared(read, Support.parse(support, layout), layout)
+    shared = shared_sites(survey, rows, layout.given) if model.groups else ()
     if model.plate:
         checks.check_index_is_unused(survey)
         checks.check_rows_are_independent(survey, covariates)
@@ -92,7 +97,7 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
                 kept = np.all(jax.tree.leaves(pairs), axis=0)
             except ModelError:
                 kept = ~kept
-        return peel(survey, run, latents, kept, covariates)
+        return peel(survey, run, latents, kept, covariates, shared)
 
     laws = {name: site["fn"] for name, site in survey.start.sites.items()}
     censored = tuple(name for name, fn in laws.items() if is_censored(fn))
@@ -108,5 +113,6 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
         proper=all(map(is_proper, laws.values())),
         atomic=(*censored, *(name for name, fn in laws.items() if has_atom(fn))),
         censored=censored,
+        shared=shared,
         check_meaning=lambda: check_meaning(survey, layout),
     )

@@ -39,8 +39,8 @@ def check_meaning(survey: Survey, layout: Layout) -> None:
         if level:
             raise ModelError(
                 f"Site {name!r} is scaled by a covariate. That would raise each row's density to "
-                "a power, and would not weight the row. For a row that stands for several, repeat "
-                "it. For a known precision, put that in the distribution, as in "
+                "a power, and would not weight the row. Pass that column to `fit` as `weights=` or "
+                "`frequencies=`. For a known precision, put that in the distribution, as in "
                 "Normal(mean, scale / jnp.sqrt(weight))."
             )
 

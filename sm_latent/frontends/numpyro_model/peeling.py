@@ -53,6 +53,7 @@ class _Sites:
     run: Runner
     latents: Mapping[str, Latent]
     proper: dict[str, np.ndarray]
+    shared: Collection[str]
 
     def at(self, params: Params, x: Array, z: Params, c: Array) -> Run:
         """A run in which the latents that z lacks have any value."""
@@ -94,8 +95,9 @@ class _Sites:
         x: Array,
         z: Params,
         c: Array,
+        common: Array | None = None,
     ) -> tuple[Array, Params]:
-        """x and z, with the named sites drawn from their distributions.
+        """x and z, with the named sites drawn from their distributions. A group's key is `common`.
 
         The model takes x whole, so it is run once for each generation of parents. The keys stay
         the same, so a site keeps its value once its parents have theirs.
@@ -103,7 +105,9 @@ class _Sites:
 
         def again(_: Array, state: tuple[Array, Params]) -> tuple[Array, Params]:
             (x, drawn), sites = state, self.at(params, state[0], z | state[1], c).sites
-            for name, own in zip(names, jax.random.split(key, len(names)), strict=True):
+            for number, name in enumerate(names):
+                source = common if name in self.shared and common is not None else key
+                own = jax.random.split(source, len(names))[number]
                 value, cells = elements(sites[name]).sample(own).ravel(), self.proper[name].ravel()
                 value = value.repeat(len(cells) // len(value))  # Both ends of a censoring interval.
                 if name in drawn:
@@ -139,14 +143,19 @@ class _Sites:
 
 @numpyro.validation_enabled(False)
 def peel(
-    survey: Survey, run: Runner, latents: Mapping[str, Latent], kept: np.ndarray, c: np.ndarray
+    survey: Survey,
+    run: Runner,
+    latents: Mapping[str, Latent],
+    kept: np.ndarray,
+    c: np.ndarray,
+    shared: Collection[str],
 ) -> Known:
     """`kept` marks the columns that have their site's support. c has examples of covariates."""
     width = len(kept)
     size = width + sum(one.size for one in latents.values())
     shapes = {name: np.empty(one.shape) for name, one in latents.items()}
     proper = _proper_sites(survey, unflatten(np.arange(width, size), shapes), kept, c)
-    sites, labels = _Sites(run, latents, proper), np.full(size, -1)
+    sites, labels = _Sites(run, latents, proper, shared), np.full(size, -1)
     owners = np.repeat(np.array(list(proper), object), [len(one) for one in proper.values()])
     for name, places in proper.items():
         labels[places] = np.flatnonzero(owners == name)[:, None]

@@ -5,9 +5,12 @@ Anything else may: a user's own class, or a transform that is not known to be on
 
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
+from jax import Array
 from numpyro.distributions import Distribution
+from numpyro.distributions.constraints import Constraint
 
 from sm_latent.frontends.numpyro_model.control_flow import Site
 from sm_latent.model.normalized import Normalized
@@ -42,6 +45,29 @@ CENSORED = (
 )
 
 
+class Entry(Distribution):
+    """One group's part of a distribution whose batch has an entry for each, along `axis`."""
+
+    pytree_data_fields, pytree_aux_fields = ("base_dist", "code"), ("axis",)
+
+    def __init__(self, base_dist: Distribution, code: Array, axis: int) -> None:
+        self.base_dist, self.code, self.axis = base_dist, code, axis
+        shape = [*base_dist.batch_shape]
+        shape[axis] = 1
+        super().__init__(tuple(shape), base_dist.event_shape)
+
+    @property
+    def support(self) -> Constraint:
+        return self.base_dist.support
+
+    def log_prob(self, value: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(self.base_dist.log_prob(value), self.code, self.axis)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        drawn = self.base_dist.sample(key, sample_shape)
+        return jax.lax.dynamic_index_in_dim(drawn, self.code, self.axis - self.event_dim)
+
+
 def ingredients(fn: Distribution) -> Iterator[Distribution]:
     """`fn`, and the distributions of which it is made at any depth."""
     yield fn
@@ -66,7 +92,7 @@ def _keeps_proper(fn: Distribution) -> bool:
         return all(type(one) in _BIJECTIONS for one in fn.transforms)
     if type(fn) is dist.MixtureGeneral:  # Chances and densities do not add up.
         return len(set(map(_is_discrete, fn.component_distributions))) == 1
-    return is_simple(fn) or _numpyro_name(fn) in _WRAPPERS or type(fn) in CENSORED
+    return is_simple(fn) or _numpyro_name(fn) in _WRAPPERS or type(fn) in (*CENSORED, Entry)
 
 
 def _is_discrete(fn: Distribution) -> bool:

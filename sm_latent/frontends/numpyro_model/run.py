@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +20,34 @@ from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.control_flow import Site, run_control_flow
+from sm_latent.frontends.numpyro_model.proper import Entry
 from sm_latent.model import Latent, Params
 
 # Gives a latent's value, from its name, its shape and support, and the row that it belongs to.
+# For a group's latent, that is -1.
 RowLatent = Callable[[str, Latent, int], Array]
+
+
+class GroupPlate(NamedTuple):
+    """The groups' codes are at this `place` in c.
+
+    Unless the model is `coded`, they only pick latents, and so every group can be number 0 of 1.
+    """
+
+    name: str
+    place: int
+    coded: bool
 
 
 @dataclass(frozen=True)
 class Function:
-    """`call(x, c)` runs the model on one row of `shape` or, with a `plate`, on a table of them."""
+    """`call(x, c, code)` runs the model on one row of `shape` or, with a `plate`, on a table."""
 
-    call: Callable[[Array, Array], Any]
+    call: Callable[..., Any]
     shape: Shape
     covariates: int  # The length of c.
     plate: str | None = None
+    groups: GroupPlate | None = None
 
 
 class Run(Messenger):
@@ -41,6 +55,9 @@ class Run(Messenger):
 
     Without `params`, parameters take their starting values. The first row has the index `first`
     in its plate, and `key` is what `numpyro.prng_key` draws from.
+
+    All rows are of one group, to which the groups' plate is cut down. `code` replaces its code.
+    `others` keeps the plate whole: it has the place of that group, and a level for the rest.
     """
 
     def __init__(
@@ -52,6 +69,8 @@ class Run(Messenger):
         c: Array,
         first: ArrayLike = 0,
         key: Array | tuple = (0, 0),
+        code: Array | None = None,
+        others: tuple[ArrayLike, float] | None = None,
     ) -> None:
         super().__init__()
         self.plate, self._latent, self._first, self.row_count = model.plate, latent, first, len(x)
@@ -66,14 +85,21 @@ class Run(Messenger):
         self.drew_key = False
         self._unset: set[str] = set()
 
+        self._groups, self._others, self.group_count = model.groups, others, 1
+        self._code: Any = code
+        if code is None and model.groups:
+            self._code = c[0, model.groups.place].astype(int) if model.groups.coded else 0
+        self._own: Params = {}  # The group's part of each latent that the model gets whole.
         rows = x.reshape(-1, *model.shape)
         seed = handlers.seed(rng_seed=self.key, hide_types=["control_flow"])
         with supports.masking(), handlers.trace() as trace, seed, self:
             try:
-                model.call(*((rows, c) if self.plate else (rows[0], c[0])))
+                model.call(*((rows, c) if self.plate else (rows[0], c[0])), self._code)
             finally:  # A parameter without a value is the likely cause of any error.
                 self._require_starts()
         self.sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
+        for name, value in self._own.items():
+            self.sites[name]["value"] = value
         if self.plate and self.plate_size is None:
             plates = [name for name, site in trace.items() if site["type"] == "plate"]
             raise ModelError(f"The model has no plate {self.plate!r}. Its plates are {plates}.")
@@ -133,9 +159,15 @@ class Run(Messenger):
         if name == self.plate:
             self.plate_size, site["args"] = size, (size, None)
             site["value"] = self._first + jnp.arange(self.row_count)
+        elif self._groups and name == self._groups.name and not self._others:
+            self.group_count, site["value"] = size, jnp.full(1, self._code)
 
     def _sample(self, site: Site) -> None:
         name, fn = site["name"], supports.without_infinite_cuts(site["fn"])
+        for frame in site["cond_indep_stack"] if self._groups and self.group_count > 1 else ():
+            if frame.name == self._groups.name:  # type: ignore[union-attr]
+                site["scale"] /= self.group_count  # Undo NumPyro's correction.
+                fn = Entry(fn, self._code, frame.dim) if fn.batch_shape[frame.dim] > 1 else fn
         site["fn"], self.supports[name] = fn, supports.exact_support(fn)
         if site["value"] is not None:
             site["value"] = supports.as_observed(self.supports[name], site["value"])
@@ -156,20 +188,31 @@ class Run(Messenger):
                 f"The support of latent {name!r} cannot be told from its transforms. Sample from "
                 "the base distribution, and transform the value in the model."
             )
+        axes = dict(plates)
+        if self._groups and self._groups.name in axes:
+            return self._of_group(name, shape, support, axes[self._groups.name])
         if not self.plate:
             return self._of_one_row(name, Latent(shape, support), 0)
-        if (axis := dict(plates).get(self.plate)) is None:
+        if (axis := axes.get(self.plate)) is None:
             raise ModelError(
                 f"Latent {name!r} lies outside the plate {self.plate!r}, so all rows share it. "
-                "Make it a `numpyro.param`, or move it into the plate."
+                "Make it a `numpyro.param`, or move it into the plate. For a random effect, pass "
+                "the column that indexes it to `fit` as `groups=`. Only one column can be, so "
+                "groups cannot be crossed or nested."
             )
         self.require_one_for_each_row(name, shape[axis])
-        own, spread = tuple(np.delete(shape, axis).tolist()), supports.spread(support, shape)
-        rows = []
-        for row in range(self.row_count):
-            part = jax.tree.map(partial(jnp.take, indices=row, axis=axis), spread)
-            rows.append(self._of_one_row(name, Latent(own, part), row))
-        return jnp.stack(rows, axis)
+        rows = range(self.row_count)
+        parts = (self._of_one_row(name, _part(shape, support, axis, row), row) for row in rows)
+        return jnp.stack([*parts], axis)
+
+    def _of_group(self, name: str, shape: Shape, support: Constraint, axis: int) -> Array:
+        place, level = self._others or (0, None)
+        own = jnp.expand_dims(self._of_one_row(name, _part(shape, support, axis, place), -1), axis)
+        if level is not None:
+            others = supports.feasible(support, shape, level).astype(own.dtype)
+            return jax.lax.dynamic_update_index_in_dim(others, own, place, axis)
+        self._own[name] = own
+        return own.repeat(self.group_count if self._groups and self._groups.coded else 1, axis)
 
     def _of_one_row(self, name: str, latent: Latent, row: int) -> Array:
         self.latents[name] = latent
@@ -222,6 +265,14 @@ class Run(Messenger):
         """Whether `obs_mask` made this site, to stand in for the entries that are not observed."""
         stem = name.removesuffix("_unobserved")
         return stem != name and f"{stem}_observed" in self.supports
+
+
+def _part(shape: Shape, support: Constraint, axis: int, place: ArrayLike) -> Latent:
+    """A site's entries at one place along an axis."""
+    ends = jax.tree.map(
+        partial(jnp.take, indices=place, axis=axis), supports.spread(support, shape)
+    )
+    return Latent(tuple(np.delete(shape, axis).tolist()), ends)
 
 
 def _idle_density(site: Site, support: Constraint) -> Array | float:

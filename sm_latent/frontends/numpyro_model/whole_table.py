@@ -73,7 +73,7 @@ def _table_plates(model: Function, count: int) -> Iterator[tuple[str, int | None
 def _plate_sizes(model: Function, rows: int) -> dict[str, int]:
     table = replace(
         model,
-        call=lambda x, c: model.call(jnp.stack([x] * rows), jnp.stack([c] * rows)),
+        call=lambda x, c, _: model.call(jnp.stack([x] * rows), jnp.stack([c] * rows)),
     )
     try:
         run = first_run(table)[0]

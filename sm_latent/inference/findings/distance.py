@@ -22,7 +22,7 @@ _SIGMAS = 3  # beyond so many standard errors.
 def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
     """`sweep` has plain score matching, so that its residuals are the scores."""
     bound, columns = sweep.bound, sweep.bound.columns
-    if not columns.support.linear.any():
+    if bound.grouped or not columns.support.linear.any():
         return False
     left = np.nan_to_num(unexplained(bound))
     # Along their own widest direction, any rows look too wide. So it is that of other rows.
@@ -41,7 +41,8 @@ def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
     for batch in own.halves(request, own.new_state().chains, random_key(0)):
         drift[batch.rows] += batch.scores[0, :, 0]
 
-    terms = np.array([drift * along.std(), -drift * along]) / (h @ axis**2).mean()
+    shares = table.dependence.shares(len(x))
+    terms = shares * np.array([drift * along.std(), -drift * along]) / (h @ axis**2).mean()
     (shift, ratio), doubt = terms.mean(1), _SIGMAS * terms.std(1) / np.sqrt(len(x))
     return bool(
         abs(shift) - doubt[0] > _SHIFT or not 1 / _RATIO - doubt[1] < ratio < _RATIO + doubt[1]
