@@ -53,8 +53,8 @@ def _through(operation: Operation, inputs: list[Dependence]) -> list[Dependence]
         return [Dependence.NONE] * count
     if operation.name == "jit":
         body = operation.bodies[0]
-        held = body.is_ours and body.name == "held"
-        return [Dependence.POLYNOMIAL] * count if held else _propagate(body, inputs)
+        nodes = body.is_ours and body.name == "_placed"  # Those of a `Normalized`.
+        return [Dependence.POLYNOMIAL] * count if nodes else _propagate(body, inputs)
     if (
         operation.name in _LOOKUPS
         and operation.inputs[0].shape == operation.settings["slice_sizes"]

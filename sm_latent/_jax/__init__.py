@@ -2,7 +2,7 @@
 
 from sm_latent._jax.experimental import indexes_out_of_bounds, process_allgather
 from sm_latent._jax.graphs import Graph, Operation
-from sm_latent._jax.programs import Program, by_code, compiled, evaluate, held, in_batches, stage
+from sm_latent._jax.programs import Program, by_code, compiled, evaluate, in_batches, stage
 from sm_latent._jax.rewriting import one_matrix_at_a_time
 from sm_latent._jax.settings import inlined, own_settings
 
@@ -13,7 +13,6 @@ __all__ = [
     "by_code",
     "compiled",
     "evaluate",
-    "held",
     "in_batches",
     "indexes_out_of_bounds",
     "inlined",

@@ -176,19 +176,3 @@ def in_batches(function: Callable, size: int, shape: Shape) -> Callable[[np.ndar
         return np.concatenate(list(map(program.run_small, batches)))[: len(arrays)]
 
     return run
-
-
-def held(function: Callable[[], _T]) -> _T:
-    """Its results, through which no derivative passes to anything that it closes over.
-
-    They only place a rule's nodes, so the analysis of smoothness does not look inside.
-    """
-    traced, results = jax.make_jaxpr(function, return_shape=True)()
-
-    @jax.jit
-    def held(constants: list) -> list:
-        return jax.core.eval_jaxpr(traced.jaxpr, constants)
-
-    with jax.disable_jit(False):
-        found = held(jax.lax.stop_gradient(traced.consts))
-    return jax.tree.unflatten(jax.tree.structure(results), found)

@@ -7,6 +7,7 @@ from itertools import chain
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 from numpyro.distributions.constraints import Constraint
 
@@ -45,6 +46,10 @@ def is_real(constraint: Constraint) -> bool:
 
 def is_circular(constraint: Constraint) -> bool:
     return isinstance(elementwise(constraint), type(constraints.circular))
+
+
+def is_infinite(end: ArrayLike) -> bool:
+    return not isinstance(end, jax.core.Tracer) and bool(np.isinf(end).all())
 
 
 def bounds(constraint: Constraint) -> Ends | None:

@@ -62,7 +62,7 @@ class Integrand(NamedTuple):
     def measure(self, start: Array, width: Array) -> Panels:
         nodes, weights, gauges = self.rule(start, width)
         values = self.log_value(jnp.minimum(nodes, self.last))
-        values = jnp.where(jnp.isnan(values) | (start > self.last), -jnp.inf, values)
+        values = jnp.where(start > self.last, -jnp.inf, values)
         peak = values.max(1, keepdims=True)
         values = jnp.where(nodes > self.last, -jnp.inf, values)
         heights = jnp.exp(values - jnp.nan_to_num(peak))
@@ -76,7 +76,7 @@ class Integrand(NamedTuple):
         return Panels(*found, peak)
 
 
-def integrate(integrand: Integrand, edges: Array, beyond: Array) -> tuple[Panels, Array]:
+def integrate(integrand: Integrand, edges: Array, beyond: Array | float) -> tuple[Panels, Array]:
     """The final panels and the log of the integral, which is NaN if its error is too large.
 
     The first panels lie between the `edges`, and exp(`beyond`) is the mass outside them.

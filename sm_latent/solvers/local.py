@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from sm_latent._linear import conjugate_gradients
-from sm_latent._numbers import resolution
+from sm_latent._numbers import random_key, resolution
 from sm_latent.estimating import Products, Request, Stats
 from sm_latent.solvers.base import Task
 from sm_latent.solvers.directions import Directions, find_directions, sizes_of
@@ -15,6 +15,7 @@ from sm_latent.solvers.directions import Directions, find_directions, sizes_of
 # A residual r may hide a step of r / `resolution()` along the weakest direction that is not flat.
 _HIDDEN = 0.05  # So a solve may always stop once that is this many standard errors.
 _MOST_PRODUCTS = 200  # In a solve that need not be thorough.
+_NEWTON_ENTRIES = 64  # With more, a Hessian at each step costs more than the steps that it saves.
 
 Measure = Callable[[Request], Stats]
 
@@ -73,6 +74,26 @@ class Local:
             return lambda vector: self.root @ vector @ self.root
         own = self.task.sweep.outer_products(self.request._replace(visits=1), of_v=0, of_c=1)
         return lambda vector: own(vector) + self.task.penalty.times(self.request.theta, vector)
+
+    @cached_property
+    def newton(self) -> Products | None:
+        """The Hessian, with its curvatures made positive, in place of C for a likelihood of groups.
+
+        A group's slope grows with its size, so far from the minimum its square is much too large.
+        """
+        sweep = self.task.sweep
+        if not (sweep.bound.grouped and sweep.general.likelihood and sweep.exact):
+            return None
+        if not self.dense or self.task.size > _NEWTON_ENTRIES:
+            return None
+        axes, penalty = self.directions.determined, self.stats.roots.penalty
+        found = axes.T @ (sweep.hessian(self.request, random_key(0)) @ axes)
+        found = np.nan_to_num(found, posinf=0, neginf=0) + (penalty @ axes).T @ (penalty @ axes)
+        values, turns = np.linalg.eigh(found)
+        # Along the axes C is I, and along all other directions it stays as it is.
+        duals = turns.T @ (self.root @ axes).T @ self.root
+        gains = np.abs(values).clip(resolution()) - 1
+        return lambda vector: self.curvature(vector) + (gains * (duals @ vector)) @ duals
 
     def solve(
         self,

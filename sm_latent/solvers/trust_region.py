@@ -229,7 +229,7 @@ class TrustRegion(Solver[Region]):
         reach = local.reach / care
         low, high = np.clip(task.box(theta, local.gradient), theta - reach, theta + reach)
 
-        times = with_secants(local.curvature, search.secants)
+        times = local.newton or with_secants(local.curvature, search.secants)
         model = Quadratic(local, times, ridge, _FIRST_SHARE * care.min())
         step = model.step(low - theta, high - theta, radius)
         # An entry that reaches a kink or its floor must lie on it to the last digit.

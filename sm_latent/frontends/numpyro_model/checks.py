@@ -95,7 +95,7 @@ def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
         middle = len(x) // 2
 
         def terms(row: Array, level: Array) -> dict[str, Array]:
-            own = jnp.append(levels.at[middle].set(level), level)  # The last is the group's.
+            own = jnp.append(levels.at[middle].set(level), _LEVEL)  # The last is the group's.
             return survey.run(x.at[middle].set(row), c, own, _MOVE).terms()
 
         return jax.jacrev(terms, (0, 1))(x[middle], levels[middle])

@@ -20,7 +20,7 @@ from numpyro.distributions.transforms import Transform
 
 from sm_latent._types import Shape
 from sm_latent.geometry.base import Ends
-from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real, read
+from sm_latent.geometry.support import bounds, elementwise, is_circular, is_infinite, is_real, read
 
 _WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
 
@@ -62,7 +62,7 @@ def _union(parts: list[Constraint]) -> Constraint | None:
     lower, upper = reduce(jnp.minimum, lowers), reduce(jnp.maximum, uppers)
     if not discrete:
         return constraints.interval(lower, upper)
-    endless = any(map(_is_infinite, uppers))
+    endless = any(map(is_infinite, uppers))
     return (
         constraints.integer_greater_than(lower)
         if endless
@@ -214,7 +214,7 @@ def log_density(site: dict[str, Any], support: Constraint | None) -> Array:
 def without_infinite_cuts(fn: Distribution) -> Distribution:
     """`fn` without a truncation at infinity, which would make its gradient NaN."""
     if isinstance(fn, dist.TwoSidedTruncatedDistribution):
-        low, high = (None if _is_infinite(end) else end for end in ends(fn.support))
+        low, high = (None if is_infinite(end) else end for end in ends(fn.support))
         if low is None or high is None:
             return dist.TruncatedDistribution(fn.base_dist, low, high).expand(fn.batch_shape)
     elif isinstance(fn, (*_WRAPPERS, dist.TransformedDistribution)):
@@ -223,10 +223,6 @@ def without_infinite_cuts(fn: Distribution) -> Distribution:
             fn = copy(fn)
             fn.base_dist = base
     return fn
-
-
-def _is_infinite(end: ArrayLike) -> bool:
-    return not isinstance(end, jax.core.Tracer) and bool(np.isinf(end).all())
 
 
 def mask_of(fn: Distribution) -> Any:
