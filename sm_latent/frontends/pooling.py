@@ -93,7 +93,7 @@ class PooledModel(BoundModel):
 
     @cached_property
     def leafless(self) -> BoundModel:
-        return _pool(_without_lone_cell(self.member.leafless), self.sample)
+        return _pool(self.member.leafless, self.sample)
 
     @cached_property
     def remainder(self) -> BoundModel:

@@ -93,11 +93,12 @@ def require_shared_latents(description: Description) -> None:
 
 def _check_groups(bound: "BoundModel", table: Table) -> None:
     """Refuse covariates by which the rows of a group would disagree on its own sites."""
-    params, x, c, u = jax.tree.map(lambda leaf: leaf[0], bound.trials())
+    params, x, c, u = as_float(jax.tree.map(lambda leaf: leaf[0], bound.trials()))
+    h = as_float(bound.discrete.states[0])
+    terms = stage(site_terms(bound.flattened), x, u, h, c, params)
 
     def own(c: Array) -> Array:
-        found = site_terms(bound.flattened)(x, u, bound.discrete.states[0], c, params)
-        return sum(map(found.__getitem__, bound.description.shared), jnp.zeros(()))
+        return sum(map(terms(x, u, h, c, params).get, bound.description.shared))
 
     if dependence(own, c, on=(0,)):
         table.require_constant(
@@ -170,7 +171,9 @@ def _check_covariates(bound: "BoundModel", table: Table) -> None:
             mends = ~marks(c[row] * (1 - np.eye(len(given))))
             blamed = ", ".join(
                 f"{one.key!r} = {one.decode(value).tolist()[0]!r}".removesuffix(".0")
-                for one, value, guilty in zip(given.columns, c[row, :, None], mends, strict=True)
+                for one, value, guilty in zip(
+                    table.layout.given.columns, c[row, :, None], mends, strict=True
+                )
                 if guilty or not mends.any()
             )
             raise DataError(

@@ -180,7 +180,7 @@ class _Formula:
         if self.whole:
             levels = np.zeros(-(-self.listed // NODES)) if self.listed else _LADDER
             edges = along(jnp.asarray(np.append(0, NODES * 2.0**levels).cumsum()))
-            tail = self.log_value(edges[-1]) + jnp.log(edges[-1])
+            tail = self.log_value(jnp.minimum(edges[-1], self.last)) + jnp.log(edges[-1])
             return edges, jnp.where(edges[-1] > self.last, -jnp.inf, tail)
         steps = along(jnp.linspace(0, 1, _PANELS + 1))
         low = -(high := np.log(_FAR[limits.dtype.name]))

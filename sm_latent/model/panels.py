@@ -24,6 +24,7 @@ _AIM = 0.01  # and the share of that at which the halving stops.
 _ROUNDING = 4  # An error may also be so many times what rounding does to the integrand,
 _HOPELESS = 0.1  # up to this.
 _MOST_HALVINGS = 200  # A mode or a kink takes one for each bit of its place.
+_FLANK = 100  # Such a mode may rise so many times as far as the node that betrays it.
 _SUMMED = 1 << 14  # With so many whole numbers, a polynomial's mean is its integral to ten digits.
 
 
@@ -118,14 +119,17 @@ def integrate(integrand: Integrand, edges: Array, beyond: Array | float) -> tupl
 
 
 def _hidden(nodes: Array, values: Array) -> Array:
-    """The most that a concave function could reach between the nodes, as at a narrow mode."""
+    """What may lie between the nodes: the most that a concave function could reach there or, if a
+    node stands well above the line through the two before it, a mode on whose flank that lies."""
     gaps = jnp.diff(nodes, axis=1)
     slopes = jnp.diff(values, axis=1) / gaps
     slopes = jnp.where(jnp.isfinite(slopes), slopes, jnp.nan)
     none = jnp.full_like(slopes[:, :1], jnp.nan)
     rising = values[:, :-1] + gaps * jnp.concatenate([none, slopes[:, :-1]], 1)
     falling = values[:, 1:] - gaps * jnp.concatenate([slopes[:, 1:], none], 1)
-    return jnp.nan_to_num(jnp.fmin(rising, falling), nan=-jnp.inf).max(1, keepdims=True)
+    flank = values[:, 1:] + _FLANK * (values[:, 1:] - rising - 1)
+    found = jnp.fmax(jnp.fmin(rising, falling), flank)
+    return jnp.nan_to_num(found, nan=-jnp.inf).max(1, keepdims=True)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from sm_latent.plots._bars import repeated_distances, total_variation
 from sm_latent.plots._contours import contours
+from sm_latent.plots._effects import effects
 from sm_latent.plots._graph import graph
 from sm_latent.plots._history import history
 from sm_latent.plots._predictions import predictions
@@ -9,6 +10,7 @@ from sm_latent.plots._surfaces import sphere, ternary
 
 __all__ = [
     "contours",
+    "effects",
     "graph",
     "history",
     "predictions",

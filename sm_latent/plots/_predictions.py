@@ -39,7 +39,7 @@ def predictions(
 
     If other covariates vary in `table`, the predictions for its rows are pooled in bins along
     this one, so that they compare with the data. For a curve with the others held still, pass a
-    table in which they are constant. The bands take the parameters as known.
+    table in which they are constant. The bands take the parameters as known, and any group as new.
 
     Args:
         fit: A `Fit` or a `Density` with covariates.
@@ -53,6 +53,8 @@ def predictions(
         raise ModelError("`fit` must be a Fit or a Density with covariates. See `given=` in `fit`.")
     bound, layout = fit._bound, fit._bound.layout
     bound.require_no_atoms("A plot of draws beside rows", hurdles=False)
+    if bound.grouped and not bound.known.normalised:
+        raise ModelError("Unless the model is normalised, rows need their groups. Use `predict`.")
     across = _place(fit, covariate, layout.given.keys, "covariate")
     up = 0 if column is None else _place(fit, column, list(layout.keys), "column")
     rows, rng = _read(fit, table).sample(), np.random.default_rng(seed)
