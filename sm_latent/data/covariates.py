@@ -192,7 +192,7 @@ class Covariates:
         """
 
         def value(one: Argument) -> Numbers:
-            own = np.equal(one.places, self.groups)
+            own = np.asarray(np.array(one.places) == self.groups)
             if code is None or not own.any():
                 return one(c)
             # By itself it must not depend on c, so that work which needs only it is done once.

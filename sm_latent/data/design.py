@@ -24,7 +24,7 @@ class Design(NamedTuple):
 
 
 def read_design(frame: pd.DataFrame, labelled: bool, design: Design) -> RowDependence:
-    found, columns = {}, {}
+    found, columns = {}, dict[str, Hashable]()
     for argument in ("clusters", "weights", "frequencies"):
         if (given := getattr(design, argument)) is not None:
             values, column = _per_row(frame, labelled, given, argument)
@@ -43,7 +43,7 @@ def read_design(frame: pd.DataFrame, labelled: bool, design: Design) -> RowDepen
     return replace(dependence, keys=np.arange(len(frame)), lags=_lags(frame.index, design.lags))
 
 
-def _lags(times: pd.Index, lags: Lags) -> Lags:
+def _lags(times: pd.Index, lags: int | str) -> Lags:
     if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex) and not (
         times.is_monotonic_increasing or times.is_monotonic_decreasing
     ):
@@ -56,7 +56,7 @@ def _lags(times: pd.Index, lags: Lags) -> Lags:
         return int(lags)
     if str(lags) != "auto":
         raise ModelError(f'`lags` must be "auto" or a whole number of at least 0, not {lags!r}.')
-    return lags
+    return "auto"
 
 
 def _per_row(

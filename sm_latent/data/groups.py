@@ -39,7 +39,7 @@ class Groups(NamedTuple):
 def widths_for(sizes: np.ndarray) -> list[int]:
     """A few rising widths. Each group takes the least that holds it, and the padding of a width is
     never more than its rows and `_SPARE_ROWS`."""
-    sizes, widths = np.sort(sizes)[::-1], []
+    sizes, widths = np.sort(sizes)[::-1], list[int]()
     while len(sizes):
         widths.insert(0, int(sizes[0]))
         wasteful = (sizes[0] - 2 * sizes).cumsum() > _SPARE_ROWS

@@ -147,15 +147,25 @@ class Table:
         column = self.layout.given.columns[self.layout.given.groups]
         return pd.Index(column.levels, name=column.key, tupleize_cols=False)[self.groups.codes]
 
+    @cached_property
+    def unit_dependence(self) -> RowDependence:
+        """That among the groups, if there are any."""
+        return self.dependence.take(self.groups.first) if self.groups else self.dependence
+
+    def by_unit(self, values: np.ndarray) -> np.ndarray:
+        """The sum of each group's values. Without groups, each row's own."""
+        return np.bincount(self.groups.of_row, values) if self.groups else values
+
     def among_members(self, values: np.ndarray) -> np.ndarray:
-        """For each row, an even part of its group's value. Without groups, its own."""
+        """The reverse: for each row, an even part of its group's value."""
         return (values / self.groups.sizes)[self.groups.of_row] if self.groups else values
 
     def by_group(self, values: np.ndarray) -> pd.Series:
-        """The sum of each group's values, in the order of the codes."""
+        """Those sums under their labels, in the order of the codes."""
         assert self.groups
-        sums = pd.Series(np.bincount(self.groups.of_row, values), self.group_labels)
-        return sums.iloc[np.argsort(self.groups.codes)]
+        return pd.Series(self.by_unit(values), self.group_labels).iloc[
+            np.argsort(self.groups.codes)
+        ]
 
     def with_its_groups(self, known: "Table") -> "Table":
         """These rows, and then the `known` ones of the same groups."""
@@ -167,7 +177,8 @@ class Table:
 
     def require_constant(self, values: np.ndarray, what: str, advice: str) -> None:
         """Refuse `values`, of which each row has one, that differ within a group."""
-        assert (groups := self.groups)
+        groups = self.groups
+        assert groups
         first = values[groups.first[groups.of_row]]
         for row in np.flatnonzero((values != first) & (first == first)):
             raise DataError(
@@ -184,7 +195,7 @@ class Table:
 
     def digest(self) -> str:
         """A hash of every row."""
-        found = hashlib.sha256(np.append(self.dependence.weights, self.dependence.frequencies))
+        found = hashlib.sha256(np.append(self.dependence.weights, self.dependence.frequencies).data)
         for _, rows in chain(self.chunks(), self.chunks(covariates=True)):
             found.update(np.where(np.isnan(rows), np.nan, rows).tobytes())
         return found.hexdigest()
@@ -224,9 +235,11 @@ class Table:
     def sample(self) -> "Table":
         """A copy in memory of all rows or, of a large table, of a fixed random subset.
 
-        It has no frequencies, as those rows are repeated.
+        It has no frequencies, as those rows are repeated, in a random order.
         """
         table = self.expanded(self.sample_size).subset(self.sample_size)
+        if self.dependence.counted:
+            table = table.take(np.random.default_rng(0).permutation(len(table)))
         given = table.covariates() if self.layout.given else None
         return replace(table, values=table.rows(), index=table.row_labels, kept=None, given=given)
 
@@ -266,9 +279,8 @@ class Table:
         for _, rows in self.chunks():
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
             filled.append(~np.isnan(rows).all(axis=1))
-        kept = np.concatenate(filled)
-        if self.groups:  # An empty row is still a part of its group's joint.
-            kept = np.bincount(self.groups.of_row, kept)[self.groups.of_row] > 0
+        # An empty row is still a part of its group's joint.
+        kept = self.among_members(self.by_unit(np.concatenate(filled))) > 0
         lows, highs, counts = zip(*gather((low, high, kept.sum())), strict=True)
         low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
         for column in np.flatnonzero(np.isnan(low)):

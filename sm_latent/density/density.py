@@ -213,10 +213,8 @@ class Density:
         holes = np.isnan(table.rows())
         means, drawn = np.zeros(holes.shape), np.zeros((draws, *holes.shape))
         discrete = self._bound.columns.discrete
-        wanted = holes.any(1)
-        if table.groups:  # The other rows of its group tell of a hole too.
-            wanted = np.isin(table.groups.of_row, table.groups.of_row[wanted])
-        if len(places := np.flatnonzero(wanted)):
+        # The other rows of its group tell of a hole too.
+        if len(places := np.flatnonzero(table.among_members(table.by_unit(holes.any(1))))):
             found = self._complete(table.take(places), int(draws), seed, means=True)
             drawn[:, places], means[places], _ = found.told()
         mean = refill(data, layout, holes, means, np.zeros_like(discrete))

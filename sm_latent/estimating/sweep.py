@@ -8,7 +8,7 @@ groups, a whole group is one wide row to the sweep and to all that use it.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +17,14 @@ from jax.tree_util import Partial
 
 from sm_latent._linear import root_of
 from sm_latent._numbers import as_float, random_key
-from sm_latent.data import Row, RowDependence, Table
+from sm_latent.data import Row, Table
 from sm_latent.data.groups import widths_for
 from sm_latent.errors import ModelError
 from sm_latent.estimating import curvature, store
 from sm_latent.estimating.batch import pooled_loss
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.moments import Halves, Moments, Shares
-from sm_latent.estimating.normaliser import Blocked, ClosedForm, Normaliser, Pool, Summed
+from sm_latent.estimating.normaliser import Blocked, ClosedForm, Measured, Normaliser, Pool, Summed
 from sm_latent.estimating.part import Method, Part, batch_size, sort_rows
 from sm_latent.estimating.particles import Particles
 from sm_latent.estimating.problem import CHAINS, Linear, Problem
@@ -70,7 +70,7 @@ class _Size(NamedTuple):
     """Of a table over all processes: its rows or groups, how many they stand for, the mean weight
     of one, and the widths of its groups."""
 
-    count: int
+    units: int
     total: int
     mass: float
     widths: list[int]
@@ -190,7 +190,7 @@ class Sweep:
 
     def over(self, bound: BoundModel, rows: Row, shares: np.ndarray) -> "Sweep":
         """The same on complete rows in the model's units, without the normaliser."""
-        extent, drawn = self.extent._replace(count=len(shares)), (bound, rows, shares)
+        extent, drawn = self.extent._replace(units=len(shares)), (bound, rows, shares)
         return replace(self.unnormalised(), drawn=drawn, extent=extent, devices=Devices())
 
     def unnormalised(self) -> "Sweep":
@@ -198,19 +198,14 @@ class Sweep:
 
     @property
     def count(self) -> int:
-        return self.extent.count
-
-    @cached_property
-    def dependence(self) -> RowDependence:
-        groups = self.table.groups
-        return self.table.dependence.take(groups.first) if groups else self.table.dependence
+        return self.extent.units
 
     @cached_property
     def shares(self) -> Shares:
         """The objective is a mean over the table's rows, whether or not they are in groups."""
         if self.drawn:
             return Shares(*np.broadcast_arrays(self.drawn[2], 1, 1))
-        own, groups = self.dependence, self.table.groups
+        own, groups = self.table.unit_dependence, self.table.groups
         sizes = groups.sizes if groups else np.broadcast_to(1, len(self.table))
         share = own.weights * own.frequencies / self.extent.mass
         return Shares(*np.broadcast_arrays(share, own.frequencies, sizes))
@@ -284,7 +279,7 @@ class Sweep:
             size = batch_size(numbers, problem.exact, max(rows, 1), self.devices)
             self._code[key] = problem, responses, size
         settings = bound, self.method, self.devices, rows_at, order, self.shares, self.signs
-        return Part(*self._code[key], *settings)
+        return Part(*self._code[key], *settings)  # type: ignore[arg-type]
 
     @cached_property
     def normalisers(self) -> list[Normaliser]:
@@ -441,13 +436,15 @@ class Sweep:
         """
         if not self.normalisers:
             return None, 0.0, ()
-        found, noise, why = [], 0.0, ""
+        found, why = list[Measured](), ""
         try:
-            for one, pool in zip_longest(self.normalisers, pools, fillvalue=Pool.empty()):
-                own = self._key(key, self.count + len(found))
+            for number, one in enumerate(self.normalisers):
+                pool, own = (
+                    pools[number] if pools else Pool.empty(),
+                    self._key(key, self.count + number),
+                )
                 with np.errstate(all="ignore"):
                     found.append(one.measure(self, request.theta, request.visits, pool, own))
-                noise += found[-1].noise
         except Blocked as reason:
             why = str(reason)
         if why := max(map(str, self.devices.gather(np.array(why)))):
@@ -455,7 +452,8 @@ class Sweep:
         linear = jax.tree.map(lambda *each: np.concatenate(each), *(one.linear for one in found))
         if len(found) > 1:
             linear = take(linear, np.argsort(np.concatenate([one.units for one in self._pieces])))
-        return linear, self.devices.total(noise), tuple(one.pool for one in found)
+        noise = self.devices.total(sum(one.noise for one in found))
+        return linear, noise, tuple(one.pool for one in found)
 
     def halves(
         self,

@@ -103,7 +103,7 @@ def choose_sigma(
     if "objective" in options:
         raise ModelError("`choose_sigma` sets the objective itself, to Denoising(sigma).")
     if sigmas is None:
-        reading = {name: options.get(name) for name in ("given", "groups", *Design._fields)}
+        reading: dict = {name: options.get(name) for name in ("given", "groups", *Design._fields)}
         sample, transform = (
             read_table(data, missing=True, **reading).sample(),
             options.get("transform"),

@@ -38,9 +38,10 @@ class Piece(NamedTuple):
 
     def scatter(self, whole: np.ndarray, values: np.ndarray, axis: int = 0) -> None:
         """Write the `values` of its rows, whose first axis after `axis` holds the members'."""
-        before, present = (slice(None),) * axis, self.members >= 0
+        present = self.members >= 0
         split = values.reshape(*values.shape[:axis], *present.shape, *whole.shape[axis + 1 :])
-        whole[*before, self.members[present]] = split[*before, present]
+        ahead = np.moveaxis(split, (axis, axis + 1), (0, 1))
+        np.moveaxis(whole, axis, 0)[self.members[present]] = ahead[present]
 
 
 def pieces(bound: BoundModel, table: Table, widths: Sequence[int] = ()) -> list[Piece]:
@@ -169,12 +170,12 @@ def _without_lone_cell(bound: BoundModel) -> BoundModel:
     def law(params: Params, z: Params, c: Array) -> Normalized:
         def log_density(x: Array) -> Array:
             found = description.terms(params, 1.0 * x[None], lambda name, _: z[name], c)
-            return sum(found[name] for name in names)
+            return jnp.stack([found[name] for name in names]).sum()
 
         return Normalized(jnp.vectorize(log_density), values)
 
     def terms(absent: Array, params: Params, x: Array, latent: LatentValue, c: Array) -> Params:
-        z = {}
+        z: Params = {}
 
         def kept(name: str, support: Constraint) -> Array:
             return z.setdefault(name, latent(name, support))
@@ -183,7 +184,9 @@ def _without_lone_cell(bound: BoundModel) -> BoundModel:
         found |= {name: jnp.where(absent[0], 0, found[name]) for name in names}
         return found | {"cell": jnp.where(absent[0], law(params, z, c).log_normaliser, 0)}
 
-    def draw(key: Array, absent: Array, params: Params, x: Array, *given: Array) -> Array:
-        return jnp.where(absent, law(params, *given[:2]).sample(key), x)
+    def draw(
+        key: Array, absent: Array, params: Params, x: Array, z: Params, c: Array, _: Array
+    ) -> Array:
+        return jnp.where(absent, law(params, z, c).sample(key), x)
 
     return bound.without(Peeled(np.ones(1, bool), description.latents, terms, draw))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ from sm_latent.inference.total_variation import TotalVariation, draw_samples
 
 
 class _Measures(NamedTuple):
-    """Of one model. The likelihood and the objective have a value for each held-out row."""
+    """Of one model. The likelihood and the objective have a value for each row or group."""
 
     name: Hashable
     likelihood: np.ndarray
@@ -71,15 +71,15 @@ def compare(
     bounds = [one._bound for one in densities]
     leader = max(densities, key=_design_size)
     first = read_held_out(leader, held_out, clusters, lags)
-    dependence = first.dependence
-    tables = [
-        one.check(
-            replace(
-                parse_table(held_out, one.layout), kept=first.kept, dependence=dependence
-            ).checked(True)
+    dependence = first.unit_dependence
+
+    def like_first(bound: BoundModel) -> Table:
+        own = replace(
+            parse_table(held_out, bound.layout), kept=first.kept, dependence=first.dependence
         )
-        for one in bounds
-    ]
+        return bound.read(own, missing=True)
+
+    tables = list(map(like_first, bounds))
     if len(tables[0]) < 2:
         raise DataError("A comparison needs at least two held-out rows.")
     # Every model's objective gets the same weights, which are found in the first one's order.
@@ -94,29 +94,30 @@ def compare(
         for finding in samples.findings:
             warn(finding.message)
         distances = samples.report(seed), samples.resampled(seed)[:, 0]
-        return _Measures(name, likelihood.values, likelihood.shared_error, objective, *distances)
+        values, objective = first.by_unit(likelihood.values), first.by_unit(objective)
+        shared_error = likelihood.shared_error * len(table) / len(values)
+        return _Measures(name, values, shared_error, objective, *distances)
 
     with showing("compare", all(one._progress for one in densities)):
         models = list(map(measure, counted(fits, "model"), densities, tables, orders))
     models.sort(key=lambda one: np.nan_to_num(-dependence.mean(one.likelihood), nan=np.inf))
-    size = len(first) / len(first.groups.sizes) if first.groups else 1  # Rows in a unit.
 
-    def figures(own: _Measures) -> dict[str, float]:
+    def figures(own: _Measures) -> dict[str, Any]:
         return {
-            "log_likelihood": size * dependence.mean(own.likelihood),
-            "objective": size * dependence.mean(own.objective),
+            "log_likelihood": dependence.mean(own.likelihood),
+            "objective": dependence.mean(own.objective),
             "total_variation": own.distance.l1,
         }
 
     def error_of_mean(gaps: np.ndarray) -> float:
-        return size * np.sqrt(dependence.variance(gaps)) / len(gaps)
+        return np.sqrt(dependence.variance(gaps)) / len(gaps)
 
     def line(own: _Measures) -> dict[str, float]:
         """Each figure, its difference from the best model's, and the error of that difference."""
         best, cells = models[0], {}
         paired = error_of_mean(own.likelihood - best.likelihood)
         errors = (
-            math.hypot(paired, size * own.shared_error, size * best.shared_error),
+            math.hypot(paired, own.shared_error, best.shared_error),
             error_of_mean(own.objective - best.objective),
             np.std(own.resampled - best.resampled, ddof=1),
         )

@@ -101,7 +101,7 @@ def sandwich(
 
     Visits and Hessians are doubled until their noise hardly moves a standard error.
     """
-    rows, size, dependence = sweep.count, span.basis.shape[1], sweep.dependence
+    rows, size, dependence = sweep.count, span.basis.shape[1], sweep.table.unit_dependence
     pieces = dependence.pieces(rows, max(_PIECE_CELLS // max(size, 1), _PIECE_ROWS))
 
     @lru_cache(1)

@@ -127,7 +127,7 @@ class Solution:
     def serial_findings(self) -> list[Finding]:
         """The finding of a `Sandwich` on rows that are not independent, without a Hessian."""
         table, size = self.table, len(self.theta)
-        if not table.dependence.independent or table.row_labels.has_duplicates:  # Or copies.
+        if not table.dependence.independent:
             return []
         first = replace(self, table=table.take(np.arange(min(len(table), _SERIAL_ROWS))))
         try:

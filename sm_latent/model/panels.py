@@ -49,7 +49,7 @@ class Integrand(NamedTuple):
     whole: bool
     last: Array | float = np.inf
 
-    def rule(self, start: Array, width: Array) -> tuple[Array, Array, Array]:
+    def rule(self, start: Array, width: Array) -> tuple[Array, Array, list[Array]]:
         """The panels' nodes, the weights of a mean, and those of the two highest polynomials."""
         if not self.whole:
             rule = jnp.asarray(_rule(2**LEVELS * NODES), start.dtype)
@@ -72,9 +72,9 @@ class Integrand(NamedTuple):
         hidden = _hidden(nodes, values)
         error = jnp.where(hidden > peak + 1, hidden, peak + jnp.log(error))
         error = jnp.where(self.whole & (width == NODES), -jnp.inf, error)
-        logs = values + jnp.log(weights), peak + jnp.log(mean), error
-        found = *jnp.broadcast_arrays(start, width, peak)[:2], *(jnp.log(width) + a for a in logs)
-        return Panels(*found, peak)
+        start, width, _ = jnp.broadcast_arrays(start, width, peak)
+        terms, mass = values + jnp.log(weights) + jnp.log(width), peak + jnp.log(mean * width)
+        return Panels(start, width, terms, mass, error + jnp.log(width), peak)
 
 
 def integrate(integrand: Integrand, edges: Array, beyond: Array | float) -> tuple[Panels, Array]:

@@ -54,7 +54,7 @@ class Pooled(Flattened):
         )
 
         def of_member(x: Array, c: Array, free: Params, bends: Params, key: Array | None) -> tuple:
-            def at(h: Numbers) -> tuple[Array, Array, Params]:
+            def at(h: Array) -> tuple[Array, Array, Params]:
                 terms, values = self.member.given(c).at(params, x, free, bends, h + fixed)
                 group = sum((terms.pop(name) for name in shared if name in terms), jnp.zeros(()))
                 return sum(terms.values(), jnp.zeros(())), group, values

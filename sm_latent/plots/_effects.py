@@ -44,8 +44,8 @@ def effects(
     draws = draws.reshape(-1, len(chosen), sizes[latent])[..., entry]
     ax, order, places = axes(ax), np.argsort(draws.mean(0)), np.arange(len(chosen))
     for mass, width in _BARS.items():
-        ends = np.quantile(draws[:, order], [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
-        ax.hlines(places, *ends, BLUE, linewidth=width, label=f"{mass:.0%} interval")
+        low, high = np.quantile(draws[:, order], [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
+        ax.hlines(places, low, high, BLUE, linewidth=width, label=f"{mass:.0%} interval")
     ax.plot(draws.mean(0)[order], places, "k.", label="mean")
     shown = slice(None if len(chosen) <= _LABELLED else 0)
     ax.set_yticks(

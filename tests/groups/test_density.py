@@ -143,5 +143,5 @@ def test_the_plot_of_effects(density):
     np.testing.assert_allclose(ax.lines[0].get_xdata(), means, atol=0.06)
     widths = [np.ptp(segment[:, 0]) for segment in ax.collections[0].get_segments()]
     np.testing.assert_allclose(widths, 3.92 * deviations, 0.15)
-    with pytest.raises(sml.ModelError, match="sizes {'u': 1}"):
+    with pytest.raises(sml.ModelError, match=r"sizes {'u': 1}"):
         sml.plots.effects(density, "v")

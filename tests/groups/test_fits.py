@@ -202,7 +202,7 @@ def test_checks_and_comparisons_take_the_group_as_the_unit():
     )
     assert list(found.index) == ["mixed", "plain"]
     np.testing.assert_allclose(found.log_likelihood, [own.mean(), other.mean()], 1e-6)
-    assert found.log_likelihood_diff_se["plain"] == pytest.approx((own - other).sem(), 0.25)
+    assert found.log_likelihood_diff_se["plain"] == pytest.approx((own - other).sem())
     assert result.diagnose().ok
     assert sml.goodness_of_fit(result, new).p_value > 0.01
     assert (

@@ -110,7 +110,7 @@ def test_chains_average_away_their_noise_for_the_expanded_table():
 
 
 def surveyed(count, seed):
-    """A population that follows `line`, of which rows with a high y are kept five times as often."""
+    """A population that follows `line`. Rows with a high x or y are kept five times as often."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=count)
     y = 1 + 2 * x + rng.normal(size=count)

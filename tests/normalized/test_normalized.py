@@ -121,7 +121,9 @@ def test_kinks_power_laws_and_bounds_that_are_arrays():
     np.testing.assert_allclose(zipf.log_normaliser, np.log(special.zeta(powers)), atol=1e-6)
 
     def cut(low):
-        return sml.Normalized(lambda x: -(x**2) / 2, constraints.greater_than(low)).log_prob(jnp.array(9.0))
+        return sml.Normalized(lambda x: -(x**2) / 2, constraints.greater_than(low)).log_prob(
+            jnp.array(9.0)
+        )
 
     low = np.array([-2.0, 0.0, 8.0])
     value, slope = jax.jvp(cut, (low,), (np.ones(3),))

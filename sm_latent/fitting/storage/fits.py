@@ -129,7 +129,7 @@ def read_fit(path: FilePath, model: ModelLike) -> Saved:
         objective=settings.restore_objective(content["objective"], bound),
         engine=settings.restore_engine(content["engine"]),
         held_out=content["held_out"] and restore_table(content["held_out"]),
-        whole=whole and (whole, whole.digest()),
+        whole=(whole, whole.digest()) if whole else None,
     )
     sandwich, saved = None, content["sandwich"]
     if saved and free is content["free"]:  # It is in the coordinates of that θ.

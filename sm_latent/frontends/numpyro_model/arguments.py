@@ -10,7 +10,7 @@ from sm_latent.errors import ModelError
 
 
 def with_covariates(model: Callable, given: Covariates) -> tuple[Callable, str | None]:
-    """`model` as a function of x, a flat c and any group's code, and the keyword by which it gets x, if any.
+    """`model` as a function of x, a flat c and a group's code, and any keyword that x goes by.
 
     If the covariates come by keyword, x goes in the first argument that they leave free.
     """

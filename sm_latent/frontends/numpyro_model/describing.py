@@ -62,7 +62,7 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
     latents, read = read_sites(survey, some, covariates, needs_support=support is None)
     if support is not None:
         checks.check_discrete_are_declared(read, Support.parse(support, layout), layout)
-    shared = shared_sites(survey, rows, layout.given) if model.groups else ()
+    shared = shared_sites(survey, model.groups, rows, layout.given) if model.groups else ()
     if model.plate:
         checks.check_index_is_unused(survey)
         checks.check_rows_are_independent(survey, covariates)

@@ -5,6 +5,8 @@ the model's true terms is checked against a run that has the whole plate.
 """
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,51 +15,43 @@ from jax import Array
 
 from sm_latent._analysis import dependence, picked_by
 from sm_latent._jax import evaluate
-from sm_latent._numbers import resolution
 from sm_latent.data import Covariates
 from sm_latent.errors import ModelError
-from sm_latent.frontends.numpyro_model import supports
-from sm_latent.frontends.numpyro_model.run import Function, GroupPlate, Run
-from sm_latent.frontends.numpyro_model.survey import Survey, first_run
+from sm_latent.frontends.numpyro_model.run import Function, GroupPlate, RowLatent, Run
+from sm_latent.frontends.numpyro_model.survey import Survey, at_levels, first_run
 from sm_latent.model import Params
 
 # Where a group's latents are put, before and after a change, and where all other groups' are.
 _BEFORE, _AFTER, _OTHERS = 0.0, 0.7, -0.4
 _MOVE = 0.2  # Of the parameters, as a start of zero would hide whatever it multiplies.
+_SLACK = 1e-5  # The rounding in a change of a term, which is a sum over all groups.
 
 
 def with_group_plate(model: Function, place: int) -> Function:
     """The codes are at this `place` in c. The plate is the largest that holds what they pick."""
+
+    def terms(model: Function, latent: RowLatent, code: Array) -> Params:
+        x, c = jnp.zeros((1, *model.shape)), jnp.zeros((1, model.covariates))
+        return Run(model, None, latent, x, c, code=code).terms()
+
     plain = model
     if model.plate:
-        plain = replace(model, plate=None, call=lambda x, c, *g: model.call(x[None], c[None], *g))
-    start, x, c = first_run(plain)[0], np.zeros((1, *model.shape)), np.zeros((1, model.covariates))
-
-    def picking(code: Array, z: Params) -> dict[str, Array]:
-        rows = jnp.asarray(x), jnp.asarray(c)
-        return Run(plain, None, lambda name, *_: z[name], *rows, code=code).terms()
-
-    def terms(code: Array) -> dict[str, Array]:
-        def latent(name: str, found: object, _: int) -> Array:
-            return supports.feasible(found.support, found.shape, _BEFORE)  # type: ignore[attr-defined]
-
-        return Run(grouped, None, latent, jnp.asarray(x), jnp.asarray(c), code=code).terms()
-
-    values = {name: start.sites[name]["value"] for name in start.latents}
-    shapes = jax.tree.map(lambda one: jax.ShapeDtypeStruct(one.shape, one.dtype), values)
-    picked = sorted(picked_by(picking, 0, shapes))
-    frames = [frame for name in picked for frame in start.sites[name]["cond_indep_stack"]]
-    if not (sizes := {frame.name: frame.size for frame in frames if frame.name != model.plate}):
+        plain = replace(model, plate=None, call=lambda x, c, g: model.call(x[None], c[None], g))
+    start = first_run(plain)[0]
+    values = {name: jax.typeof(start.sites[name]["value"]) for name in start.latents}
+    picked = picked_by(lambda code, z: terms(plain, lambda name, *_: z[name], code), 0, values)
+    frames = [frame for name in sorted(picked) for frame in start.sites[name]["cond_indep_stack"]]
+    if not (frames := [frame for frame in frames if frame.name != model.plate]):
         return model
-    grouped = replace(model, groups=GroupPlate(max(sizes, key=sizes.__getitem__), place, False))
-    if not any(dependence(terms, 0, on=(0,)).values()):
-        return grouped
-    return replace(model, groups=GroupPlate(max(sizes, key=sizes.__getitem__), place, True))
+    groups = GroupPlate(max(frames, key=lambda frame: frame.size).name, place, coded=False)
+    alone = partial(terms, replace(model, groups=groups), at_levels([_BEFORE]))
+    return replace(model, groups=groups._replace(coded=any(dependence(alone, 0, on=(0,)).values())))
 
 
-def shared_sites(survey: Survey, rows: np.ndarray, given: Covariates) -> tuple[str, ...]:
+def shared_sites(
+    survey: Survey, groups: GroupPlate, rows: np.ndarray, given: Covariates
+) -> tuple[str, ...]:
     """Those that count once for a group: all in its plate, and any other that no row enters."""
-    assert (groups := survey.model.groups)
     start, plate = survey.start, groups.name
     inside = [
         name
@@ -65,17 +59,12 @@ def shared_sites(survey: Survey, rows: np.ndarray, given: Covariates) -> tuple[s
         if any(frame.name == plate for frame in site["cond_indep_stack"])
     ]
 
-    def terms(
-        x: Array, own: Array, c: Array, code: Array, level: Array, **options: Array
-    ) -> Params:
-        levels = [own, level]
-        return survey.run(x[None], c[None], levels, _MOVE, code=code, **options).terms()
+    def terms(x: Array, own: Any, c: Array, code: Array, level: float, **options: Any) -> Params:
+        """At a level for the row's `own` latents, and one for the group's."""
+        return survey.run(x[None], c[None], [own, level], _MOVE, code=code, **options).terms()
 
-    def in_whole(*point: Array) -> Params:
-        return terms(*point, _BEFORE, others=(0, _OTHERS))
-
-    point = survey.probe, _BEFORE, survey.c, 0
-    on_row, on_any = (dependence(in_whole, *point, on=range(count)) for count in (2, 4))
+    whole = partial(terms, level=_BEFORE, others=(0, _OTHERS)), survey.probe, _BEFORE, survey.c, 0
+    on_row, on_any = (dependence(*whole, on=range(count)) for count in (2, 4))
     for name in filter(on_row.get, inside):
         raise ModelError(
             f"Site {name!r} is in the groups' plate {plate!r}, but depends on a row's x or on a "
@@ -84,11 +73,9 @@ def shared_sites(survey: Survey, rows: np.ndarray, given: Covariates) -> tuple[s
         )
 
     def changes(x: Array, c: Array, code: Array) -> list[Params]:
-        ours = (terms(x, _BEFORE, c, code * groups.coded, one) for one in (_AFTER, _BEFORE))
-        true = (
-            terms(x, _BEFORE, c, code, one, others=(code, _OTHERS)) for one in (_AFTER, _BEFORE)
-        )
-        return [jax.tree.map(jnp.subtract, *pair) for pair in (ours, true)]
+        ours = partial(terms, x, _BEFORE, c, code * groups.coded)
+        true = partial(terms, x, _BEFORE, c, code, others=(code, _OTHERS))
+        return [jax.tree.map(jnp.subtract, one(_AFTER), one(_BEFORE)) for one in (ours, true)]
 
     # The examples of all covariates rise together, so the codes are made to fall.
     c = given.examples
@@ -96,8 +83,7 @@ def shared_sites(survey: Survey, rows: np.ndarray, given: Covariates) -> tuple[s
     codes = c[::-1, groups.place].astype(int) % start.group_count
     ours, true = evaluate(jax.vmap(changes), x, c, codes)
     for name in ours:
-        slack = np.sqrt(resolution())
-        if not np.allclose(ours[name], true[name], slack, slack, equal_nan=True):
+        if not np.allclose(ours[name], true[name], _SLACK, _SLACK, equal_nan=True):
             raise ModelError(
                 f"Site {name!r} uses the latents of another group than the row's own, as through "
                 f"another index or a mean over the plate {plate!r}. Index them by the group's code "

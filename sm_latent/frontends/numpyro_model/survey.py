@@ -44,7 +44,7 @@ def first_run(model: Function, with_terms: bool = False) -> tuple[Run, Program]:
     runs = []
 
     def start(x: Array, c: Array) -> tuple:
-        runs.append(run := Run(model, None, _at_levels([0.0]), x[None], c[None]))
+        runs.append(run := Run(model, None, at_levels([0.0]), x[None], c[None]))
         if with_terms:
             run.terms()
         return run.params, run.constraints
@@ -87,7 +87,7 @@ class Survey:
             name: jax.tree.map(functools.partial(_moved, self.constraints[name], move, i), value)
             for i, (name, value) in enumerate(as_float(self.params).items())
         }
-        return Run(self.model, params, _at_levels(levels), x, c, **options)
+        return Run(self.model, params, at_levels(levels), x, c, **options)
 
 
 class _Trial(NamedTuple):
@@ -255,7 +255,7 @@ def _site_support(name: str, trials: list[_Trial]) -> tuple[Shape, Support]:
     return shape, Support.of(constraint, shape, f"The support of site {name!r}")
 
 
-def _at_levels(levels: Levels) -> RowLatent:
+def at_levels(levels: Levels) -> RowLatent:
     return lambda _, latent, row: supports.feasible(latent.support, latent.shape, levels[row])
 
 

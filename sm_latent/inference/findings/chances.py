@@ -58,9 +58,9 @@ def weighted_factors(bound: BoundModel) -> Iterator[Finding]:
             yield Finding(
                 "weights",
                 f"The covariate {given[place].key!r} multiplies a normalised log density. That "
-                "would raise each row's density to a power, and would not weight the row. Pass that "
-                "column to `fit` as `weights=` or `frequencies=`. For a known precision, put that "
-                "in the distribution's scale.",
+                "would raise each row's density to a power, and would not weight the row. Pass "
+                "that column to `fit` as `weights=` or `frequencies=`. For a known precision, put "
+                "that in the distribution's scale.",
             )
 
 
