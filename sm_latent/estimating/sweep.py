@@ -403,6 +403,8 @@ class Sweep:
         stats = stats._replace(
             visits=request.visits, objective=Partial(pooled_loss, drawn) if drawn else None
         )
+        if request.batch < 0:  # Parts round their shares up. To ask again must give the same rows.
+            stats = stats._replace(rows=min(request.rows, self.count))
         if np.any(noise) and stats.finite:
             stats = _with_noise(stats, noise)
         after = state._replace(pools=pools)
