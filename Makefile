@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXPERIMENTS := demo analyses dependent_checks pollution equivalence checkerboard digits missing imputation \
 	experts coverage wind edges likelihood tables personality budgets surfaces \
-	random_problems stein_calibration engines study curvature state_space scaling after_fit integrals
+	random_problems stein_calibration engines study curvature state_space groups effects scaling after_fit integrals
 
 .PHONY: test test-slow test-all demo lint figures benchmark
 

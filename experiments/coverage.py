@@ -1,9 +1,11 @@
 """How often 95% intervals cover the truth, and Wald's test rejects it, over simulated data sets.
 
 Run `python -m experiments.coverage`, or add a share of the data sets, such as 0.1, for a short run.
+With `--only`, the other cases keep the results that were last saved.
 """
 
 import argparse
+import json
 import time
 import warnings
 from collections.abc import Callable
@@ -15,11 +17,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from numpyro.distributions import constraints
-from scipy import stats
+from scipy import special, stats
 from scipy.signal import lfilter
 
 import sm_latent as sml
-from experiments._output import new_figure, save
+from experiments import _mixed_models as mixed
+from experiments._output import FIGURES, new_figure, save
 from models import compositions, directions, ising
 from tests import closed_forms
 
@@ -34,7 +37,7 @@ class Case(NamedTuple):
     """
 
     title: str
-    model: sml.Model
+    model: sml.Model | Callable
     simulate: Callable[[np.random.Generator], Any]
     truth: dict[str, Any]
     data_sets: int = 400
@@ -222,6 +225,29 @@ def shares() -> Case:
     return Case("Shares with interactions", compositions.model, simulate, compositions.TRUTH, 200)
 
 
+def uneven() -> Case:
+    title = "Mixed logistic, uneven groups"
+    return Case(title, mixed.logistic, mixed.outcomes, mixed.LOGISTIC, 200, mixed.OPTIONS)
+
+
+def formula() -> Case:
+    title = "Mixed, Normalized response"
+    return Case(title, mixed.dispersed, mixed.scores, mixed.DISPERSED, 120, mixed.OPTIONS)
+
+
+def weighted() -> Case:
+    """The correlated Gaussian, where a row's chance to be sampled rises fivefold with x₀."""
+    plain = observed()
+
+    def simulate(rng: np.random.Generator) -> np.ndarray:
+        x = np.vstack([plain.simulate(rng) for _ in range(3)])
+        chances = 0.2 + 0.8 * special.expit(2 * (x[:, 0] - 1))
+        return np.column_stack([x, 1 / chances])[rng.random(len(x)) < chances][:ROWS]
+
+    options = (("weights", 2),)
+    return plain._replace(title="Informative weights", simulate=simulate, options=options)
+
+
 def calibrate(case: Case, share: float) -> dict[str, Any]:
     """A fit that gives no interval counts as a miss, and one with no test as a rejection."""
 
@@ -259,7 +285,7 @@ def calibrate(case: Case, share: float) -> dict[str, Any]:
 
 
 def draw(cases: dict[str, Case], results: dict[str, dict[str, Any]]) -> Figure:
-    figure = new_figure(10, 5.2)
+    figure = new_figure(10, 6.2)
     panels = figure.subplots(1, 2, sharey=True)
     titles = [f"{case.title} ({results[name]['data_sets']})" for name, case in cases.items()]
     measures = [
@@ -288,12 +314,14 @@ def draw(cases: dict[str, Case], results: dict[str, dict[str, Any]]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("share", nargs="?", type=float, default=1.0)
-    share = parser.parse_args().share
     exact = observed, bounded, misspecified, derived, series, network, shares
-    cases = {make.__name__: make() for make in (*exact, latent, heavy_tails, clustered, sphere)}
-    results = {}
-    for name, case in cases.items():
-        results[name] = found = calibrate(case, share)
+    makers = *exact, latent, heavy_tails, clustered, sphere, uneven, formula, weighted
+    cases = {make.__name__: make() for make in makers}
+    parser.add_argument("--only", nargs="+", choices=cases, default=[])
+    arguments = parser.parse_args()
+    results = json.loads((FIGURES / "coverage.json").read_text("utf-8")) if arguments.only else {}
+    for name in arguments.only or cases:
+        results[name] = found = calibrate(case := cases[name], arguments.share)
         print(
             f"{case.title}: coverage {found['coverage']:.1%}, size {found['size']:.1%}", flush=True
         )

@@ -1,4 +1,4 @@
-"""Time the library on three normalised models, beside maximum likelihood written by hand.
+"""Time the library on four normalised models, beside maximum likelihood written by hand.
 
 Each way to fit a table has a process of its own, with no cache of compiled code. After its imports
 it times a first fit with standard errors, and then the same again, warm. Case a is timed without

@@ -31,7 +31,7 @@ def _baseline(name: str) -> Callable[[], Outcome]:
 
 def _with_errors(sml: ModuleType, name: str) -> Callable[[], Outcome]:
     one = MODELS[name]
-    table = one.table()
+    table = (one.long or one.table)()
 
     def call() -> Outcome:
         fit = sml.fit(one.model, table, progress=False, **one.options)

@@ -1,8 +1,10 @@
 """What makes two traces the same code, so that one compilation serves both."""
 
+import hashlib
 import uuid
 from collections.abc import Hashable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,17 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from sm_latent._jax.graphs import Graph
 from sm_latent._jax.rewriting import DERIVATIVES, RULE
 
+_TAKEN = WeakKeyDictionary[Jaxpr, dict[int, bytes]]()  # A jitted function recurs in many traces.
 
-def fingerprint(jaxpr: Jaxpr, derivatives: int = DERIVATIVES) -> Hashable:
+
+def fingerprint(jaxpr: Jaxpr, derivatives: int = DERIVATIVES) -> bytes:
     """Equal for two traces that compute the same values and this many derivatives."""
+    if derivatives not in (taken := _TAKEN.setdefault(jaxpr, {})):
+        taken[derivatives] = hashlib.sha256(repr(_listing(jaxpr, derivatives)).encode()).digest()
+    return taken[derivatives]
+
+
+def _listing(jaxpr: Jaxpr, derivatives: int) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def name(var: Atom) -> Hashable:

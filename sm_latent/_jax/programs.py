@@ -6,7 +6,6 @@ ordinary arguments, and equals any other program with the same operations.
 """
 
 import functools
-import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -155,8 +154,7 @@ def stage(function: Callable, *args: object) -> Program:
     keep = [False] * len(traced.consts) + [True] * len(leaves)
     jaxpr, used = dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=keep)
     constants = tuple(value for value, needed in zip(traced.consts, used, strict=False) if needed)
-    digest = hashlib.sha256(repr(fingerprint(jaxpr)).encode()).digest()
-    return Program(constants, _Code(jaxpr, digest, outputs))
+    return Program(constants, _Code(jaxpr, fingerprint(jaxpr), outputs))
 
 
 def evaluate(function: Callable, *args: object) -> Any:

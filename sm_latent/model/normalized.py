@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn import logsumexp
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
@@ -177,9 +178,10 @@ class _Formula:
         """Those of the first panels, and the log of about what mass lies beyond them."""
         limits = jnp.finfo(self.origin.dtype)
         along = partial(jnp.reshape, shape=(-1, *[1] * len(self.program.shapes.shape)))
+        if self.listed:
+            return along(jnp.arange(self.listed + 1.0)), -np.inf
         if self.whole:
-            levels = np.zeros(-(-self.listed // NODES)) if self.listed else _LADDER
-            edges = along(jnp.asarray(np.append(0, NODES * 2.0**levels).cumsum()))
+            edges = along(jnp.asarray(np.append(0, NODES * 2.0**_LADDER).cumsum()))
             tail = self.log_value(jnp.minimum(edges[-1], self.last)) + jnp.log(edges[-1])
             return edges, jnp.where(edges[-1] > self.last, -jnp.inf, tail)
         steps = along(jnp.linspace(0, 1, _PANELS + 1))
@@ -200,9 +202,17 @@ def _placed(formula: _Formula) -> tuple[Panels, Array, Array, Array]:
 
     No derivative passes through here, so the analysis of smoothness knows not to look inside.
     """
-    integrand = Integrand(formula.log_value, formula.whole, formula.last)
-    panels, total = integrate(integrand, *formula.edges())
-    nodes, weights, _ = integrand.rule(panels.start, panels.width)
+    edges, beyond = formula.edges()
+    if formula.listed:  # Each value is a panel, and its one node.
+        nodes, weights = jnp.minimum(edges[:-1, None], formula.last), jnp.ones(())
+        terms = jnp.where(edges[:-1, None] > nodes, -jnp.inf, formula.log_value(nodes))
+        nodes, width, _ = jnp.broadcast_arrays(nodes, 1.0, terms)
+        panels, total = Panels(nodes, width, *[terms] * 4), logsumexp(terms, (0, 1))
+        total = jnp.where(jnp.isfinite(total), total, jnp.nan)
+    else:
+        integrand = Integrand(formula.log_value, formula.whole, formula.last)
+        panels, total = integrate(integrand, edges, beyond)
+        nodes, weights, _ = integrand.rule(panels.start, panels.width)
     y, log_slope = formula.chart(nodes)
     parts = y, jnp.log(weights * panels.width) + log_slope, panels.terms
     y, log_weights, terms = (one.reshape(-1, *total.shape) for one in parts)
