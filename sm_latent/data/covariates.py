@@ -167,6 +167,11 @@ class Covariates:
         assert self.groups is not None
         columns, own = list(self.columns), labels.astype("category").cat.categories.tolist()
         levels = tuple(dict.fromkeys([*(columns[self.groups].levels or ()), *own]))
+        for twin in pd.Series(levels)[pd.Index(map(str, levels)).duplicated()]:
+            raise DataError(
+                f"The group {twin!r} is written like a known one, but is of another type. Give the "
+                "column the type that it had in the fit."
+            )
         columns[self.groups] = replace(columns[self.groups], levels=levels)
         return replace(self, columns=tuple(columns))
 

@@ -166,7 +166,7 @@ class RowDependence:
             if (worth := sizes.sum() ** 2 / (sizes @ sizes)) >= _FEW_CLUSTERS:
                 return []
             unequal = f", so unequal that they count as {worth:.1f}" * bool(
-                worth < len(sizes) - 0.5
+                worth < len(sizes) - 0.05
             )
             message = (
                 f"There are only {len(sizes)} clusters{unequal}. With fewer than {_FEW_CLUSTERS}, "

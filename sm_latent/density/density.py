@@ -232,7 +232,7 @@ class Density:
         mean is the likeliest.
 
         A row of a fitted group is predicted given that group's fitted rows. A new label gives a
-        new group, whose latents are drawn afresh.
+        new group, whose latents are drawn afresh. `impute` sees only the rows that it is given.
 
         Args:
             table: The covariates. Modelled columns may be absent, and are ignored: to condition

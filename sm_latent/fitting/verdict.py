@@ -278,7 +278,8 @@ def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:
     program = stage(jax.vmap(sums, (None, 0, None)), params, bound.rows(table, slice(size)), u)
     causes = (
         "Check that the row is in the site's support, and that the start is a valid value. A "
-        "Normalized site is NaN where its integral is infinite, or cannot be resolved."
+        "Normalized site is NaN where its integral is infinite, or cannot be resolved. If it is "
+        "of counts that are heaped at round numbers, give it an `integer_interval` of up to 16,384."
     )
     if len(u):
         causes += (

@@ -68,9 +68,9 @@ def check_meaning(bound: "BoundModel") -> None:
         for name in sorted(picked_by(log_joint, c, values.shapes).difference(description.shared)):
             raise ModelError(
                 f"A covariate indexes the latent {name!r}, as if rows shared it, but each row has "
-                "latents of its own. For a random effect, put it in a plate and pass that "
-                "covariate's column to `fit` as `groups=`. Only one column can be, so for crossed "
-                "or nested groups make the other effects a `numpyro.param`."
+                "latents of its own. For a random effect, the latent must be in a `numpyro.plate`, "
+                "and that covariate's column must be `groups=`. Only one column can be, so for "
+                "crossed or nested groups make the other effects a `numpyro.param`."
             )
     for name in description.atomic:
         if name in description.latents or any(bound.transform) or not bound.known.normalised:

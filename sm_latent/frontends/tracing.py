@@ -128,5 +128,6 @@ def _explain(error: Exception, layout: Layout) -> Exception:
         "- It indexes with a float. x is of floats, and so is a vector of covariates unless all "
         "its entries are whole. Use `.astype(int)`.\n"
         "- It is written for the whole table. Put its rows in a `numpyro.plate`.\n"
-        "- A shape or an `if` in it depends on the data's values. Use `jnp.where`."
+        "- A shape or an `if` in it depends on the data's values. Use `jnp.where`, and give a "
+        "plate of groups its size as a number."
     )

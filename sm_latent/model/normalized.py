@@ -21,9 +21,13 @@ from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.geometry.support import is_circular, is_infinite, read
 from sm_latent.model.panels import LEVELS, NODES, Integrand, Panels, integrate
+from sm_latent.model.switches import differences, hides_values
 
 _PANELS = 48  # They hold a few modes or kinks, or a Cauchy's tails.
-_LISTED = 512  # A support with at most so many values is simply summed.
+_SWITCHED = 64  # Further ones for a formula that compares the value, as each jump takes many.
+# A support with at most so many values is simply summed, if the formula is not or is periodic.
+_LISTED = 512, 1 << 14
+_PERIODIC = "rem", "floor", "ceil", "round", "sin", "cos"
 # The levels of the first panels of counts: each of the first 80 values, and then ever longer runs.
 _LADDER = ((LEVELS - 1) * np.linspace(0, 1, 20) ** 2.5).astype(int)
 _FAR = {"float64": 1e30, "float32": 1e9}  # The furthest value. Its fourth power is finite.
@@ -36,7 +40,8 @@ class Normalized(Distribution):
 
     The normaliser comes from a sum or from quadrature, for each element of the batch. Its
     logarithm is right to 10⁻⁶ in float64 and 10⁻³ in float32, or to the rounding of `log_density`
-    if that is more. Where it is infinite or cannot be resolved, `log_prob` is NaN.
+    if that is more. Where it is infinite or cannot be resolved, `log_prob` is NaN. For counts
+    heaped at round numbers, give an `integer_interval`, whose values are then all summed.
 
     Args:
         log_density: A JAX function that broadcasts as a `log_prob` does. It may close over
@@ -82,7 +87,7 @@ class Normalized(Distribution):
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         """A panel by its mass, and then a value in it by rejection.
 
-        Where the normaliser is NaN a draw is too or, among whole numbers, lies below the least.
+        Where the normaliser is NaN a draw is too, so whole numbers are floats unless they are few.
         """
         formula, shape = jax.lax.stop_gradient(self._formula), (*sample_shape, *self.batch_shape)
         start, width, _, mass, _, peak = (jnp.moveaxis(one[:, 0], 0, -1) for one in self._panels)
@@ -99,7 +104,7 @@ class Normalized(Distribution):
 
         waiting = jnp.where(jnp.isnan(self.log_normaliser), jnp.nan, jnp.full(shape, jnp.inf))
         s = jax.lax.while_loop(lambda state: jnp.isinf(state[1]).any(), propose, (key, waiting))[1]
-        if formula.whole:
+        if formula.listed:
             return formula.value(jnp.nan_to_num(s, nan=-1)).astype(int)
         return formula.value(formula.chart(s)[0])
 
@@ -110,7 +115,7 @@ class _Formula:
     """A value is `origin` + `unit` · y, and y is a function of s, in which the panels lie.
 
     The support has so many `sides`. A `whole` y is s itself, up to the `last`. If those are few
-    they are `listed`, and the `program` gets integers, so that a value can be an index.
+    they are `listed`. If very few, the `program` gets integers, so that a value can be an index.
     """
 
     program: Program
@@ -131,22 +136,21 @@ class _Formula:
                 f"real, bounded, circular or of whole numbers. It got {log_density!r}, {support!r}."
             )
         finite = [end for end in ends if end is not None and not is_infinite(end)]
-        origin, whole, listed = jnp.asarray([*finite, 0][0], float), support.is_discrete, 0
+        origin, whole, count = jnp.asarray([*finite, 0][0], float), support.is_discrete, np.inf
         unit, last = -1.0 if finite and finite[0] is not ends[0] else 1.0, np.inf
         if len(finite) > 1:
             span = finite[1] - finite[0]
             unit, last = (unit, 1.0 * span) if whole else (1.0 * span, last)
-            if whole and not isinstance(span, jax.core.Tracer) and np.max(span) < _LISTED:
-                listed = int(np.max(span)) + 1
+            if whole and not isinstance(span, jax.core.Tracer):
+                count = np.max(span) + 1
 
         def traced(shape: Shape) -> Program:
-            return stage(
-                lambda value: log_density(value.astype(int) if listed else value) + 0.0 * value,
-                np.zeros(shape),
-            )
+            kind = int if count <= _LISTED[False] else float
+            return stage(lambda value: log_density(value.astype(kind)) + 0 * value, np.zeros(shape))
 
         program = traced(np.broadcast_shapes(*map(jnp.shape, finite)))
         program = traced(program.shapes.shape) if program.shapes.shape else program
+        listed = int(count) if count <= _LISTED[program.graph.uses(*_PERIODIC)] else 0
         return cls(program, origin, unit, last, len(finite), whole, is_circular(support), listed)
 
     def __call__(self, value: ArrayLike) -> Array:
@@ -174,17 +178,33 @@ class _Formula:
         found = self(self.value(y)) + log_slope
         return jnp.where(jnp.isnan(found), -jnp.inf, found)
 
+    def doubt(self, s: Array) -> Array | float:
+        """The log of a panel's least error, over its peak, for what a comparison may hide there.
+
+        A few such places are always sought out. Those that recur count only where the mass is.
+        """
+        batch = self.program.shapes.shape
+        values = self.value(self.chart(s)[0]) + jnp.zeros(batch)
+        found = jax.vmap(jax.vmap(partial(differences, self.program, whole=self.whole)))(values)
+        if not found.size:
+            return -np.inf
+        size = 0.0 if self.program.graph.uses(*_PERIODIC) else np.inf
+        return jnp.where(hides_values(values, found, self.whole), size, -np.inf)
+
     def edges(self) -> tuple[Array, Array | float]:
         """Those of the first panels, and the log of about what mass lies beyond them."""
         limits = jnp.finfo(self.origin.dtype)
         along = partial(jnp.reshape, shape=(-1, *[1] * len(self.program.shapes.shape)))
         if self.listed:
             return along(jnp.arange(self.listed + 1.0)), -np.inf
+        anywhere = jnp.zeros(self.program.shapes.shape)
+        jumps = not self.whole  # Among whole numbers, every switch is sought out as one is.
+        more = _SWITCHED * bool(differences(self.program, anywhere, self.whole, jumps).size)
         if self.whole:
-            edges = along(jnp.asarray(np.append(0, NODES * 2.0**_LADDER).cumsum()))
+            edges = along(jnp.asarray(np.r_[0, [NODES] * more, NODES * 2.0**_LADDER].cumsum()))
             tail = self.log_value(jnp.minimum(edges[-1], self.last)) + jnp.log(edges[-1])
             return edges, jnp.where(edges[-1] > self.last, -jnp.inf, tail)
-        steps = along(jnp.linspace(0, 1, _PANELS + 1))
+        steps = along(jnp.linspace(0, 1, _PANELS + more + 1))
         low = -(high := np.log(_FAR[limits.dtype.name]))
         if self.circular:
             return steps, -np.inf
@@ -193,7 +213,7 @@ class _Formula:
             low = jnp.log(share + limits.tiny / limits.eps)
             high = -jnp.log(share + 2 * limits.eps) if self.sides > 1 else high
         edges = jnp.sinh(jnp.arcsinh(low) * (1 - steps) + jnp.arcsinh(high) * steps)
-        return edges, self.log_value(edges[::_PANELS]).max(0)
+        return edges, self.log_value(edges[:: len(edges) - 1]).max(0)
 
 
 @jax.jit
@@ -210,7 +230,7 @@ def _placed(formula: _Formula) -> tuple[Panels, Array, Array, Array]:
         panels, total = Panels(nodes, width, *[terms] * 4), logsumexp(terms, (0, 1))
         total = jnp.where(jnp.isfinite(total), total, jnp.nan)
     else:
-        integrand = Integrand(formula.log_value, formula.whole, formula.last)
+        integrand = Integrand(formula.log_value, formula.doubt, formula.whole, formula.last)
         panels, total = integrate(integrand, edges, beyond)
         nodes, weights, _ = integrand.rule(panels.start, panels.width)
     y, log_slope = formula.chart(nodes)

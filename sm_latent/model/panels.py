@@ -43,9 +43,13 @@ class Panels(NamedTuple):
 
 
 class Integrand(NamedTuple):
-    """`log_value` has a `last` argument. If that is `whole`, the integral is a sum."""
+    """`log_value` has a `last` argument. If that is `whole`, the integral is a sum.
+
+    `doubt(nodes)` is the log of each panel's least error, as a share of its peak.
+    """
 
     log_value: Callable[[Array], Array]
+    doubt: Callable[[Array], Array | float]
     whole: bool
     last: Array | float = np.inf
 
@@ -71,6 +75,7 @@ class Integrand(NamedTuple):
         error = jnp.where(start + width - 1 > self.last, 1, sum(map(jnp.abs, roughness)))
         hidden = _hidden(nodes, values)
         error = jnp.where(hidden > peak + 1, hidden, peak + jnp.log(error))
+        error = jnp.maximum(error, jnp.nan_to_num(peak) + self.doubt(jnp.minimum(nodes, self.last)))
         error = jnp.where(self.whole & (width == NODES), -jnp.inf, error)
         start, width, _ = jnp.broadcast_arrays(start, width, peak)
         terms, mass = values + jnp.log(weights) + jnp.log(width), peak + jnp.log(mean * width)

@@ -52,5 +52,5 @@ def effects(
         places[shown], map(str, found["group"].values[order][shown]), size="x-small", **VERBATIM
     )
     name_axes(ax, latent + f"[{entry}]" * (sizes[latent] > 1), str(sample.group_labels.name))
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="upper left")
     return ax

@@ -25,8 +25,8 @@ def effects(count=40):
         return numpyro.sample("u", dist.Normal())
 
 
-def centre(x, g):
-    return numpyro.param("a", 0.0) + numpyro.param("b", 0.0) * x + positive("s") * effects()[g]
+def centre(x, g, count=40):
+    return numpyro.param("a", 0.0) + numpyro.param("b", 0.0) * x + positive("s") * effects(count)[g]
 
 
 def model(y, x, g):

@@ -14,6 +14,7 @@ from scipy import optimize, special
 
 import sm_latent as sml
 from sm_latent.data import groups, table
+from sm_latent.solvers import trust_region
 from tests.groups import mixed
 from tests.groups.mixed import assert_agrees, fit
 
@@ -85,12 +86,12 @@ def test_a_long_table_keeps_its_groups_when_it_is_saved(tmp_path, monkeypatch):
 
 
 @slow
-def test_missing_cells_several_widths_and_no_normaliser(monkeypatch):
+def test_missing_cells_and_several_widths_when_the_first_steps_take_some_groups(monkeypatch):
     monkeypatch.setattr(groups, "_SPARE_ROWS", 0)
-    rows = mixed.table((2,) * 34 + (12,) * 6)
+    monkeypatch.setattr(trust_region, "first_rows", lambda _: 16)
+    rows = mixed.table((2,) * 33 + (12,) * 7)
     rows.loc[rows.index[rows.g.duplicated()][::7], "y"] = np.nan
-    result = fit(mixed.bare, rows, missing="marginalize", objective=sml.Likelihood())
-    assert_agrees(result, mixed.maximum_likelihood(rows))
+    assert_agrees(fit(mixed.model, rows, missing="marginalize"), mixed.maximum_likelihood(rows))
 
 
 @slow
@@ -111,8 +112,8 @@ def test_score_matching_is_that_of_the_whole_group(options, blur, within, errors
 
 @slow
 def test_rows_with_latents_of_their_own():
-    def two_levels(y, x, g):
-        mean = mixed.centre(x, g)
+    def two_levels(y, x, g):  # Its plate of groups is longer than the table.
+        mean = mixed.centre(x, g, len(ROWS) + 9)
         with numpyro.plate("rows", len(y)):
             e = numpyro.sample("e", dist.Normal())
             numpyro.sample(

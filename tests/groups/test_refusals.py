@@ -47,6 +47,11 @@ def below_a_latent_of_the_row(_, g):
         return numpyro.sample("u", dist.Normal(top))[g]
 
 
+def with_the_groups_mean(x, g):
+    sums, sizes = (jnp.zeros(40).at[g].add(one) for one in (x, 1))
+    return (numpyro.param("b", 0.0) * sums / sizes + effects())[g]
+
+
 @pytest.mark.parametrize(
     ("mean", "message"),
     [
@@ -58,6 +63,8 @@ def below_a_latent_of_the_row(_, g):
         (below_a_latent_of_the_row, "'u' is in the groups' plate 'groups', but depends"),
         (lambda _, g: numpyro.sample("u", dist.Normal().expand([40]))[g], "put one in a plate"),
         (lambda _, g: effects(len(np.unique(g)))[g], "its size as a number"),
+        (lambda _, g: effects(int(g.max()) + 1)[g], "its size as a number"),
+        (with_the_groups_mean, "'y' gives a row another density alone than among other rows"),
     ],
 )
 def test_models(mean, message):
@@ -88,6 +95,13 @@ def test_a_covariate_of_the_group_must_be_constant_within_it():
 def test_arguments(options, message):
     with pytest.raises((sml.ModelError, sml.DataError), match=message):
         fit(mixed.model, ROWS, **options)
+
+
+def test_a_known_label_in_another_type():
+    rows = ROWS.assign(g=ROWS.g.str[5:].astype(int))
+    density = sml.Density(mixed.model, mixed.TRUTH, like=rows, **mixed.READING)
+    with pytest.raises(sml.DataError, match="'7' is written like a known one"):
+        density.predict(rows[rows.g == 7].astype({"g": str}))
 
 
 def test_a_row_with_no_group():

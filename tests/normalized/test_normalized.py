@@ -51,7 +51,7 @@ LAWS = {
         two_modes,
         constraints.real,
         lambda a, b: jnp.log(1.1 * np.sqrt(2 * np.pi)) + 0 * a,
-        [(0, 1), (0, 1000), (-30, 7), (1000, 1100)],
+        [(0, 1), (0, 1000), (-30, 7), (1000, 1100), (-700, 1234)],
     ),
     "beta": (
         lambda x, a, b: (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x),
@@ -109,6 +109,42 @@ def test_the_normaliser_and_two_derivatives(name):
 
     gaps = np.abs(derivatives(found) - derivatives(closed)).max(1)
     assert (gaps < [1e-6, 1e-5, 1e-4]).all(), gaps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chosen", "support", "chance"),
+    [
+        (lambda y: (y == 180) | (y == 3650), COUNTS, stats.geom(1e-3).pmf([181, 3651]).sum()),
+        (
+            lambda y: y % 100 == 0,
+            constraints.integer_interval(0, 15_999),
+            stats.geom(1e-3).pmf(np.arange(1, 16_000, 100)).sum(),
+        ),
+        (lambda y: (y > 495) & (y < 496), constraints.positive, 0.999**495 - 0.999**496),
+        (lambda y: jnp.abs(y - 495.5) < 0.5, constraints.positive, 0.999**495 - 0.999**496),
+    ],
+)
+@precision()
+def test_heaps_and_windows_between_the_nodes(chosen, support, chance):
+    """An exponential law, with some values raised by h. At h = 0 they leave no trace in it."""
+
+    def log_z(h):
+        return sml.Normalized(lambda y: y * np.log(0.999) + h * chosen(y), support).log_normaliser
+
+    h = np.array([0.0, 5.0])
+    value, slope = jax.jvp(log_z, (h,), (np.ones(2),))
+    gain = 1 + chance * np.expm1(h)
+    assert value[1] - value[0] == pytest.approx(np.log(gain[1]), abs=1e-6)
+    assert slope[1] == pytest.approx(chance * np.exp(5) / gain[1], abs=1e-6)
+    assert slope[0] == pytest.approx(chance, abs=1e-6 if support.is_discrete else 1e-3)
+
+
+@pytest.mark.slow
+@precision()
+def test_heaps_too_many_to_visit_are_nan():
+    law = sml.Normalized(lambda y: 3 * (y % 100 == 0) - ((y - 2000) / 300) ** 2, COUNTS)
+    assert np.isnan([law.log_prob(2001), law.sample(jax.random.key(0))]).all()
 
 
 @pytest.mark.slow
@@ -209,8 +245,8 @@ def regression(y, x):
 @pytest.mark.slow
 def test_a_fit_takes_the_exact_route():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=300)
-    y, grid = 20 + 3 * x + rng.logistic(size=300), np.linspace(-400, 400, 40_001)
+    x = rng.normal(size=60)
+    y, grid = 20 + 3 * x + rng.logistic(size=60), np.linspace(-400, 400, 40_001)
 
     def loss(v):
         log_z = special.logsumexp(-(np.hypot(grid, 1) ** v[2]), b=grid[1] - grid[0])

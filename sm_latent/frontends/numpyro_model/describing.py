@@ -15,7 +15,11 @@ from sm_latent.data import Layout
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import checks, supports
 from sm_latent.frontends.numpyro_model.arguments import with_covariates
-from sm_latent.frontends.numpyro_model.groups import shared_sites, with_group_plate
+from sm_latent.frontends.numpyro_model.groups import (
+    check_rows_stand_alone,
+    shared_sites,
+    with_group_plate,
+)
 from sm_latent.frontends.numpyro_model.meaning import check_meaning
 from sm_latent.frontends.numpyro_model.peeling import peel
 from sm_latent.frontends.numpyro_model.proper import has_atom, is_censored, is_proper
@@ -62,7 +66,10 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
     latents, read = read_sites(survey, some, covariates, needs_support=support is None)
     if support is not None:
         checks.check_discrete_are_declared(read, Support.parse(support, layout), layout)
-    shared = shared_sites(survey, model.groups, rows, layout.given) if model.groups else ()
+    shared: tuple[str, ...] = ()
+    if model.groups:
+        check_rows_stand_alone(survey, rows, layout.given)
+        shared = shared_sites(survey, model.groups, rows, layout.given)
     if model.plate:
         checks.check_index_is_unused(survey)
         checks.check_rows_are_independent(survey, covariates)

@@ -18,12 +18,13 @@ from sm_latent._jax import evaluate
 from sm_latent.data import Covariates
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model.run import Function, GroupPlate, RowLatent, Run
-from sm_latent.frontends.numpyro_model.survey import Survey, at_levels, first_run
+from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS, Survey, at_levels, first_run
 from sm_latent.model import Params
 
 # Where a group's latents are put, before and after a change, and where all other groups' are.
 _BEFORE, _AFTER, _OTHERS = 0.0, 0.7, -0.4
 _MOVE = 0.2  # Of the parameters, as a start of zero would hide whatever it multiplies.
+_STACKED = 13  # Rows that are run together. No other axis is likely to be as long.
 _SLACK = 1e-5  # The rounding in a change of a term, which is a sum over all groups.
 
 
@@ -91,3 +92,32 @@ def shared_sites(
                 "linked cannot be fitted."
             )
     return tuple(name for name in start.sites if name in inside or not on_any[name])
+
+
+def check_rows_stand_alone(survey: Survey, rows: np.ndarray, given: Covariates) -> None:
+    """Refuse a function of scalars that means another model on one row than on whole columns."""
+    model = survey.model
+    if model.plate or survey.probe.size > 1 or any(np.ndim(one.places) for one in given.arguments):
+        return
+
+    def terms(x: Array, c: Array) -> Params:
+        whole = replace(survey, model=replace(model, call=lambda *a: model.call(x, c, a[-1])))
+        run = whole.run(jnp.zeros(1), jnp.asarray(survey.c[None]), [_BEFORE, _AFTER], _MOVE)
+        sites = {name: site for name, site in run.sites.items() if name not in run.latents}
+        return {name: site["fn"].log_prob(site["value"]) for name, site in sites.items()}
+
+    x = np.nanquantile(rows, np.linspace(0, 1, _STACKED), method="nearest")
+    c = np.resize(given.examples, (_STACKED, len(given)))
+    c[:, given.groups] = survey.c[given.groups]
+    try:
+        alone, among = evaluate(lambda x, c: (jax.vmap(terms)(x, c), terms(x, c)), x, c)
+    except TRACING_ERRORS:
+        return
+    for name, own in alone.items():
+        comparable = own.shape == among[name].shape == x.shape
+        if comparable and not np.allclose(own, among[name], equal_nan=True):
+            raise ModelError(
+                f"Site {name!r} gives a row another density alone than among other rows, and the "
+                "model is run on one row at a time. Compute a mean over a group or the table "
+                "first, and name that column in `given=`. Give any sum within a row its `axis`."
+            )

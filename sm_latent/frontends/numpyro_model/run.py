@@ -196,9 +196,9 @@ class Run(Messenger):
         if (axis := axes.get(self.plate)) is None:
             raise ModelError(
                 f"Latent {name!r} lies outside the plate {self.plate!r}, so all rows share it. "
-                "Make it a `numpyro.param`, or move it into the plate. For a random effect, pass "
-                "the column that indexes it to `fit` as `groups=`. Only one column can be, so "
-                "groups cannot be crossed or nested."
+                "Make it a `numpyro.param`, or move it into the plate. A random effect needs a "
+                "plate of its own, and an index as in `u[subject]`, whose column is `groups=`. "
+                "Only one column can be, so groups cannot be crossed or nested."
             )
         self.require_one_for_each_row(name, shape[axis])
         rows = range(self.row_count)

@@ -24,7 +24,8 @@ def find_row_plate(model: Function, count: int) -> str | None:
     except ModelError:
         raise
     except TRACING_ERRORS:
-        return next((name for name, _ in _table_plates(model, count)), None)
+        sizes = dict(_table_plates(model, count))  # One that follows the rows comes first.
+        return min(sizes, key=lambda name: sizes[name] or 0, default=None)
 
     suspects, lone = set(), np.prod(model.shape) == 1
     for name, site in run.observed.items():
