@@ -1,5 +1,7 @@
 """Groups with each objective, engine and option of `fit`, against closed forms."""
 
+import subprocess
+import sys
 from functools import cache, partial
 
 import jax.numpy as jnp
@@ -66,6 +68,16 @@ def test_a_checkpoint_resumes(tmp_path):
     )
     assert steps[0] == 4
     assert result.params == fit(mixed.model, ROWS).params
+
+
+@slow
+def test_three_devices(tmp_path):
+    script = (
+        "import jax, sys; jax.config.update('jax_num_cpu_devices', 3); "
+        "from tests.groups.mixed import *; fit(model, table(), devices=3).save(sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "fit.nc"], check=True, timeout=240)
+    assert_agrees(sml.load(tmp_path / "fit.nc", mixed.model), exact())
 
 
 @slow

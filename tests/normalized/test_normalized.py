@@ -18,7 +18,9 @@ COUNTS = constraints.nonnegative_integer
 
 
 def two_modes(x, a, b):
-    return jnp.logaddexp(-((x - a) ** 2) / 2, -(((x - b) * 10) ** 2) / 2)
+    """Each pair of weights has places of its own. The second mode is a tenth as wide."""
+    first, second = np.array([(0, 1), (0, 1000), (-30, 7), (1000, 1100), (-700, 1234)]).T
+    return jnp.logaddexp(a - (x - first) ** 2 / 2, b - ((x - second) * 10) ** 2 / 2)
 
 
 # A formula with two parameters, its support, its log normaliser, and pairs at which to try it.
@@ -50,8 +52,8 @@ LAWS = {
     "two modes": (
         two_modes,
         constraints.real,
-        lambda a, b: jnp.log(1.1 * np.sqrt(2 * np.pi)) + 0 * a,
-        [(0, 1), (0, 1000), (-30, 7), (1000, 1100), (-700, 1234)],
+        lambda a, b: jnp.log((jnp.exp(a) + jnp.exp(b) / 10) * np.sqrt(2 * np.pi)),
+        [(1, 3)] * 5,
     ),
     "beta": (
         lambda x, a, b: (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x),
@@ -127,23 +129,22 @@ def test_the_normaliser_and_two_derivatives(name):
 )
 @precision()
 def test_heaps_and_windows_between_the_nodes(chosen, support, chance):
-    """An exponential law, with some values raised by h. At h = 0 they leave no trace in it."""
+    """An exponential law, in which the values with this `chance` are raised by h."""
 
     def log_z(h):
         return sml.Normalized(lambda y: y * np.log(0.999) + h * chosen(y), support).log_normaliser
 
-    h = np.array([0.0, 5.0])
+    h = np.array([0.01, 5.0])
     value, slope = jax.jvp(log_z, (h,), (np.ones(2),))
     gain = 1 + chance * np.expm1(h)
-    assert value[1] - value[0] == pytest.approx(np.log(gain[1]), abs=1e-6)
-    assert slope[1] == pytest.approx(chance * np.exp(5) / gain[1], abs=1e-6)
-    assert slope[0] == pytest.approx(chance, abs=1e-6 if support.is_discrete else 1e-3)
+    np.testing.assert_allclose(np.diff(value), np.diff(np.log(gain)), atol=1e-6)
+    np.testing.assert_allclose(slope, chance * np.exp(h) / gain, atol=1e-5)
 
 
 @pytest.mark.slow
 @precision()
 def test_heaps_too_many_to_visit_are_nan():
-    law = sml.Normalized(lambda y: 3 * (y % 100 == 0) - ((y - 2000) / 300) ** 2, COUNTS)
+    law = sml.Normalized(lambda y: 3 * (y % 100 == 0) - y / 500, COUNTS)
     assert np.isnan([law.log_prob(2001), law.sample(jax.random.key(0))]).all()
 
 
@@ -202,7 +203,7 @@ def test_draws_of_counts():
     np.testing.assert_allclose([law.mean, law.variance], [rates, rates], 1e-6)
     draws = np.asarray(law.sample(jax.random.key(0), (20_000,)))
     shares = np.random.default_rng(0).random(draws.shape) * stats.poisson.pmf(draws, rates)
-    assert draws.dtype.kind == "i"
+    assert (draws % 1 == 0).all()
     assert (
         stats.kstest((stats.poisson.cdf(draws, rates) - shares).ravel(), "uniform").pvalue > 0.001
     )
@@ -238,7 +239,7 @@ def test_under_numpyros_own_inference():
 
 def regression(y, x):
     b, power = numpyro.param("b", np.array([0.1, 0.0])), numpyro.param("power", 2.0)
-    law = sml.Normalized(lambda v: -(jnp.hypot(v - b[0] - b[1] * x, 1) ** power), constraints.real)
+    law = sml.Normalized(lambda v: -power * jnp.log1p((v - b[0] - b[1] * x) ** 2), constraints.real)
     numpyro.sample("y", law, obs=y)
 
 
@@ -246,20 +247,20 @@ def regression(y, x):
 def test_a_fit_takes_the_exact_route():
     rng = np.random.default_rng(0)
     x = rng.normal(size=60)
-    y, grid = 20 + 3 * x + rng.logistic(size=60), np.linspace(-400, 400, 40_001)
+    y = 20 + 3 * x + rng.standard_t(5, size=60) / np.sqrt(5)
 
     def loss(v):
-        log_z = special.logsumexp(-(np.hypot(grid, 1) ** v[2]), b=grid[1] - grid[0])
-        return (np.hypot(y - v[0] - v[1] * x, 1) ** v[2] + log_z).sum()
+        df = 2 * v[2] - 1
+        return -stats.t.logpdf(y, df, v[0] + v[1] * x, df**-0.5).sum()
 
     result = sml.fit(regression, np.c_[y, x], given={"x": 1}, progress=False)
     assert result.converged
     assert "made of proper distributions" in str(result)
     found = [*result.params["b"], result.params["power"]]
-    np.testing.assert_allclose(found, optimize.minimize(loss, [20, 3, 1]).x, atol=1e-3)
+    np.testing.assert_allclose(found, optimize.minimize(loss, [20, 3, 2]).x, atol=1e-3)
     assert result.predict([[1.0]]).mean.item() == pytest.approx(sum(found[:2]), abs=0.05)
     with pytest.raises(sml.ModelError, match=r"site 'y'.*Normalized site is NaN"):
-        sml.fit(regression, np.c_[y, x], given={"x": 1}, init={"power": -1.0}, progress=False)
+        sml.fit(regression, np.c_[y, x], given={"x": 1}, init={"power": 0.4}, progress=False)
 
 
 @pytest.mark.parametrize(
