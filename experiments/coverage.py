@@ -325,6 +325,7 @@ def main() -> None:
         print(
             f"{case.title}: coverage {found['coverage']:.1%}, size {found['size']:.1%}", flush=True
         )
+    results = {name: results[name] for name in cases}  # In the order of the picture's labels.
     save("coverage", draw(cases, results), results)
 
 
