@@ -111,11 +111,11 @@ def test_the_names_in_a_file_never_change(tmp_path):
 
     parts = {key: one for key, one in saved.items() if isinstance(one, dict)}
     assert {key: " ".join(one) for key, one in ({"": saved} | parts).items()} == {
-        "": "params data held_out transform model objective engine record findings history free "
-        "uncertainty sandwich",
+        "": "params data held_out whole transform model objective engine record findings history "
+        "free uncertainty sandwich",
         "params": "slope step",
         "data": "values row_shape columns index index_names incomplete covariates given arguments "
-        "ignored header text dependence",
+        "groups ignored header text dependence",
         "model": "family rows covariates latents log_joint support kinds latent_support",
         "objective": "class settings text scale noisy needs_curvature",
         "engine": "class settings text",
@@ -129,7 +129,7 @@ def test_the_names_in_a_file_never_change(tmp_path):
     assert data["given"] == [["dose", None, []], ["ward", wards, ["shut"]]]
     assert data["arguments"] == [["dose", 0, False], ["ward", 1, True]]
     assert data["text"] == [["cured", ["no", "yes"]]]
-    assert list(data["dependence"]) == ["keys", "lags", "column"]
+    assert list(data["dependence"]) == ["keys", "lags", "columns", "weights"]
     for findings in (saved["findings"], saved["sandwich"]["findings"]):
         assert "6 clusters" in dict(findings)["few clusters"]
 
