@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 import sm_latent as sml
 
+from ._output import new_figure
 from .benchmark.worker import peak_bytes
 
 Params = dict[str, Any]
@@ -115,3 +116,15 @@ def add_legend(figure: Figure) -> None:
     lines = {line.get_label(): line for ax in figure.axes for line in ax.get_lines()}
     named = [line for label, line in lines.items() if not str(label).startswith("_")]
     figure.legend(handles=named, loc="outside upper center", ncols=len(named), frameon=False)
+
+
+def against_slope_one(label: str, unit: str, sizes: Sequence[int], costs: Sequence[Cost]) -> Figure:
+    """Time and memory against one size, beside a time that is in proportion to its `unit`."""
+    figure = new_figure(8.5, 3.7)
+    times, memory = figure.subplots(1, 2)
+    draw(times, memory, label, sizes, costs)
+    linear = costs[-1].seconds * np.divide(sizes, sizes[-1])
+    times.plot(sizes, linear, "--", color="grey", zorder=1, label=f"slope one: time ∝ {unit}")
+    times.set_xlabel(label)
+    add_legend(figure)
+    return figure

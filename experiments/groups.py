@@ -4,18 +4,16 @@ The model is a logistic regression with an intercept for each group. The groups'
 power law from 1 to 1,000 with a mean of ten, and the rows are shuffled.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from matplotlib.figure import Figure
 from numpyro.distributions import constraints
 from scipy import special
 
-from ._growth import Cost, add_legend, draw, fit_apart
-from ._output import new_figure, save
+from ._growth import against_slope_one, fit_apart
+from ._output import save
 
 ROWS, MEAN_SIZE, LARGEST = (10**4, 10**5, 10**6), 10, 1000
 POWER = 1.74  # It gives the sizes about that mean.
@@ -49,18 +47,6 @@ def simulate(rows: int) -> np.ndarray:
     return np.column_stack([rng.binomial(1, special.expit(logits)), x, group])
 
 
-def picture(costs: Sequence[Cost]) -> Figure:
-    figure = new_figure(8.5, 3.7)
-    times, memory = figure.subplots(1, 2)
-    label = f"rows, in a tenth as many groups of 1 to {LARGEST:,}"
-    draw(times, memory, label, ROWS, costs)
-    linear = costs[-1].seconds * np.divide(ROWS, ROWS[-1])
-    times.plot(ROWS, linear, "--", color="grey", zorder=1, label="slope one: time ∝ rows")
-    times.set_xlabel(label)
-    add_legend(figure)
-    return figure
-
-
 def main() -> None:
     costs, fits = [], []
     for rows in ROWS:
@@ -70,7 +56,9 @@ def main() -> None:
         costs.append(cost)
         fits.append({"rows": rows, **cost._asdict(), "estimate": params})
     ratios = np.exp(np.diff(np.log([cost.seconds for cost in costs])))
-    save("groups", picture(costs), {"truth": TRUTH, "time_ratios": ratios, "fits": fits})
+    label = f"rows, in a tenth as many groups of 1 to {LARGEST:,}"
+    figure = against_slope_one(label, "rows", ROWS, costs)
+    save("groups", figure, {"truth": TRUTH, "time_ratios": ratios, "fits": fits})
 
 
 if __name__ == "__main__":

@@ -5,17 +5,15 @@ model is linear and Gaussian, so each fit is compared with the exact minimiser o
 units of the sandwich standard errors there. A fit that passes `LIMIT` is cut short.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import sm_latent as sml
 from tests import state_space as exact
 
-from ._growth import Cost, add_legend, draw, fit_apart
-from ._output import new_figure, save
+from ._growth import Cost, against_slope_one, fit_apart
+from ._output import save
 
 LENGTHS, ROWS = (30, 100, 300, 1000, 3000), 100
 LIMIT = 300  # Seconds.
@@ -37,18 +35,6 @@ def run(length: int) -> tuple[Cost, dict[str, Any]]:
     }
 
 
-def picture(lengths: Sequence[int], costs: Sequence[Cost]) -> Figure:
-    figure = new_figure(8.5, 3.7)
-    times, memory = figure.subplots(1, 2)
-    label = f"length of each of {ROWS} series"
-    draw(times, memory, label, lengths, costs)
-    linear = costs[-1].seconds * np.divide(lengths, lengths[-1])
-    times.plot(lengths, linear, "--", color="grey", zorder=1, label="slope one: time ∝ length")
-    times.set_xlabel(label)
-    add_legend(figure)
-    return figure
-
-
 def main() -> None:
     costs, accuracies = zip(*map(run, LENGTHS), strict=True)
     fits = [
@@ -57,7 +43,8 @@ def main() -> None:
     ]
     slope = np.polyfit(np.log(LENGTHS), np.log([cost.seconds for cost in costs]), 1)[0]
     numbers = {"rows": ROWS, "truth": exact.TRUTH, "slope_of_log_time": slope, "fits": fits}
-    save("state_space", picture(LENGTHS, costs), numbers)
+    figure = against_slope_one(f"length of each of {ROWS} series", "length", LENGTHS, costs)
+    save("state_space", figure, numbers)
 
 
 if __name__ == "__main__":
