@@ -70,3 +70,10 @@ def normals(key: jax.Array, count: int) -> jax.Array:
 def change(value: jax.Array) -> jax.Array:
     """Zero, with the derivatives of `value`."""
     return value - jax.lax.stop_gradient(value)
+
+
+def upper_triangle(values: Numbers, width: int) -> Any:
+    """The matrix with `values` above its diagonal, and zeros elsewhere."""
+    places = np.full((width, width), len(values))
+    places[np.triu_indices(width, 1)] = np.arange(len(values))
+    return values.__array_namespace__().pad(values, (0, 1))[places]

@@ -366,8 +366,8 @@ class Density:
         rows = bound.empty(rows.c) if empty else rows
         if not copies * len(table):
             return Replicas(np.zeros((copies, *rows.x.shape)), rows.x, [])
-        distinct, groups = _distinct(rows)
-        found = completed(bound, self._params, distinct, copies * np.bincount(groups), seed, means)
+        own, groups = distinct(rows)
+        found = completed(bound, self._params, own, copies * np.bincount(groups), seed, means)
         by_row = found.x.reshape(len(table), copies, bound.layout.width)
         by_row = bound.units.decode(by_row[np.argsort(np.argsort(groups, kind="stable"))])
         findings = _complaints(table, found.status[groups], bound.is_empty(rows))
@@ -429,7 +429,7 @@ class Density:
 
     def _normaliser(self, rows: Row, seed: int, exact: bool) -> tuple[Masses, np.ndarray]:
         """That of each row, and which of the distinct covariates it has."""
-        bound, (empty, groups) = self._bound, _distinct(self._bound.empty(rows.c))
+        bound, (empty, groups) = self._bound, distinct(self._bound.empty(rows.c))
         closed_form, count = bound.description.log_normaliser, len(empty.x)
         value = closed_form(self._params) if closed_form and exact else np.nan
         if np.isfinite(value) or (exact and bound.known.normalised):
@@ -451,7 +451,7 @@ class Density:
         return values[0] if bare and np.shape(x) == shape else values
 
 
-def _distinct(rows: Row) -> tuple[Row, np.ndarray]:
+def distinct(rows: Row) -> tuple[Row, np.ndarray]:
     """The distinct rows, and each row's place among them."""
     keys = np.hstack([np.nan_to_num(rows.x, nan=np.inf), rows.c])
     _, first, groups = np.unique(keys, return_index=True, return_inverse=True, axis=0)

@@ -161,8 +161,7 @@ def joined(bound: BoundModel, table: Table, found: list[tuple[Piece, LatentDraws
 
 
 def to_arviz(draws: LatentDraws, table: Table, shared: Collection[str]) -> Any:
-    """The installed ArviZ's own container, with the groups `posterior` and `sample_stats`."""
-    import arviz
+    """With the groups `posterior` and `sample_stats`."""
     import xarray
 
     axes = ("chain", "draw", "group" if table.groups else "row")
@@ -186,8 +185,16 @@ def to_arviz(draws: LatentDraws, table: Table, shared: Collection[str]) -> Any:
         f"{axes[2]}_diverging": (axes, draws.diverging),
         f"{axes[2]}_acceptance_rate": (axes, draws.acceptance),
     }
-    tree = xarray.DataTree.from_dict({
+    return container({
         "posterior": xarray.Dataset(variables, coords | own_coords),
         "sample_stats": xarray.Dataset(statistics, {axis: coords[axis] for axis in axes}),
     })  # fmt: skip
+
+
+def container(groups: dict) -> Any:
+    """The installed ArviZ's own, with these datasets."""
+    import arviz
+    import xarray
+
+    tree = xarray.DataTree.from_dict(groups)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

@@ -55,6 +55,7 @@ class GatedGaussian(Model):
             self._start,
             {"h": Latent((self.hidden,), constraints.boolean)},
             {"precision": constraints.lower_cholesky, "gamma": constraints.positive},
+            shown={"precision": constraints.positive_definite},
             log_normaliser=form.log_normaliser if self.hidden <= _MOST_UNITS_SUMMED else None,
         )
 

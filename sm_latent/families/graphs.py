@@ -16,13 +16,13 @@ from jax import Array
 from numpyro.distributions import constraints
 from scipy.spatial.distance import squareform
 
-from sm_latent._numbers import Numbers, precision
+from sm_latent._numbers import precision, upper_triangle
 from sm_latent._progress import showing
 from sm_latent._types import Supports
 from sm_latent.data import Layout
 from sm_latent.density import Density
 from sm_latent.errors import DataError, ModelError, warn
-from sm_latent.families._shared import Form, array_module, require_family
+from sm_latent.families._shared import Form, require_family
 from sm_latent.fitting import Fit
 from sm_latent.frontends import Model, describe_log_joint
 from sm_latent.model import Description, Params
@@ -135,7 +135,7 @@ class TruncatedGaussianGraph(_Graph):
 
     def _describe(self, rows: np.ndarray, layout: Layout) -> Description:  # type: ignore[override]
         return _GaussianForm.of(rows).describe(
-            _GaussianForm.start, {}, {}, support=self.support, restart=None
+            _GaussianForm.start, {}, {}, support=self.support, restart=None, mirrored=("edges",)
         )
 
 
@@ -149,11 +149,11 @@ class _GaussianForm(Form):
 
     def log_joint(self, params: Params, x: Array, latents: dict) -> Array:
         x = x / self.unit
-        coupling = _upper_triangle(params["edges"], len(x)) @ x
+        coupling = upper_triangle(params["edges"], len(x)) @ x
         return (x * (params["linear"] - 0.5 * params["diagonal"] * x - coupling)).sum()
 
     def export(self, params: Params) -> Params:
-        upper = _upper_triangle(params["edges"], len(self.unit)) / np.outer(self.unit, self.unit)
+        upper = upper_triangle(params["edges"], len(self.unit)) / np.outer(self.unit, self.unit)
         edges, diagonal = upper + upper.T, params["diagonal"] / self.unit**2
         linear = params["linear"] / self.unit + diagonal * self.origin + edges @ self.origin
         return {"edges": edges, "diagonal": diagonal, "linear": linear}
@@ -203,7 +203,7 @@ class TorusGraph(_Graph):
 
 def _torus(params: Params, x: Array, latents: dict) -> Array:
     """By the addition formulas, a quadratic form in the cosines and sines."""
-    a, b, c, d = (_upper_triangle(one, len(x)) for one in params["edges"].T)
+    a, b, c, d = (upper_triangle(one, len(x)) for one in params["edges"].T)
     points = jnp.concatenate([jnp.cos(x), jnp.sin(x)])
     coupling = jnp.block([[a + c, d - b], [d + b, a - c]])
     return points @ (params["nodes"].T.ravel() + coupling @ points)
@@ -213,10 +213,3 @@ def _pair_count(width: int) -> int:
     if width < 2:
         raise DataError("A graph needs at least two columns, and the data have one.")
     return width * (width - 1) // 2
-
-
-def _upper_triangle(values: Numbers, width: int) -> Any:
-    """The matrix with `values` above its diagonal, and zeros elsewhere."""
-    places = np.full((width, width), len(values))
-    places[np.triu_indices(width, 1)] = np.arange(len(values))
-    return array_module(values).pad(values, (0, 1))[places]

@@ -78,6 +78,7 @@ class RectifiedGaussian(Model):
             {"Sigma": constraints.corr_cholesky, "sigma": constraints.positive},
             export_latents=lambda params, z: {"z": z["z"] / _covariance(params)[1]},
             restart=restart,
+            shown={"Sigma": constraints.corr_matrix},
             known=lambda: Known(leaves=cells, whole=cells),
             log_normaliser=form.log_normaliser if self.latents <= 3 else None,
         )

@@ -2,7 +2,7 @@
 
 | The first line that applies                                    | The default    |
 |----------------------------------------------------------------|----------------|
-| The model is normalised, or its normaliser is cheap            | The likelihood |
+| The model has priors, is normalised, or has a cheap normaliser | The likelihood |
 | It has counts, or discrete columns beside continuous latents   | The likelihood |
 | The conditions of score matching do not hold                   | The likelihood |
 | Any other                                                      | Score matching |
@@ -10,6 +10,7 @@
 `course.py` goes on to the likelihood if score matching then ends with one of the `SHORTFALLS`.
 """
 
+from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating.problem import biases_neighbours
 from sm_latent.estimating.sweep import DENSE_PARAMETERS
 from sm_latent.fitting.setup import Setup
-from sm_latent.frontends import BoundModel
+from sm_latent.frontends import BoundModel, Model
 from sm_latent.frontends.smoothness import Along, Breaks
 from sm_latent.inference.findings.chances import chances_as_factors, weighted_factors
 from sm_latent.inference.findings.holes import informative_holes
@@ -67,7 +68,7 @@ class Choice(NamedTuple):
 def choose(setup: Setup, named: bool) -> Choice:
     """The set-up has the user's objective if one was `named`, and otherwise the model's own."""
     bound, objective = setup.bound, setup.objective
-    if bound.model._objective and not named:
+    if bound.model._objective and not (named or bound.prior):
         return Choice(objective, "it is the family's own", faults=(*informative_holes(bound),))
     bound.joint()  # It refuses code that has no derivatives.
     faults = [*jumps_in_parameters(_breaks(setup, "theta"))]
@@ -79,6 +80,8 @@ def choose(setup: Setup, named: bool) -> Choice:
     for fault in faults:
         raise ModelError(fault.message)
 
+    if bound.prior:
+        return Choice(Likelihood(), "the model has priors")
     if _is_normalised(bound):
         return Choice(Likelihood(), "the model is made of proper distributions")
     if biases_neighbours(bound):
@@ -92,6 +95,37 @@ def choose(setup: Setup, named: bool) -> Choice:
         return Choice(Likelihood(), _UNMET[fault.name])
     reason = "the normaliser is costly, and the conditions of score matching hold"
     return Choice(objective, reason, provisional=small)
+
+
+def require_posterior(
+    bound: BoundModel, objective: Objective | None, penalty: object, init: Collection[str] | None
+) -> None:
+    """With priors, refuse the arguments of `fit` under which the result would be no posterior."""
+    if not bound.prior:
+        return
+    rows = bound.sample.dependence
+    units = bound.sample.groups.of_row if bound.sample.groups else None
+    clustered = rows.clustered and (units is None or len(np.unique(rows.keys)) <= units.max())
+    remedies = {
+        f"{objective} is no likelihood. Use Likelihood(), or no priors and a `penalty=`": (
+            objective and not isinstance(objective, Likelihood)
+        ),
+        "a `penalty` is no part of the model. Write it as a prior": penalty,
+        "`clusters` say that the model is wrong in taking rows as independent. Give the clusters "
+        "latents of their own with `groups=`, or fit without priors": clustered,
+        "`lags` say that the model is wrong in taking rows as independent. Name the earlier "
+        "values in `given=`, or fit without priors": rows.lags is not None,
+        "sampling `weights` make a likelihood that is none. Pass counts as `frequencies=`, name "
+        "the design's columns in `given=`, or fit without priors": rows.weighted,
+    }
+    for why in filter(remedies.get, remedies):
+        raise ModelError(f"With priors the result must be a posterior, and {why}.")
+    for name in bound.prior.moved if type(bound.model) is Model else ():  # A family starts itself.
+        if name not in (init or ()):
+            raise ModelError(
+                f"Parameter {name!r} starts on or beyond the edge of its prior's support. Give it "
+                "a value strictly inside, in the model or with `init=`."
+            )
 
 
 def _is_normalised(bound: BoundModel) -> bool:

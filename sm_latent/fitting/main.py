@@ -18,7 +18,7 @@ from sm_latent._types import Data, Given, Lags, PerRow, Transform
 from sm_latent.data.design import Design
 from sm_latent.errors import ModelError, require_count, warn
 from sm_latent.estimating.devices import Devices
-from sm_latent.fitting.choice import choose
+from sm_latent.fitting.choice import choose, require_posterior
 from sm_latent.fitting.course import course
 from sm_latent.fitting.loop import Progress
 from sm_latent.fitting.plan import Plan
@@ -27,6 +27,7 @@ from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.storage import Checkpoint
 from sm_latent.fitting.verdict import record_of
 from sm_latent.frontends import ModelLike, bind
+from sm_latent.frontends.priors import Laws
 from sm_latent.inference.findings import before_fitting
 from sm_latent.model import Params
 from sm_latent.objectives import Objective
@@ -44,6 +45,7 @@ def fit(
     lags: Lags = None,
     weights: PerRow = None,
     frequencies: PerRow = None,
+    prior: Laws | None = None,
     objective: Objective | None = None,
     posterior: Engine | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -64,7 +66,7 @@ def fit(
     """Fit an unnormalised model to the rows of `data`, by score matching or by likelihood.
 
     Args:
-        model: A NumPyro function of one row, or a `Model`.
+        model: A NumPyro function of one row or of the whole table, or a `Model`.
         data: An array or a DataFrame with one row for each observation. It may be memory-mapped.
         given: The columns that are covariates, so that the model is p(x, z | c). A list of labels
             or positions reaches the model as one more vector, and a dict as keyword arguments.
@@ -78,8 +80,11 @@ def fit(
         weights: Sampling weights, whose scale does not matter: the label of a column that is not
             modelled, or one for each row. A zero drops its row.
         frequencies: Likewise, but each row stands for that many equal rows.
-        objective: By default `Likelihood()` if the normaliser is known or cheap, or if score
-            matching would be wrong, and otherwise `Implicit()`. A family has its own choice.
+        prior: A dict from parameters' names to NumPyro distributions. In a model of the whole
+            table, a `sample` site outside the plates of rows and groups is a parameter with that
+            prior too. Other parameters get a flat one. The estimate is then the posterior's mode.
+        objective: By default `Likelihood()` with priors, if the normaliser is known or cheap, or
+            if score matching would be wrong, and otherwise `Implicit()`. A family has its own.
         posterior: The engine for z | x. By default `Quadrature()` for one continuous latent or
             two of a group, `HMC()` for more, and `Enumerate()` for discrete ones.
         optimizer: Any Optax transformation. By default, a method that suits the problem.
@@ -116,10 +121,12 @@ def fit(
 
     shared = Devices(devices)
     with precision(), shared.as_default():
-        reading = missing, given, held_out, shared, transform
+        reading = missing, given, held_out, shared, transform, prior
         design: dict = Design(clusters, lags, weights, frequencies)._asdict() | {"groups": groups}
         setup = set_up(model, data, objective, posterior, *reading, **design)
-        bound, choice = setup.bound, choose(setup, named=objective is not None)
+        bound, named = setup.bound, objective is not None
+        require_posterior(bound, objective, penalty, init)
+        choice = choose(setup, named)
         double = plan = Plan(
             **vars(replace(setup, objective=choice.objective)),
             choice=choice,
@@ -149,7 +156,7 @@ def fit(
         shared.as_default(),
     ):
         if single:
-            plan = replace(plan, bound=bind(model, bound.sample, transform))
+            plan = replace(plan, bound=bind(model, bound.sample, transform, prior))
         now = first = plan.first
         for finding in doubts:
             warn(finding.message)

@@ -64,7 +64,7 @@ class Plan(Setup):
 
     @cached_property
     def penalty(self) -> Penalty:
-        return Penalty.of(self.penalty_function, self.bound, self.start)
+        return Penalty.of(self.penalty_function, self.bound, self.start, self.rows)
 
     @cached_property
     def first(self) -> Progress:

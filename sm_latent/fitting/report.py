@@ -9,10 +9,10 @@ import numpy as np
 
 from sm_latent.errors import Finding
 from sm_latent.fitting.record import Record
-from sm_latent.fitting.storage.fits import named_leaves
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.total_variation import TotalVariation
 from sm_latent.model import Params
+from sm_latent.model.parameters import named_leaves
 from sm_latent.objectives import Likelihood
 
 SMOOTHED = "the smoothed density: that of the data with the objective's noise added"
@@ -89,7 +89,7 @@ def fit_page(
         losses += f", {latest.held_out:.5g} on held-out rows"
     kind, outcome = "Score-matching", {"Objective": losses}
     if isinstance(record.objective, Likelihood):
-        kind = "Maximum-likelihood"
+        kind = "Posterior-mode" if bound.prior else "Maximum-likelihood"
         if record.averaged or _led(record):  # With draws, only the objective's change is known.
             gain = (
                 f"{latest.likelihood_gain:.3g} nats a row of log-likelihood, since its first step"
@@ -102,6 +102,7 @@ def fit_page(
         "Chosen": record.reason and f"because {record.reason}",
         "Search": convergence(record),
         "Estimates": SMOOTHED if record.objective._noisy else "",
+        "Priors": bound.prior and "`summary` is a normal approximation, and `sample_params` is not",
         "Rows": rows,
         "Columns": _short(", ".join(layout.names)),
         "Given": _short(

@@ -14,6 +14,8 @@ import pandas as pd
 from sm_latent._numbers import precision
 from sm_latent._progress import long_work
 from sm_latent._types import Data
+from sm_latent.bayes.results import posterior_data
+from sm_latent.bayes.sampling import sample_posterior
 from sm_latent.data import Table
 from sm_latent.density import Density
 from sm_latent.errors import DataError, FitWarning, ModelError, warn
@@ -23,6 +25,7 @@ from sm_latent.fitting.report import Page, describe_distance, fit_page
 from sm_latent.fitting.storage import Saved, read_fit, write_fit
 from sm_latent.fitting.storage.container import writable
 from sm_latent.frontends import BoundModel, ModelLike
+from sm_latent.frontends.priors import Laws
 from sm_latent.inference.estimates import Estimates, WaldTest
 from sm_latent.inference.inference_data import inference_data
 from sm_latent.inference.quantities import Quantities
@@ -92,6 +95,7 @@ class Fit(Density):
         `monte_carlo_error` is how far another seed would move the estimate. The interval from
         `lower` to `upper` allows for both errors and keeps within the entry's constraint. `note`
         says why an entry has none. After an L1 penalty, they belong to the column `debiased`.
+        With priors they are those of a normal approximation at the mode: see `sample_params`.
 
         Args:
             level: The chance that an interval covers the true value.
@@ -137,6 +141,35 @@ class Fit(Density):
             verdict = "is not valid" if np.isnan(found.p_value) else "is doubtful"
             warn(f"Wald's test {verdict} here: {found.note}.")
         return found
+
+    @long_work
+    def sample_params(
+        self,
+        draws: int = 1000,
+        chains: int = 4,
+        seed: int = 0,
+        *,
+        labels: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The posterior of the parameters of a fit with priors, by NUTS, in ArviZ's own container.
+
+        The groups are `posterior`, `sample_stats`, `observed_data`, `posterior_predictive`, and
+        `log_likelihood` for each row or group, with the latents integrated out. An improper
+        posterior raises `ModelError`, and chains that diverge or disagree give a `FitWarning`.
+
+        Args:
+            draws: The number in each chain. The warm-up and any thinning are found as it runs.
+            chains: The number of chains.
+            seed: Fixes the random draws.
+            labels: Names for the places along parameters' axes, as in `summary`.
+        """
+        entry_names(self.params, labels)
+        bound, record = self._bound, self._record
+        # Chains cannot leave an edge, or the neck of a funnel in which a search has ended.
+        first = bound.space.free(bound.description.params)
+        theta = np.where(record.at_edge | (not self.converged), first, record.theta)
+        posterior, found = sample_posterior(bound, self._known_rows(), theta, draws, chains, seed)
+        return posterior_data(posterior, found, labels)
 
     @long_work
     def total_variation(self, held_out: Data | None = None, seed: int = 0) -> TotalVariation:
@@ -229,10 +262,11 @@ class Fit(Density):
         return fit_page(bound, record, self.params, distance, findings)
 
     def _known_rows(self) -> Table:
-        if len(table := self._record.fitted_rows(self._bound)) < self._record.rows:
+        if (table := self._record.fitted_rows(self._bound)).total < self._record.rows:
             raise DataError(
-                "This fit holds only some of its groups, as it ran in several processes or was "
-                "interrupted. Put a group's rows beside those to predict, and use `impute`."
+                "This fit holds only some of its rows, as it ran in several processes or was "
+                "interrupted. Fit again in one process, with `init=fit.params`. Or, to predict "
+                "for a group, put its rows beside the new ones and use `impute`."
             )
         return table
 
@@ -243,6 +277,7 @@ class Fit(Density):
             raise ModelError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
         found = self._estimates(fn)
         lower, upper = found.interval(level)
+        usual = "normal approximation at the posterior's mode" * bool(self._bound.prior)
         columns = {
             "estimate": found.values,
             **({} if found.debiased is None else {"debiased": found.debiased}),
@@ -250,7 +285,9 @@ class Fit(Density):
             "lower": lower,
             "upper": upper,
             "monte_carlo_error": found.monte_carlo,
-            "note": [note or ("" if self.converged else "not converged") for note in found.notes],
+            "note": [
+                note or (usual if self.converged else "not converged") for note in found.notes
+            ],
         }
         order, names = _entries(found.quantities.like, noun, labels)
         table = pd.DataFrame(columns).iloc[order].set_axis(names)
@@ -308,7 +345,7 @@ def _entries(like: Params, noun: str, labels: Mapping | None) -> tuple[np.ndarra
 
 
 @precision()
-def load(path: str | os.PathLike[str], model: ModelLike) -> Fit:
+def load(path: str | os.PathLike[str], model: ModelLike, *, prior: Laws | None = None) -> Fit:
     """The `Fit` in a file that `Fit.save` or `checkpoint=` wrote.
 
     A damaged, foreign or newer file raises `DataError`, and a model that differs from the fitted
@@ -317,8 +354,9 @@ def load(path: str | os.PathLike[str], model: ModelLike) -> Fit:
     Args:
         path: The file.
         model: The model that was fitted, since the file holds no code.
+        prior: Only those of its priors that are not NumPyro's own distributions.
     """
-    saved = read_fit(path, model)
+    saved = read_fit(path, model, prior)
     result = Fit(saved.bound, saved.record)
     result.params = saved.params
     result._sandwich, result._stored_errors = saved.sandwich, saved.errors

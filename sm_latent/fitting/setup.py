@@ -12,6 +12,7 @@ from sm_latent.estimating import Sweep, choose_engine, choose_objective
 from sm_latent.estimating.devices import Devices
 from sm_latent.fitting.sharing import common_sample, own_rows, together
 from sm_latent.frontends import BoundModel, ModelLike, bind
+from sm_latent.frontends.priors import Laws
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 
@@ -44,6 +45,7 @@ def set_up(
     held_out: Data | None = None,
     devices: Devices | None = None,
     transform: Transform = None,
+    prior: Laws | None = None,
     learning: bool = True,
     **design: Any,
 ) -> Setup:
@@ -53,7 +55,7 @@ def set_up(
     devices, holes, unseen = devices or Devices(), missing == "marginalize", None
     whole = own_rows(data, None, holes, devices, given=given, **design)
     table = whole.for_fitting(devices.gather) if learning else whole
-    bound = bind(model, common_sample(table, devices), transform)
+    bound = bind(model, common_sample(table, devices), transform, prior)
     bound.check_meaning()
     bound.sample.dependence.require_two_blocks()
     with together(devices):

@@ -45,6 +45,7 @@ _SPARE = (
     "the parameters, which could go on fitting the rows' own noise, as a network's do. Judge the "
     "density on held-out rows, and do not interpret single parameters."
 )
+_NO_PEAK = " A hierarchical prior may leave the posterior no mode, and `sample_params` needs none."
 _SEPARATED = (
     "The modes lie so far apart that the score says nothing of {}, which must not be read as "
     "estimates. Use Likelihood()."
@@ -102,6 +103,8 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
     source = f", with the normaliser from {sweep.normaliser.name}," if sweep.normaliser else ""
     long = len(plan.table) > len(plan.bound.sample) or plan.table.dependence.counted
     long &= plan.devices.processes == 1
+    # A prior's kink is an edge, at which there is no normal approximation.
+    kinked = (theta == kinks) & (plan.penalty.sparse if plan.bound.prior else kinks != 0)
     return Record(
         theta=theta,
         converged=not (plan.choice.faults or any(one.name in _FATAL for one in findings)),
@@ -117,8 +120,8 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
         rows=plan.rows,
         empty_rows=plan.empty_rows,
         averaged=0 if sweep.exact else end.search.averaged,
-        at_edge=end.verdict.at_edge | (theta <= plan.bound.floor) | (theta == kinks) & (kinks != 0),
-        l1=plan.penalty.weights,
+        at_edge=end.verdict.at_edge | (theta <= plan.bound.floor) | kinked,
+        l1=plan.penalty.weights * (not plan.bound.prior),
         curvature=plan.penalty.curvature(theta),
         restarts=now.trials,
         held_out=plan.held_out,
@@ -158,7 +161,7 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
             f"The fit did not converge: a scale is collapsing{named}, and the objective "
             "is running to -∞. Tied or rounded values, or a column that others determine, cause "
             "this. Keep the scale above the data's rounding, by its constraint. These are the last "
-            "good parameters.",
+            "good parameters." + _NO_PEAK * bool(bound.prior),
         )
         return
     dead = _list(names[verdict.dead].ravel())
@@ -167,6 +170,7 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
             steps=now.steps, distance=verdict.distance, remedy=run.solver.remedy, dead=dead
         )
         message = f"The fit did not converge: {why} These are the last good parameters."
+        message += _NO_PEAK * bool(bound.prior)
         yield Finding("precision" if status == Status.ROUNDED else "not converged", message)
     else:
         yield from _breaks_at(plan, run, theta)

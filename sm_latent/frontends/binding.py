@@ -19,11 +19,12 @@ from sm_latent.data.units import transform_names
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends import refusals, smoothness
 from sm_latent.frontends.model import Model, ModelLike, as_model
+from sm_latent.frontends.priors import Laws, with_priors
 from sm_latent.frontends.tracing import any_point, flatten_model, site_terms
 from sm_latent.geometry import Columns, Support
 from sm_latent.model import Description, Joint, Params, Space, build_joint
 from sm_latent.model.breaks import Break
-from sm_latent.model.description import Known, LatentValue, Peeled
+from sm_latent.model.description import Known, LatentValue, Peeled, Prior
 from sm_latent.model.discrete import DiscreteSum, plan_sum
 from sm_latent.model.gaps import GapSum
 from sm_latent.model.joint import fill
@@ -55,6 +56,15 @@ class BoundModel:
     @property
     def description(self) -> Description:
         return self.flattened.description
+
+    @property
+    def prior(self) -> Prior | None:
+        return self.description.prior
+
+    def log_prior(self, theta: Array) -> Array:
+        """That of the parameters as users see them, with no Jacobian."""
+        assert self.prior
+        return self.prior.log_density(self.space.stated(theta))
 
     @property
     def layout(self) -> Layout:
@@ -282,7 +292,9 @@ def _check_text(layout: Layout, support: Support) -> None:
             )
 
 
-def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundModel:
+def bind(
+    model: ModelLike, sample: Table, transform: Transform = None, prior: Laws | None = None
+) -> BoundModel:
     """Bind a `Model` or a NumPyro function to the rows that `Table.sample` gives."""
     model, layout = as_model(model), sample.layout
     names = transform_names(transform, layout)
@@ -296,9 +308,13 @@ def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundM
         raise DataError(
             f"{layout.text[0].complaint} If it is meant as categories: {error}"
         ) from error
-    description = flattened.description
-    if not jax.tree.leaves(description.params):
-        raise ModelError("The model has no parameters. Declare them with `numpyro.param`.")
+    if not jax.tree.leaves(flattened.description.params):
+        raise ModelError(
+            "The model has no parameters. Declare them with `numpyro.param` or, in a model of the "
+            "whole table, as `sample` sites outside the plate of the rows."
+        )
+    description = with_priors(flattened.description, prior)
+    flattened = replace(flattened, description=description)
 
     if layout.given.groups is not None:
         refusals.require_shared_latents(description)
@@ -319,5 +335,4 @@ def bind(model: ModelLike, sample: Table, transform: Transform = None) -> BoundM
     columns = Columns.measure(units.encode(typical.rows()), support)
     if np.abs(columns.centre).max() + columns.spread.max() > np.finfo(float_type()).max ** 0.5:
         raise DataError(f'The data are too large for {float_type()}. Use transform="standardize".')
-    space = Space.of(description.params, description.constraints)
-    return BoundModel(model, sample, names, units, columns, space, flattened)
+    return BoundModel(model, sample, names, units, columns, Space.of(description), flattened)

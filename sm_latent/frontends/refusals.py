@@ -70,7 +70,7 @@ def check_meaning(bound: "BoundModel") -> None:
                 f"A covariate indexes the latent {name!r}, as if rows shared it, but each row has "
                 "latents of its own. For a random effect, the latent must be in a `numpyro.plate`, "
                 "and that covariate's column must be `groups=`. Only one column can be, so for "
-                "crossed or nested groups make the other effects a `numpyro.param`."
+                "crossed or nested groups make the other effects parameters, which may have priors."
             )
     for name in description.atomic:
         if name in description.latents or any(bound.transform) or not bound.known.normalised:

@@ -113,10 +113,10 @@ class Smoothness:
     @cached_property
     def _bound(self) -> "BoundModel":
         """The same in float64."""
-        bound, description = self._given, self._given.description
+        bound = self._given
         if bound.space.constrain.graph.inputs[-1].dtype == np.float64:
             return bound
-        return replace(bound, space=Space.of(description.params, description.constraints))
+        return replace(bound, space=Space.of(bound.description))
 
     def _probes(
         self, table: Table, count: int, at: np.ndarray | None

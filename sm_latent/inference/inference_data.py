@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_latent.data import RowDependence, Table
 from sm_latent.density import Density
-from sm_latent.density.latents import require_memory, row_coordinates
+from sm_latent.density.latents import container, require_memory, row_coordinates
 from sm_latent.errors import require_count
 from sm_latent.inference._shared import covariate_names
 from sm_latent.inference.total_variation import COPIES
@@ -19,7 +19,6 @@ _BYTES = 16  # For each number that is drawn, with its copy in the user's units.
 
 
 def inference_data(density: Density, rows: int | None, draws: int, seed: int) -> Any:
-    import arviz
     import xarray
 
     require_count("draws", draws)
@@ -47,8 +46,7 @@ def inference_data(density: Density, rows: int | None, draws: int, seed: int) ->
     )
     if layout.given:
         groups["constant_data"] = xarray.Dataset(_covariates(table), {"row": coords["row"]})
-    tree = xarray.DataTree.from_dict(groups)
-    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+    return container(groups)
 
 
 def _covariates(table: Table) -> dict[str, Any]:

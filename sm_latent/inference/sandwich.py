@@ -29,6 +29,7 @@ ROUGH = 0.1  # A relative Monte Carlo error of a standard error that is worth a 
 _TARGET = 0.025  # and the one that is aimed for, from each of V and H.
 ROW_VISITS = 100_000  # The budget for each of them, which is four times this while it is rough,
 _MOST_REPEATS = 64  # and likewise the most passes over a small table.
+_POSTERIOR_PAIRS = 2  # Of sampled Hessians. They leave a deviation uncertain by a few per cent.
 _UNCURVED_SHARE = 0.01  # Of a quantity's slopes, that may lie along directions with no curvature.
 _LONE_SHARE = 0.1  # Likewise along those that rest on one cluster. That is 1% of its variance.
 _PIECE_CELLS, _PIECE_ROWS = 1 << 23, 5000  # The gradients held at once, and their fewest rows.
@@ -168,6 +169,32 @@ def sandwich(
         lags=settled.lags,  # type: ignore[arg-type]
         visits=rows * stats.visits,
         findings=(*settled.findings(), *serial),
+    )
+
+
+def normal_approximation(
+    sweep: Sweep, theta: np.ndarray, stats: Stats, span: Span, key: np.ndarray
+) -> Sandwich:
+    """The same for a posterior, whose covariance is the inverse of its own Hessian."""
+    hessians = [
+        finite(one + one.T) / 2 + span.penalty
+        for number in counted(range(1 if sweep.exact else _POSTERIOR_PAIRS), "Hessian")
+        for one in sweep.hessians(theta, span.basis, random_key(*key, number), False)
+    ]
+    axes, uncurved = _inverse_root(hessians)
+    slopes = span.entries @ axes
+    moves = slopes @ axes.T
+    shifts = [(moves @ one * moves).sum(1) / (slopes**2).sum(1).clip(TINY) for one in hessians]
+    noise = stats.roots.noise[: (not sweep.exact) * len(stats.roots.noise)] @ span.basis
+    return Sandwich(
+        theta,
+        np.ones(len(slopes), bool),
+        slopes / np.sqrt(sweep.table.total),
+        step=np.zeros(len(slopes)),
+        noise_root=np.sqrt(stats.visits) * moves @ noise.T,
+        error=np.std(shifts, 0) / np.sqrt(4 * len(hessians)),
+        uncurved=span.entries @ uncurved,
+        uncurved_tolerance=_UNCURVED_SHARE * slopes if uncurved.size else _NONE,
     )
 
 

@@ -1,5 +1,6 @@
 """An estimate, and the directions of θ in which its sandwich is taken."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from sm_latent.inference.sandwich import (
     Sandwich,
     Span,
     finite,
+    normal_approximation,
     sandwich,
 )
 from sm_latent.inference.serial import WATCHED, serial_findings
@@ -73,7 +75,7 @@ class Solution:
         return ~self.at_edge & ~(self.sparse & (self.theta == 0))
 
     def has_rows_for(self, free: np.ndarray) -> bool:
-        return self.rows * self.bound.layout.width > free.sum()
+        return bool(self.bound.prior) or self.rows * self.bound.layout.width > free.sum()
 
     def sandwich(self) -> Sandwich:
         """That of the estimate or, after an L1 penalty, of the debiased one if the rows allow."""
@@ -87,7 +89,7 @@ class Solution:
                 return found._replace(debiased=True)
         found = self._whole(self.theta, self.free, self.penalty)
         rough = self.averaged or self._sweep.kinked
-        if self.converged and not (rough or self.penalty or self.sparse.any()):
+        if self.converged and not (rough or self.penalty or self.sparse.any() or self.bound.prior):
             # Flat directions turn with θ, and quantities are taken at the estimate.
             found = self._polished(found)._replace(
                 theta=self.theta, flat=found.flat, flat_tolerance=found.flat_tolerance
@@ -118,7 +120,10 @@ class Solution:
         basis = np.transpose([solve(one) for one in counted(slopes, "quantity")])
         basis = basis[:, solved := basis.any(0)]
         span = Span(basis, slopes @ basis, basis.T @ _each(penalty, basis))
-        found, none = sandwich(sweep, self.theta, stats, span, self._key), np.zeros(len(slopes))
+        found, none = (
+            self._covariance(sweep, self.theta, stats, span, self._key),
+            np.zeros(len(slopes)),
+        )
         unsolved = np.eye(len(slopes))[:, ~solved]
         return self._scaled(
             found._replace(theta=none, uncurved=unsolved, uncurved_tolerance=none[:, None])
@@ -144,14 +149,14 @@ class Solution:
         """That of all `free` entries, along every direction that the data or the penalty hold."""
         sweep, stats = self._measured(theta)
         sizes, held = sizes_of(stats, sweep.reach(theta)), 0.0
-        basis, flat, *_ = own = find_directions(stats, sizes, free)
+        basis = (own := find_directions(stats, sizes, free)).determined
         if penalty:  # Other estimates move with the data along flat directions that it curves.
             hessian = finite(_each(penalty, np.eye(len(theta))))
             roots = stats.roots._replace(penalty=root_of(hessian))
-            basis = find_directions(stats._replace(roots=roots), sizes, free).determined
-            held = basis.T @ hessian @ basis
-        found = sandwich(sweep, theta, stats, Span(basis, basis[free], held), self._key)
-        if flat.size:
+            basis = (both := find_directions(stats._replace(roots=roots), sizes, free)).determined
+            held, own = basis.T @ hessian @ basis, both if self.bound.prior else own
+        found = self._covariance(sweep, theta, stats, Span(basis, basis[free], held), self._key)
+        if (flat := own.flat).size:
             tilt = _TILT * np.sqrt(flat.shape[1] / (2 * min(stats.rows, _TILT_ROWS)))
             found = found._replace(flat=flat[free], flat_tolerance=tilt * own.determined[free])
         subset = [_SUBSET] * (self.table.total < self.rows)
@@ -187,6 +192,10 @@ class Solution:
         if not (stats := sweep.measure(request, sweep.new_state(), self._key)[0]).finite:
             raise NotFinite
         return sweep, stats
+
+    @property
+    def _covariance(self) -> Callable[..., Sandwich]:
+        return normal_approximation if self.bound.prior else sandwich
 
     @property
     def _key(self) -> np.ndarray:

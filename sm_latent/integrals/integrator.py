@@ -126,10 +126,14 @@ class Placement(NamedTuple):
         return _judged(found, self.places < 0 if infinite is None else infinite)
 
 
-def is_within_reach(bound: BoundModel) -> bool:
-    """Whether the integral over all that is left of an empty row needs no annealing."""
+def is_within_reach(bound: BoundModel, level: int = 0) -> bool:
+    """Whether the integral over all that is left of an empty row needs no annealing.
+
+    Each `level` doubles its nodes, and the length of each list of counts.
+    """
     axes = len(bound.flattened.blank[0]) + bound.filled.sum()
-    nodes = bound.gaps().count(np.full(bound.layout.width, np.nan)) * float(TILE) ** axes
+    nodes = bound.gaps(stretch=2**level).count(np.full(bound.layout.width, np.nan))
+    nodes *= float(TILE) ** axes * 2 ** (level * bool(axes))
     return bool(axes <= MOST_AXES and nodes <= (_ROW_NODES if bound.layout.given else _ALL_NODES))
 
 

@@ -34,7 +34,9 @@ class Ruled(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def apply_rule(rows: Integrands, modes: Mixture, count: int, between: bool = False) -> Ruled:
+def apply_rule(
+    rows: Integrands, modes: Mixture, count: int, between: bool = False, depth: float = _NEGLIGIBLE
+) -> Ruled:
     """With `count` nodes along each axis of each mode. With one mode, the rows may be traced.
 
     Nodes that lie `between` the usual ones make the opposite error.
@@ -43,7 +45,7 @@ def apply_rule(rows: Integrands, modes: Mixture, count: int, between: bool = Fal
     if not modes.size:  # Nothing is left but the sum within the integrand.
         nodes = Nodes(rows.chart, modes.means, np.zeros((length, 1)))
         return Ruled(nodes, rows.values(modes.means), np.zeros(length))
-    standard, log_volumes, gauges = _grid(modes.size, count, between)
+    standard, log_volumes, gauges = grid(modes.size, count, between)
     points = modes.placed(standard)
     log_volumes = log_volumes + modes.log_volumes[..., None]
     if points.shape[1] > 1:
@@ -51,7 +53,7 @@ def apply_rule(rows: Integrands, modes: Mixture, count: int, between: bool = Fal
     points, log_volumes = points.reshape(length, -1, modes.size), log_volumes.reshape(length, -1)
     terms = rows.values(points) + log_volumes
     top, best = terms.max(1, keepdims=True), points[xp.arange(length), terms.argmax(1)]
-    weights, kept = xp.exp(terms - top), terms >= top - _NEGLIGIBLE
+    weights, kept = xp.exp(terms - top), terms >= top - depth
     readings = xp.abs(weights.reshape(length, -1, len(standard)) @ gauges)
     errors = 2 * readings.max(2).sum(1) / weights.sum(1)
     safe = xp.where(kept[..., None], points, best[:, None]), xp.where(kept, log_volumes, -np.inf)
@@ -59,7 +61,7 @@ def apply_rule(rows: Integrands, modes: Mixture, count: int, between: bool = Fal
 
 
 @cache
-def _grid(size: int, count: int, between: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def grid(size: int, count: int, between: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Standard nodes, the log of each one's volume, and the weights that read the error.
 
     More nodes lie both closer together and further out.

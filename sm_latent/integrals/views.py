@@ -73,16 +73,9 @@ def completed(
     sizes = np.maximum(counts, rough * max(_MEAN_DRAWS[0], _MEAN_DRAWS[1] // max(rough.sum(), 1)))
     rng, parts = np.random.default_rng(random_key(seed, 1)), []
     for places, model in _peeled(bound, rows):
-        # A row that needs many draws is asked for several times over.
-        runs = -(-sizes // _POPULATION)
-        owners, points = places.repeat(runs[places]), []
-        wanted = -(-sizes // runs)[owners]
-        for one in integrate(model, params, take(rows, owners), seed, draws=wanted):
-            np.maximum.at(status, owners[one.places], one.status)
-            own = wanted[one.places]
-            points.append((owners[one.places].repeat(own), *_picked(rng, one, own)))
-        drawn_for, *picked = _joined(points)
-        parts.append((drawn_for, *_drawn(rng, model, params, *picked)))
+        owners, points, found = picked(rng, model, params, take(rows, places), sizes[places], seed)
+        status[places] = found.status
+        parts.append((places[owners], *_drawn(rng, model, params, *points)))
     # Only a row that has cells keeps all its latents, and none are asked of the others.
     drawn_for, x, latents = _joined(
         [(*part[:2], part[2] if len(parts) == 1 else {}) for part in parts]
@@ -94,6 +87,26 @@ def completed(
         centres[row] = mean_rows(bound, np.full(own.shape[:2], 1 / sizes[row]), own)
     kept = order[_ranges(starts, counts)]
     return Completed(*take((x, latents), kept), centres, status)
+
+
+def picked(
+    rng: np.random.Generator,
+    bound: BoundModel,
+    params: Params,
+    rows: Row,
+    sizes: np.ndarray,
+    seed: int,
+) -> tuple[np.ndarray, tuple, Masses]:
+    """At least so many points of each row: the row of each, (row, u, bend), and their integrals."""
+    runs = -(-sizes // _POPULATION)  # A row that needs many is asked for several times over.
+    owners, points = np.arange(len(sizes)).repeat(runs), []
+    wanted, found = -(-sizes // runs)[owners], Masses(*np.zeros((2, len(sizes))), 0 * sizes)
+    for one in integrate(bound, params, take(rows, owners), seed, draws=wanted):
+        own, counts = owners[one.places], wanted[one.places]
+        np.maximum.at(found.status, own, one.status)
+        np.add.at(found.values, own, one.log_mass / runs[own])
+        points.append((own.repeat(counts), _picked(rng, one, counts)))
+    return *_joined(points), found
 
 
 def mean_rows(bound: BoundModel, shares: np.ndarray, x: np.ndarray) -> np.ndarray:

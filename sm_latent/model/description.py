@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
+from numpyro.distributions import Distribution
 from numpyro.distributions import constraints as _constraints
 from numpyro.distributions.constraints import Constraint
 
@@ -76,6 +77,14 @@ class Known(NamedTuple):
     moments: Callable[[Params, Array, Array], Array] | None = None
 
 
+class Prior(NamedTuple):
+    """All of a model's priors, of which some were `given` to `fit`."""
+
+    given: Mapping[str, Distribution]
+    log_density: Callable[[Params], Array]  # Of the parameters in the description's `coordinates`.
+    moved: list[str]  # The parameters whose own start lay outside their prior's support.
+
+
 def _unchanged(params: Params) -> Params:
     return params
 
@@ -117,3 +126,11 @@ class Description:
     censored: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()  # The sites, latents among them, that count once for a group.
     check_meaning: Callable[[], None] = lambda: None  # It refuses what must not be fitted.
+    # The constraints that differ for the exported parameters, and the matrices among those that
+    # are symmetric with a zero diagonal.
+    shown: Mapping[str, Constraint] = field(default_factory=dict)
+    mirrored: tuple[str, ...] = ()
+    prior_sites: Callable[[Params], dict[str, Array]] | None = None  # Their log densities.
+    prior: Prior | None = None
+    # From `params` to the values that the `constraints` apply to, and back.
+    coordinates: tuple[Callable[[Params], Params], ...] = _unchanged, _unchanged

@@ -20,7 +20,7 @@ from sm_latent._numbers import Numbers, as_float
 from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.geometry.support import bounds, is_real
-from sm_latent.model.description import Params
+from sm_latent.model.description import Description, Params
 
 _Tree = TypeVar("_Tree")
 _FAR = 5  # A free value at which any map that has an edge is close to it.
@@ -53,6 +53,17 @@ def unflatten(vector: Numbers, like: _Tree) -> _Tree:
     return jax.tree.unflatten(structure, parts)
 
 
+def named_leaves(params: Params) -> dict[str, np.ndarray]:
+    """Each array under its path, such as `net.layers.0`."""
+    named: dict[str, np.ndarray] = {}
+    for path, leaf in jax.tree.leaves_with_path(params):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        while name in named:
+            name += "'"
+        named[name] = np.asarray(leaf, np.float64)
+    return named
+
+
 def entry_names(params: Params, labels: Mapping[str, Any] | None = None) -> list[str]:
     """A name such as `W[0, 1]` for each entry, or `W[age, size]` with `labels` for its axes."""
     shapes = [
@@ -66,11 +77,11 @@ def entry_names(params: Params, labels: Mapping[str, Any] | None = None) -> list
     return [
         name + (f"[{', '.join(index)}]" if index else "")
         for name, shape in shapes
-        for index in itertools.product(*_axis_labels(name, shape, labels.get(name)))
+        for index in itertools.product(*axis_labels(name, shape, labels.get(name)))
     ]
 
 
-def _axis_labels(name: str, shape: Shape, given: Any) -> list[list[str]]:
+def axis_labels(name: str, shape: Shape, given: Any) -> list[list[str]]:
     """From a list of labels or None for each axis, or from one of these for all axes."""
     several = is_list_like(given) and all(one is None or is_list_like(one) for one in given)
     axes = list(given) if several else [given] * max(len(shape), given is not None)
@@ -108,22 +119,35 @@ class Space:
     constraints: Mapping[str, Constraint]
     free_shapes: Params  # The free values as a dict, with shapes in place of arrays.
     constrain: Program
-    unconstrain: Program  # From the parameters to the free values as a dict.
+    unconstrain: Program  # From the stated values to the free ones, as a dict.
+    to_stated: Callable[[Params], Params]
 
     @classmethod
-    def of(cls, params: Params, given: Mapping[str, Constraint]) -> "Space":
-        bounded = {name: one for name, one in given.items() if not is_real(one)}
+    def of(cls, description: Description) -> "Space":
+        """Its constraints apply to the *stated* values, which are in its `coordinates`."""
+        to_stated, from_stated = description.coordinates
+        bounded = {name: one for name, one in description.constraints.items() if not is_real(one)}
         for name, constraint in bounded.items():
             if getattr(constraint, "is_discrete", True):
                 raise ModelError(f"Parameter {name!r} needs a continuous NumPyro constraint.")
-        unconstrain = stage(lambda p: _convert(p, bounded, lambda t: t.inv), as_float(params))
+        stated = as_float(to_stated(description.params))
+        unconstrain = stage(lambda p: _convert(p, bounded, lambda t: t.inv), stated)
         shapes = unconstrain.shapes
         size = sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
         def constrain(theta: jax.Array) -> Params:
-            return _convert(unflatten(theta, shapes), bounded, lambda t: t)
+            return from_stated(_convert(unflatten(theta, shapes), bounded, lambda t: t))
 
-        return cls(bounded, shapes, stage(constrain, np.zeros(size)), unconstrain)
+        return cls(bounded, shapes, stage(constrain, np.zeros(size)), unconstrain, to_stated)
+
+    def stated(self, theta: jax.Array) -> Params:
+        return _convert(unflatten(theta, self.free_shapes), self.constraints, lambda t: t)
+
+    def log_volume(self, theta: jax.Array) -> jax.Array:
+        """The log Jacobian of `stated`."""
+        free = {name: unflatten(theta, self.free_shapes)[name] for name in self.constraints}
+        each = _convert(free, self.constraints, lambda t: lambda v: t.log_abs_det_jacobian(v, t(v)))
+        return sum(map(jnp.sum, jax.tree.leaves(each)), jnp.zeros(()))
 
     @property
     def owners(self) -> np.ndarray:
@@ -160,10 +184,10 @@ class Space:
 
     def free(self, params: Params) -> np.ndarray:
         """θ for `params`, which must lie strictly inside their constraints."""
-        free = back = params
+        free = back = params = self.to_stated(params)
         if self.constraints:
             free = self.unconstrain.run_small(as_float(params))
-            back = self.params(flatten(free))
+            back = self.to_stated(self.params(flatten(free)))
         for name in params:
             given, constraint = flatten(params[name]), self.constraints.get(name, constraints.real)
             ends = [getattr(constraint, end, np.nan) for end in ("lower_bound", "upper_bound")]
@@ -183,9 +207,14 @@ class Space:
 
 
 def _convert(params: Params, bounded: Mapping[str, Constraint], way: Callable) -> Params:
-    return {
-        name: jax.tree.map(way(biject_to(bounded[name])), jax.tree.map(jnp.asarray, value))
-        if name in bounded
-        else value
-        for name, value in params.items()
-    }
+    converted = dict(params)
+    for name, constraint in bounded.items():
+        try:
+            transform = way(biject_to(constraint))
+        except NotImplementedError:
+            raise ModelError(
+                f"NumPyro has no bijection onto {constraint}, in which parameter {name!r} lies. "
+                "Write it as a function of a parameter with a simpler support."
+            ) from None
+        converted[name] = jax.tree.map(transform, jax.tree.map(jnp.asarray, params[name]))
+    return converted

@@ -4,6 +4,7 @@ import numpy as np
 
 from sm_latent.estimating import Stats
 from sm_latent.solvers.base import Task
+from sm_latent.solvers.distance import error_scale
 
 _FAINT = 0.05  # Standard errors. See `faint`.
 
@@ -26,5 +27,6 @@ def outward(before: Stats, after: Stats, step: np.ndarray) -> np.ndarray:
 
 def _influence(stats: Stats) -> np.ndarray:
     """The standard errors in a unit change of each entry, with the others held."""
-    spread = np.sqrt(stats.variance.clip(1e-300))
+    variance = stats.variance + error_scale(stats) * stats.penalty_curvature  # As of a prior.
+    spread = np.sqrt(variance.clip(1e-300))
     return np.sqrt(stats.rows) * (stats.curvature + stats.penalty_curvature) / spread

@@ -62,14 +62,21 @@ class Penalty:
 
     @classmethod
     def of(
-        cls, given: Callable[[Params], Array] | None, bound: BoundModel, theta: np.ndarray
+        cls,
+        given: Callable[[Params], Array] | None,
+        bound: BoundModel,
+        theta: np.ndarray,
+        rows: int,
     ) -> "Penalty":
-        if given is None:
+        """The one that is `given`, or else each of so many `rows`' share of the priors."""
+        if given is None and not bound.prior:
             return cls(None, np.zeros_like(theta))
-        if not callable(given):
+        if not (given is None or callable(given)):
             raise ModelError(f"`penalty` must be a function of the parameters, not {given!r}.")
 
         def value(theta: Array) -> Array:
+            if given is None:  # As an array, another number of rows needs no new compilation.
+                return (bound.log_prior(theta) / np.full(1, -rows, theta.dtype))[0]
             result = jnp.asarray(
                 given(bound.description.export(bound.space.constrain(theta))), theta.dtype
             )
@@ -79,7 +86,8 @@ class Penalty:
 
         whole = cls(stage(value, as_float(theta)), np.zeros_like(theta))
         if not np.isfinite(whole.smooth(theta)[0]):
-            raise ModelError("`penalty` is not finite at the starting values.")
+            what = "`penalty`" if given else "A prior's log density"
+            raise ModelError(f"{what} is not finite at the starting values.")
         if dependence(whole, as_float(theta), on=(0,)) < Dependence.UNKNOWN:
             return whole
         with np.errstate(all="ignore"):

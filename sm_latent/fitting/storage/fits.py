@@ -16,11 +16,14 @@ from sm_latent.fitting.record import Record
 from sm_latent.fitting.storage import container, settings
 from sm_latent.fitting.storage.container import FilePath
 from sm_latent.fitting.storage.migrations import upgrade
+from sm_latent.fitting.storage.priors import describe_priors, restore_priors
 from sm_latent.fitting.storage.signature import mismatch, sign
 from sm_latent.fitting.storage.tables import describe_table, restore_table
 from sm_latent.frontends import BoundModel, ModelLike, bind
+from sm_latent.frontends.priors import Laws
 from sm_latent.inference.sandwich import Sandwich
 from sm_latent.model import Params
+from sm_latent.model.parameters import named_leaves
 
 _STORED_CURVATURE = 500  # The most parameters for which a file holds the penalty's Hessian.
 
@@ -71,9 +74,12 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
         "params": named_leaves(params),
         "data": describe_table(bound.sample),
         "held_out": None if record.held_out is None else describe_table(record.held_out),
-        # Predictions for a known group need all of its rows.
-        "whole": record.whole and bound.grouped and describe_table(record.fitted_rows(bound)),
+        # A posterior needs all rows, and so do predictions for a known group.
+        "whole": record.whole
+        and bool(bound.grouped or bound.prior)
+        and describe_table(record.fitted_rows(bound)),
         "transform": bound.transform,
+        "prior": bound.prior and describe_priors(bound.prior.given),
         "model": sign(bound, bound.space.params(record.theta)),
         "objective": settings.describe_objective(record.objective),
         "engine": settings.describe_engine(record.engine),
@@ -101,10 +107,11 @@ def write_fit(path: FilePath, saved: Saved, **sections: object) -> None:
     container.write(path, content | sections)
 
 
-def read_fit(path: FilePath, model: ModelLike) -> Saved:
+def read_fit(path: FilePath, model: ModelLike, prior: Laws | None) -> Saved:
     content = upgrade(container.read(path))
+    prior = restore_priors(content["prior"], prior)
     try:
-        bound = bind(model, restore_table(content["data"]), content["transform"])
+        bound = bind(model, restore_table(content["data"]), content["transform"], prior)
         params = _params(bound, content["params"])
         free = _free(bound, params, content["free"])
         if why := mismatch(bound, bound.space.params(free["theta"]), content["model"]):
@@ -162,17 +169,6 @@ def _unsaved(_: np.ndarray) -> NoReturn:
 
 def _findings(pairs: list) -> list[Finding]:
     return [Finding(name=name, message=message) for name, message in pairs]
-
-
-def named_leaves(params: Params) -> dict[str, np.ndarray]:
-    """Each array under its path, such as `net.layers.0`."""
-    named: dict[str, np.ndarray] = {}
-    for path, leaf in jax.tree.leaves_with_path(params):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        while name in named:
-            name += "'"
-        named[name] = np.asarray(leaf, np.float64)
-    return named
 
 
 def _params(bound: BoundModel, saved: dict[str, np.ndarray]) -> Params:

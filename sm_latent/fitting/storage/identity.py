@@ -55,7 +55,9 @@ def identify(plan: Plan, bound: BoundModel) -> Identity:
             evaluate(probes, plan.bound.rows(bound.sample, slice(64)))
         ),
         "another `posterior`": stable_repr(plan.engine),
-        "another `penalty`": flatten([plan.penalty.smooth(nearby)[0], plan.penalty.weights]),
+        "another `penalty` or `prior`": flatten(
+            [plan.penalty.smooth(nearby)[0], plan.penalty.weights]
+        ),
         "another `optimizer`": _hash_update(run.solver, start)
         if isinstance(run.solver, FirstOrder)
         else run.solver.name,

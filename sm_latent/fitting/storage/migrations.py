@@ -24,7 +24,9 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
         plain = {"columns": {} if column is None else {"clusters": column}, "weights": 1.0}
         table["dependence"] = plain | table["dependence"]
     content.setdefault("whole", None)
+    content.setdefault("prior", None)
     model = content["model"]
+    model.setdefault("log_prior", np.nan)
     model.setdefault("covariates", model["rows"][:, :0])
     model.setdefault("kinds", np.zeros_like(model["support"][0]) - [[0], [1]])
     sandwich = content.setdefault("sandwich", None)

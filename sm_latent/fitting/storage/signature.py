@@ -33,11 +33,18 @@ def sign(bound: BoundModel, params: Params) -> Signature:
 
     values = evaluate(jax.vmap(latents, (None, 0, 0, 0, 0)), params, x, c, u, h)
     points = {"rows": bound.units.decode(x), "covariates": c, "latents": values}
-    return {"family": _family(bound), **points, **_measure(bound, params, points)}
+    return {
+        "family": _family(bound),
+        "log_prior": _log_prior(bound, params),
+        **points,
+        **_measure(bound, params, points),
+    }
 
 
 def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | None:
     """How this model differs from the one that was signed, if it does."""
+    if not _close(_log_prior(bound, params), signature["log_prior"]):
+        return "its priors differ"
     if signature["family"] and signature["family"] == _family(bound):
         return None  # Its latents are its own business, and a release may rescale them.
     theirs = {name: value.shape[1:] for name, value in signature["latents"].items()}
@@ -65,6 +72,11 @@ def mismatch(bound: BoundModel, params: Params, signature: Signature) -> str | N
         if same or not np.isfinite(then).any()
         else "its log joint differs at the saved parameters"
     )
+
+
+def _log_prior(bound: BoundModel, params: Params) -> ArrayLike:
+    prior = bound.prior
+    return evaluate(prior.log_density, bound.space.to_stated(params)) if prior else np.nan
 
 
 def _family(bound: BoundModel) -> str | None:

@@ -22,10 +22,11 @@ from sm_latent.frontends.numpyro_model.groups import (
 )
 from sm_latent.frontends.numpyro_model.meaning import check_meaning
 from sm_latent.frontends.numpyro_model.peeling import peel
+from sm_latent.frontends.numpyro_model.priors import prior_sites
 from sm_latent.frontends.numpyro_model.proper import has_atom, is_censored, is_proper
 from sm_latent.frontends.numpyro_model.run import Function, Run
-from sm_latent.frontends.numpyro_model.survey import Survey, read_sites
-from sm_latent.frontends.numpyro_model.whole_table import find_row_plate
+from sm_latent.frontends.numpyro_model.survey import Survey, at_levels, read_sites
+from sm_latent.frontends.numpyro_model.whole_table import of_whole_table
 from sm_latent.geometry.support import Support
 from sm_latent.model import Description, Latent, Params
 from sm_latent.model.description import Known, LatentValue
@@ -39,13 +40,15 @@ def describe_numpyro(
     """The description of a NumPyro model, found by tracing it at some of the `rows`."""
     (call, x_name), examples = with_covariates(fn, layout.given), layout.given.examples
     model = Function(call, layout.shape, len(layout.given), plate)
-    found = None if plate else find_row_plate(model, len(rows))
+    model = model if plate else of_whole_table(model, len(rows))
+    found = not plate and model.plate
     try:
         c = examples[len(examples) // 2] if layout.given else np.zeros(0)
-        model = replace(model, plate=plate or found)
         if layout.given.groups is not None:
             model = with_group_plate(model, layout.given.groups)
         survey = Survey.of(model, c)
+        if model.plate and (priors := prior_sites(survey, rows, examples)):
+            survey = Survey.of(replace(model, priors=priors), c)
         description = _describe(survey, support, rows, layout)
     except ModelError as error:
         if not found:
@@ -94,6 +97,11 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
         sites = run(params, x, latent, c).observed
         return {name: jnp.asarray(site["value"]) for name, site in sites.items()}
 
+    def priors(params: Params) -> dict[str, Array]:
+        params, *row = jax.tree.map(jnp.asarray, (params, survey.probe[None], survey.c[None]))
+        run = Run(model, params, at_levels([0.0]), *row)
+        return run.terms(run.priors)
+
     def known() -> Known:
         """A column that is given another support than its site's has no proper distribution."""
         kept = np.ones(layout.width, bool)
@@ -121,5 +129,6 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
         atomic=(*censored, *(name for name, fn in laws.items() if has_atom(fn))),
         censored=censored,
         shared=shared,
+        prior_sites=priors if model.priors else None,
         check_meaning=lambda: check_meaning(survey, layout),
     )

@@ -1,6 +1,7 @@
 """One run of a NumPyro model, at given rows, parameters and latents."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,16 +12,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro import handlers
-from numpyro.distributions import Unit
+from numpyro.distributions import Distribution, Unit
 from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
+from numpyro.util import identity
 
 from sm_latent._types import Shape
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.control_flow import Site, run_control_flow
 from sm_latent.frontends.numpyro_model.proper import Entry
+from sm_latent.geometry.support import is_real
 from sm_latent.model import Latent, Params
 
 # Gives a latent's value, from its name, its shape and support, and the row that it belongs to.
@@ -48,6 +51,7 @@ class Function:
     covariates: int  # The length of c.
     plate: str | None = None
     groups: GroupPlate | None = None
+    priors: tuple[str, ...] = ()  # The sites that count once for the table, and not for each row.
 
 
 class Run(Messenger):
@@ -79,6 +83,7 @@ class Run(Messenger):
         # All the constraints that each parameter was declared with.
         self.constraints: dict[str, list[Constraint]] = {}
         self.latents: dict[str, Latent] = {}
+        self.sampled: list[str] = []  # The parameters that are `sample` sites.
         self.supports: dict[str, Constraint] = {}  # Of every sample site.
         self.assumed: dict[str, Constraint] = {}  # Those read before their loop had its latents.
         self.plate_size: int | None = None
@@ -100,6 +105,7 @@ class Run(Messenger):
         self.sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
         for name, value in self._own.items():
             self.sites[name]["value"] = value
+        self.priors = {name: self.sites.pop(name) for name in model.priors}
         if self.plate and self.plate_size is None:
             plates = [name for name, site in trace.items() if site["type"] == "plate"]
             raise ModelError(f"The model has no plate {self.plate!r}. Its plates are {plates}.")
@@ -137,7 +143,7 @@ class Run(Messenger):
             raise ModelError(
                 f"Parameter {name!r} is declared with the shapes {_shapes(self.params[name])} and "
                 f"{_shapes(start)}. Give it one shape, which does not depend on the number of "
-                "rows. A quantity that each row has for itself is a latent."
+                "rows. A quantity that each row has for itself is a latent, in the rows' plate."
             )
         if "constraint" in site["kwargs"] and not site.get("_in_loop"):
             self.constraints.setdefault(name, []).append(site["kwargs"]["constraint"])
@@ -177,10 +183,15 @@ class Run(Messenger):
             site["value"] = supports.feasible(self.supports[name], shape, 0.0)
         else:
             frames = [(frame.name, frame.dim - fn.event_dim) for frame in site["cond_indep_stack"]]
-            site["value"] = self.latent(name, shape, self.supports[name], frames)
+            site["value"] = self.latent(name, shape, self.supports[name], frames, fn)
 
     def latent(
-        self, name: str, shape: Shape, support: Constraint, plates: Iterable[tuple[str, int]]
+        self,
+        name: str,
+        shape: Shape,
+        support: Constraint,
+        plates: Iterable[tuple[str, int]],
+        fn: Distribution | None = None,
     ) -> Array:
         """The value of a whole site. `plates` has the name and the axis of each that it is in."""
         if isinstance(support, supports.Unknown):
@@ -194,16 +205,27 @@ class Run(Messenger):
         if not self.plate:
             return self._of_one_row(name, Latent(shape, support), 0)
         if (axis := axes.get(self.plate)) is None:
-            raise ModelError(
-                f"Latent {name!r} lies outside the plate {self.plate!r}, so all rows share it. "
-                "Make it a `numpyro.param`, or move it into the plate. A random effect needs a "
-                "plate of its own, and an index as in `u[subject]`, whose column is `groups=`. "
-                "Only one column can be, so groups cannot be crossed or nested."
-            )
+            return self._with_prior(name, shape, support, fn)
         self.require_one_for_each_row(name, shape[axis])
         rows = range(self.row_count)
         parts = (self._of_one_row(name, _part(shape, support, axis, row), row) for row in rows)
         return jnp.stack([*parts], axis)
+
+    def _with_prior(
+        self, name: str, shape: Shape, support: Constraint, fn: Distribution | None
+    ) -> Array:
+        """A parameter. If it may have any value, it starts at its prior's mean."""
+        if support.is_discrete:
+            raise ModelError(
+                f"Site {name!r} lies outside the plate {self.plate!r}, so it is a parameter, and "
+                "those cannot be discrete. Move it into the plate, or fit each of its values."
+            )
+        start = supports.feasible(support, shape, 0.0)
+        with suppress(NotImplementedError):
+            start += jnp.nan_to_num(fn.mean, posinf=0, neginf=0) if fn and is_real(support) else 0
+        self.sampled.append(name)
+        settings = {"constraint": support}
+        return self._param({"name": name, "fn": identity, "args": (start,), "kwargs": settings})
 
     def _of_group(self, name: str, shape: Shape, support: Constraint, axis: int) -> Array:
         place, level = self._others or (0, None)
@@ -236,10 +258,10 @@ class Run(Messenger):
             if np.size(site["value"]) and not isinstance(site["fn"], Unit)
         }
 
-    def terms(self) -> dict[str, Array]:
-        """Each site's log density."""
+    def terms(self, sites: dict[str, Site] | None = None) -> dict[str, Array]:
+        """The log density of each of these sites, or of all but the priors."""
         terms = {}
-        for name, site in self.sites.items():
+        for name, site in (sites or self.sites).items():
             log_prob = supports.log_density(
                 site, None if name in self.latents else self.supports[name]
             )

@@ -120,6 +120,11 @@ def with_sides(support: Constraint, sides: tuple[bool, ...]) -> Constraint:
     return constraints.greater_than(found[0]) if sides[0] else constraints.less_than(found[1])
 
 
+def closed(support: Constraint) -> Constraint:
+    """A concrete support, without its infinite ends."""
+    return with_sides(support, finite_sides(support))
+
+
 def spread(support: Constraint, shape: Shape) -> Constraint:
     """An elementwise support with a bound for each entry, so that it can be stacked or sliced."""
     if not hasattr(base := elementwise(support), "lower_bound") and not bounds(base):

@@ -78,7 +78,7 @@ class Survey:
                     f"Parameter {name!r} is declared with the constraints {[first, *others]}. "
                     "Declare it once, and use that value in both places."
                 )
-            params[name], own[name] = values[name], first
+            params[name], own[name] = values[name], supports.closed(first)
         return cls(model, in_double(params), own, probe, c, run)
 
     def run(self, x: Array, c: Array, levels: Levels, move: Array | float, **options: Any) -> Run:
@@ -173,8 +173,8 @@ def _check_fixed(start: _Trial, trial: _Trial, observing: list[str], cause: str)
     for name, declared in start.constraints.items():
         if not _same(declared, trial.constraints[name]):
             raise ModelError(
-                f"The constraint of parameter {name!r} depends on {cause}. Give it a fixed one, "
-                "for instance by making the difference a positive parameter."
+                f"The constraint of parameter {name!r} depends on {cause}. Give it, or its prior, "
+                "fixed bounds, for instance by making the difference a positive parameter."
             )
     for name, support in start.latents.items():
         if support.is_discrete and not _same(support, trial.latents[name]):

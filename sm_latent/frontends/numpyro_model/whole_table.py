@@ -5,16 +5,43 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+from jax import Array
 
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model.control_flow import Site
 from sm_latent.frontends.numpyro_model.run import Function
 from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS, first_run
 
+_NO_PLATE = "of all rows"
 _SUBSET = 1000  # A sample of this many rows or more may be only a part of its table.
 
 
-def find_row_plate(model: Function, count: int) -> str | None:
+def of_whole_table(model: Function, count: int) -> Function:
+    """`model`, with the plate of its rows if it is not meant for one of them.
+
+    One with no `param` can only be Bayesian, and so it is read as NumPyro reads it, on the whole
+    table. If its rows are in no plate, it is given one that holds no site.
+    """
+    if plate := _row_plate(model, count):
+        return replace(model, plate=plate)
+
+    def call(x: Array, *rest: object) -> object:
+        numpyro.plate(_NO_PLATE, len(x))
+        return model.call(x, *rest)
+
+    whole = replace(model, call=call, plate=_NO_PLATE)
+    try:
+        run = first_run(replace(whole, plate=None, call=lambda x, c, _: call(x[None], c[None])))[0]
+    except TRACING_ERRORS:
+        return model
+    if run.params or not run.latents:
+        return model
+    plates = (name for name, size in _table_plates(model, count) if size in (None, count))
+    return next((replace(model, plate=name) for name in plates), whole)
+
+
+def _row_plate(model: Function, count: int) -> str | None:
     """The plate of the rows, if the model cannot be meant for one of a table's `count` rows.
 
     That is so if it fails on one row, or if a plate that is as long as the table repeats the row.

@@ -43,8 +43,7 @@ def _cancelled(names: list[str]) -> Finding:
     return Finding(
         "prior",
         f"The sites {names} depend on no modelled column or latent, so the normaliser cancels "
-        "them. Leave them out. For a prior, pass minus its log density, divided by the number of "
-        "rows, as `penalty=`, with objective=Likelihood(). For a truncation, declare the bound "
+        "them. Leave them out. For a prior, use `prior=`. For a truncation, declare the bound "
         "with `support=` or, if it differs between rows, model the distance from it with a factor.",
     )
 

@@ -1,0 +1,132 @@
+"""Rows' integrals as plain functions of θ, each in a frame that follows its mass as θ moves.
+
+A row's unknowns are mean + root · ε. Both come from a quadratic through a few values of the
+integrand at the present θ, so ε is nearly standard normal at every θ, and exactly so in a Gaussian
+model. Fixed values of ε then serve as nodes, and a sampler that moves ε beside θ meets no funnel
+(Osmundsen, Kleppe and Liesenfeld 2021). The Jacobian is exact, so a poor frame costs only time.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.stats import norm, qmc
+
+from sm_latent._numbers import static, upper_triangle
+from sm_latent.data import Row
+from sm_latent.frontends import BoundModel
+from sm_latent.integrals import Integrand, Integrands, Nodes, shapes
+from sm_latent.integrals.climbing import sheared
+from sm_latent.integrals.integrand import TILE, take
+from sm_latent.integrals.modes import find_modes
+from sm_latent.integrals.placing import Rule
+from sm_latent.integrals.rule import MOST_AXES, apply_rule, grid
+from sm_latent.model import Params
+from sm_latent.posterior.frame import times, usable
+
+_MOST_FOLLOWED = 5  # Unknowns of a row. A quadratic in more needs too many values, so those stay.
+_FLATTEST = 0.1  # The least curvature that is believed, as a share of that in the first frame.
+_DEEPEST = 1e6  # Nodes this many nats below the peak are kept: they show an infinite integral.
+_AT_ONCE = 1024  # Rows whose standard nodes are held together.
+_POINTS, _TAILS = 512, 1.5  # Points in place of a rule, and the most that they are widened by.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Framed:
+    """Rows of one shape, with their first frames, and their nodes as values of ε.
+
+    Those whose unknowns are `sampled` beside θ have no nodes of their own.
+    """
+
+    integrand: Integrand
+    nodes: Nodes
+    means: Any
+    roots: Any
+    follows: bool = static()
+    several_modes: bool = static()
+
+    @property
+    def sampled(self) -> bool:
+        return self.nodes.points is None
+
+    def at(self, epsilon: Array) -> "Framed":
+        """With one point for each row, which makes its integrand a term of a joint posterior."""
+        points = epsilon.reshape(len(self.means), 1, -1)
+        return replace(self, nodes=Nodes(self.nodes.chart, points, np.zeros(points.shape[:2])))
+
+    def log_masses(self, params: Params) -> Array:
+        size = self.integrand.size
+
+        def log_mass(row: tuple[Nodes, Array, Array]) -> Array:
+            nodes, mean, root = row
+            points, log_volumes = _standard(size) if self.sampled else nodes[1:]
+
+            def values(points: Array) -> Array:
+                placed = mean + times(points, root.T)
+                return jax.vmap(self.integrand, (None, None, 0))(params, nodes.chart, placed)
+
+            if self.follows:
+                shift, stretch = _frame(values, size)
+                points = shift + times(points, stretch.T)
+                log_volumes = log_volumes + jnp.log(jnp.diag(stretch)).sum()
+            terms = values(points) + log_volumes + jnp.log(jnp.abs(jnp.diag(root))).sum()
+            return terms[0] if len(terms) == 1 else jax.nn.logsumexp(usable(terms))
+
+        most = _AT_ONCE if self.sampled else len(self.means)
+        return jax.lax.map(log_mass, (self.nodes, self.means, self.roots), batch_size=most)
+
+
+def place(
+    bound: BoundModel, params: Params, rows: Row, level: int, may_sample: bool
+) -> Iterator[tuple[np.ndarray, Framed]]:
+    """The rows of each shape, after their places. Each `level` doubles nodes and lists of counts.
+
+    Unknowns with several modes get a rule if they can, as a chain might never cross between them.
+    """
+    found, kinds = shapes(bound, rows.x, True, 2**level)
+    for kind, shape in enumerate(found):
+        places, integrand = np.flatnonzero(kinds == kind), Integrand.of(bound, shape, 2**level)
+        own = Integrands.of(bound, integrand, params, take(rows, places))
+        own, modes = find_modes(np.random.default_rng(0), sheared(own), len(rows.x))
+        first, size, several = modes.padded(1), modes.size, bool(modes.counts.max() > 1)
+        nodes = Nodes(own.chart, None, None)
+        sampled = size > MOST_AXES or (size and may_sample and not several)
+        if not sampled:
+            count = Rule(level + 1).count(max(size, 1))
+            _, points, log_volumes = apply_rule(own, modes, count, depth=_DEEPEST).nodes
+            nodes = Nodes(own.chart, first.whitened(points)[:, 0], log_volumes - first.log_volumes)
+        follows = bool(0 < size <= _MOST_FOLLOWED and (sampled or not several))
+        yield (
+            places,
+            Framed(integrand, nodes, first.means[:, 0], first.roots[:, 0], follows, several),
+        )
+
+
+def _standard(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes that suit a nearly standard normal integrand, and are exact for one that is."""
+    if size <= MOST_AXES:
+        return grid(size, TILE // size, False)[:2]
+    width = _TAILS ** (size**-0.5)
+    points = width * norm.ppf(qmc.Sobol(size, seed=0).random(_POINTS))
+    log_volumes = -norm.logpdf(points, scale=width).sum(1)
+    return points, log_volumes - np.logaddexp.reduce(log_volumes + norm.logpdf(points).sum(1))
+
+
+def _frame(values: Callable[[Array], Array], size: int) -> tuple[Array, Array]:
+    """The mode of the quadratic through some `values`, and the root of its inverse curvature."""
+    eye, (first, second) = np.eye(size), np.triu_indices(size, 1)
+    found = values(np.vstack([np.zeros(size), eye, -eye, eye[first] + eye[second]]))
+    up, down, both = jnp.split(found[1:] - found[0], [size, 2 * size])
+    crossed = upper_triangle(up[first] + up[second] - both, size)
+    curvature, axes = crossed + crossed.T - eye * (up + down), list[Array]()
+    for axis in eye:  # Gram and Schmidt's steps, with each squared length kept smoothly positive.
+        axis = axis - sum(one * (times(one, curvature) * axis).sum() for one in axes)
+        square = (times(axis, curvature) * axis).sum()
+        axes.append(axis * (square**4 + _FLATTEST**4) ** (-1 / 8))
+    root = jnp.stack(axes, 1)
+    return times(times((up - down) / 2, root), root.T), root

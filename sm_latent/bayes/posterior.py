@@ -1,0 +1,239 @@
+"""The log posterior of θ and of any sampled latents, and the check that it is accurate enough."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sm_latent._jax import Program, compiled, stage
+from sm_latent._numbers import random_key
+from sm_latent.bayes.frames import Framed, place
+from sm_latent.bayes.particles import ANCHORS, Particles, Pool
+from sm_latent.data import Table
+from sm_latent.density.density import distinct
+from sm_latent.errors import DataError, ModelError
+from sm_latent.frontends import BoundModel
+from sm_latent.frontends.pooling import pieces
+from sm_latent.integrals.integrator import is_within_reach
+from sm_latent.model.discrete import MAX_STATES
+
+TOLERANCE = 0.1  # Posterior deviations by which particles may move a mean or a deviation.
+_EXACT = 0.01  # The same for a rule, which must be as good as exact.
+_PER_ROW = 2000  # The particles that this usually takes, if the worst error is 3 or 4 typical ones.
+_MARGIN = 1.3  # On the particles that their noise shows to be needed, as that is a rough figure.
+_MOST_PARTICLES, _MOST_CELLS = 1 << 23, 1 << 28  # They and their weights then take a few GiB.
+# A pool has at least so many particles: in all, for each entry of θ, and for each distinct c.
+_POOL, _PER_ENTRY, _PER_COVARIATE = 4096, 128, 64
+_CHECKS = 64  # Draws at which to compare, beside two for each entry of θ.
+_FINEST = 8  # The level of rules at which to give up. It has 16,384 nodes.
+
+
+class Term(NamedTuple):
+    """The rows or groups at `units` each add the log of the integral at its place in `owners`.
+
+    A normaliser has the `sign` -1.
+    """
+
+    integrals: Framed | Pool
+    units: np.ndarray
+    owners: np.ndarray
+    sign: float
+    counts: np.ndarray  # The factor on each integral.
+
+    @classmethod
+    def of(
+        cls, integrals: Framed | Pool, units: np.ndarray, owners: np.ndarray, sign: float
+    ) -> "Term":
+        return cls(integrals, units, owners, sign, sign * np.bincount(owners))
+
+
+class Target(NamedTuple):
+    """`closed` has the priors, the Jacobian of θ, and any closed form of the normaliser."""
+
+    closed: Program
+    constrain: Program
+    terms: list[Term]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of sampled unknowns in each term."""
+        return [one.means.size if one.sampled else 0 for one, *_ in self.terms]
+
+    def __call__(self, theta: Array, epsilon: Array) -> Array:
+        total, params = self.closed(theta), self.constrain(theta)
+        parts = jnp.split(epsilon, np.cumsum(self.sizes))
+        for (integrals, *_, counts), own in zip(self.terms, parts, strict=False):
+            total += (
+                counts * (integrals.at(own) if own.size else integrals).log_masses(params)
+            ).sum()
+        return total
+
+
+class Posterior:
+    """It begins as good as it can be about θ, and `improve` makes it so over a sample.
+
+    Each of its `pieces` has its distinct `empty` rows, with each unit's place among those.
+    """
+
+    def __init__(self, bound: BoundModel, table: Table, theta: np.ndarray, seed: int) -> None:
+        self.bound, self.table, self.pieces = bound, table, pieces(bound, table)
+        self.empty = [distinct(own.empty(rows.covariates())) for own, rows, *_ in self.pieces]
+        self.rng = np.random.default_rng(random_key(seed, 5))
+        self._closed, self._level = stage(self._closed_terms, theta), 0
+        self._pooled = max(_POOL, _PER_ENTRY * len(theta))
+        self._framed, self._particles, self._per_row = self._place(theta, 0), [], 0.0
+        self.pools = self.new_pools(theta[None], self._pooled) if self._is_drawn else []
+
+    @property
+    def target(self) -> Target:
+        pooled = zip(self.pools, self.pieces, self.empty, strict=False)
+        terms = [Term.of(pool, piece.units, empty[1], -1.0) for pool, piece, empty in pooled]
+        return Target(self._closed, self.bound.space.constrain, self._framed + terms)
+
+    def improve(self, thetas: np.ndarray, pilot: bool) -> bool:
+        """Whether it had to change to suit these draws. A `pilot`'s always move the frames."""
+        some = self.rng.permutation(thetas)[: _CHECKS + 2 * thetas.shape[1]]
+        centre, level = np.median(thetas, 0), self._level
+        if pilot:
+            self._framed = self._place(centre, level)
+        while not self._rule_effect(centre, some) <= _EXACT:
+            self._level += 1
+            if self._level > _FINEST:
+                raise ModelError(
+                    "Quadrature cannot resolve some integral over the whole posterior. A latent may "
+                    "have narrow modes that move with the parameters. Give those narrower priors."
+                )
+            self._framed = self._place(centre, self._level)
+        return (self._is_drawn and self._improve_pools(some)) or level < self._level
+
+    def new_pools(self, thetas: np.ndarray, size: int) -> list[Pool]:
+        """For each piece, about so many particles of the model at these θ."""
+        found = self._no_particles()
+        for one in found:
+            one.draw(thetas, _each(one, size), self.rng)
+        return [one.pool(_each(one, size)) for one in found]
+
+    def _closed_terms(self, theta: Array) -> Array:
+        space, closed_form = self.bound.space, self.bound.description.log_normaliser
+        value = self.bound.log_prior(theta) + space.log_volume(theta)
+        if closed_form:  # As an array, another number of rows needs no new compilation.
+            value -= (np.full(1, len(self.table)) * closed_form(space.constrain(theta)))[0]
+        return value
+
+    @property
+    def _is_known(self) -> bool:
+        return bool(self.bound.description.log_normaliser or self.bound.known.normalised)
+
+    @property
+    def _is_drawn(self) -> bool:
+        """Whether the normaliser needs particles, as a rule would be too long."""
+        ruled = (is_within_reach(one.bound.remainder, self._level) for one in self.pieces)
+        return not (self._is_known or all(ruled))
+
+    def _place(self, theta: np.ndarray, level: int) -> list[Term]:
+        params, terms = self.bound.space.params(theta), []
+        for (bound, table, units, _), empty in zip(self.pieces, self.empty, strict=True):
+            rows, model = bound.rows(table), bound.leafless if table.incomplete else bound
+            if model.gaps().count(rows.x).max() > MAX_STATES:
+                raise DataError(
+                    f"The missing cells of some rows can be filled in over {MAX_STATES:,} ways, "
+                    "which is too many to sum for a posterior. Leave out those that lack the most."
+                )
+            # Rows that are alike count together, unless each may need unknowns of its own.
+            alone = model.flattened.continuous or (np.isnan(rows.x) & model.filled).any()
+            kinds = [(model, *((rows, np.arange(len(units))) if alone else distinct(rows)), 1.0)]
+            if not (self._is_known or self._is_drawn):
+                kinds.append((bound.remainder, *empty, -1.0))
+            for model, rows, owners, sign in kinds:
+                for places, framed in place(model, params, rows, level, may_sample=sign > 0):
+                    own = np.isin(owners, places)
+                    terms.append(
+                        Term.of(framed, units[own], places.searchsorted(owners[own]), sign)
+                    )
+        return terms
+
+    def _rule_effect(self, centre: np.ndarray, thetas: np.ndarray) -> float:
+        """That of using these rules and lists, and not the next finer ones."""
+        ruled = [one.integrand for one, *_ in self._framed if not one.sampled]
+        if not any(one.size or one.shape.states > 1 for one in ruled):
+            return 0.0
+        finer = self._totals(self._place(centre, self._level + 1), thetas)
+        return np.abs(_effects(thetas, finer - self._totals(self._framed, thetas))).max()
+
+    def _totals(self, terms: list[Term], thetas: np.ndarray) -> np.ndarray:
+        """The sum of those that are not sampled, at each θ."""
+        own = [one for one in terms if not one.integrals.sampled]
+        return np.asarray(_totals(own, self.bound.space.constrain, thetas))
+
+    def _improve_pools(self, thetas: np.ndarray) -> bool:
+        """More particles if their noise is too large, and larger pools if those miss too much."""
+        # A pool's own noise is mostly even in θ. Mirror images keep that out of the odd part.
+        both = np.vstack([thetas, 2 * thetas.mean(0) - thetas])
+        params, before = [*map(self.bound.space.params, both)], self._per_row
+        if not self._particles:
+            self._particles = self._no_particles()
+            self._draw(thetas, _PER_ROW)
+        while True:
+            totals = [one.totals(params) for one in self._particles]
+            whole = np.sum(totals, 0)
+            # Each fold shows an error such as the whole may have (Quenouille's jackknife).
+            errors = _effects(thetas, (whole[:, 1:] - whole[:, :1])[: len(thetas)])
+            if (noise := np.sqrt(ANCHORS - 1) * np.abs(errors).max() / TOLERANCE) < 1:
+                break
+            self._draw(thetas, _MARGIN * self._per_row * noise**2)
+        if before == self._per_row:
+            pooled = self._totals(self.target.terms[len(self._framed) :], both)
+            if np.abs(_effects(both, whole[:, 0] - pooled)).max() < TOLERANCE:
+                return False
+            self._pooled *= 2
+        self.pools = [
+            one.adjusted(_each(one, self._pooled), params, own[:, 0])
+            for one, own in zip(self._particles, totals, strict=True)
+        ]
+        return True
+
+    def _no_particles(self) -> list[Particles]:
+        return [
+            Particles(piece.bound.remainder, rows, -1.0 * np.bincount(owners))
+            for piece, (rows, owners) in zip(self.pieces, self.empty, strict=True)
+        ]
+
+    def _draw(self, thetas: np.ndarray, per_row: float) -> None:
+        """Bring the particles up to so many for each row or group."""
+        size = per_row * sum(len(one.units) for one in self.pieces)
+        most = min(
+            _MOST_PARTICLES,
+            _MOST_CELLS
+            // max(one.bound.layout.width + len(one.bound.layout.given) for one in self.pieces),
+        )
+        if not size <= most:
+            raise ModelError(
+                "The normaliser needs draws of the model. Their noise would move the posterior by "
+                f"over {TOLERANCE} deviations unless there were about {size:,.0f}, and the limit "
+                f"is {most:,}. The need grows with the rows, and with so many `summary()` is "
+                "usually near the posterior. With few rows, narrower priors lessen it."
+            )
+        for one in self._particles:
+            more = _each(one, int((self._per_row - per_row) * one.counts.sum()))
+            one.draw(self.rng.permutation(thetas)[:ANCHORS], more, self.rng)
+        self._per_row = per_row
+
+
+def _each(particles: Particles, size: int) -> int:
+    """Of so many particles, those for each distinct value of the covariates."""
+    return max(size // len(particles.counts), _PER_COVARIATE)
+
+
+def _effects(thetas: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """How far each entry's mean and deviation would move, were `gaps` added to the log density."""
+    scaled = (thetas - thetas.mean(0)) / thetas.std(0)
+    return np.hstack([scaled, (scaled**2 - 1) / 2]).T @ gaps / len(thetas)
+
+
+@compiled
+def _totals(terms: list[Term], constrain: Program, thetas: Array) -> Array:
+    return jax.lax.map(
+        lambda theta: Target(lambda _: 0.0, constrain, terms)(theta, theta[:0]), thetas
+    )
