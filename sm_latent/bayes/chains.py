@@ -1,7 +1,7 @@
 """NumPyro's NUTS on a `Target`, in blocks of transitions that all share one compiled program.
 
-θ is whitened, by a metric that takes both the draws and their gradients into account (Seyboldt,
-Carlson and Carpenter 2026). That is exact for a Gaussian before the chains have mixed, so a short
+θ is whitened, by a metric that takes both the draws and their gradients into account (as nutpie's
+does). That is exact for a Gaussian before the chains have mixed, so a short
 warm-up will do. The latents are nearly standard normal as they are.
 """
 
@@ -22,12 +22,13 @@ from sm_latent.estimating.devices import Devices
 BLOCK = 25
 _ACCEPTANCE = 0.85
 _DEPTHS = 6, 10  # Of a tree: while the metric is still poor, and after that.
-_NEAR = 1e-6  # The first metric comes from points this close, as a share of their `reach`.
+_NEAR = 1e-9  # The first metric comes from points this close, as a share of their `reach`.
+_ROUNDING, _TINY = 1e-12, 1e-40  # The least shrinkage, and the least deviation.
 _SHRINKAGE = 0.1  # Of a new metric towards the last, times entries of θ over draws.
 
 
 class Draws(NamedTuple):
-    """With the axes (chain, draw, …). `statistics` has ArviZ's names."""
+    """With the axes (chain, draw, …). The `gradient` is in the whitened θ."""
 
     theta: Any
     gradient: Any
@@ -49,32 +50,30 @@ class Chains:
         self.theta, self.root = np.tile(theta, (count, 1)), np.diag(_NEAR * reach)
         self.aim_at(target)
         self.step_size = (size + self._epsilon.shape[1]) ** -0.25 / 2
-        offsets = rng.normal(size=(2 * size + 2, size)) @ self.root
-        gradients = [self.evaluate(theta + one)[1] for one in offsets] - offsets / reach**2
-        self.whiten(offsets, np.nan_to_num(gradients), _NEAR**2)
+        white = rng.normal(size=(2 * size + 2, size))
+        slopes = [self.evaluate(theta + one)[1] for one in white @ self.root] - _NEAR**2 * white
+        self.whiten(white @ self.root, np.nan_to_num(slopes), _ROUNDING)
 
     def aim_at(self, target: Target) -> None:
         self._target = jax.device_put(target)
         self._epsilon = self._rng.normal(size=(len(self.theta), sum(target.sizes)))
 
     def evaluate(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log posterior and its gradient, with any latents in the middle of their frames."""
+        """The log posterior and its whitened gradient, with any latents at their centres."""
         position = np.zeros(len(theta) + self._epsilon.shape[1])
-        energy, gradient = _evaluate(self._target, theta, np.eye(len(theta)), position)
+        energy, gradient = _evaluate(self._target, theta, self.root, position)
         return -float(energy), -np.asarray(gradient)[: len(theta)]
 
     def whiten(
-        self, thetas: np.ndarray, gradients: np.ndarray, shrinkage: float = _SHRINKAGE
+        self, thetas: np.ndarray, slopes: np.ndarray, shrinkage: float = _SHRINKAGE
     ) -> float:
         """Adapt the metric. Returns the largest factor by which a width has changed."""
-        white, slopes = np.linalg.solve(self.root, thetas.T).T, gradients @ self.root
-        scales = np.sqrt((white.std(0) + _NEAR**2) / (slopes.std(0) + _NEAR**2))
+        white = np.linalg.solve(self.root, (thetas - thetas[0]).T).T
+        scales = np.sqrt((white.std(0) + _TINY) / (slopes.std(0) + _TINY))
         spread, steepness = (
             np.atleast_2d(np.cov(one.T)) for one in (white / scales, slopes * scales)
         )
-        ridge = np.diag(
-            np.diag(spread + steepness) * shrinkage * len(scales) / len(thetas) + _NEAR**6
-        )
+        ridge = np.diag(np.diag(spread + steepness) * shrinkage * len(scales) / len(thetas) + _TINY)
         # The geometric mean of the draws' covariance and the inverse of the gradients'.
         half = np.linalg.cholesky(spread + ridge)
         turns, values, _ = np.linalg.svd(half.T @ np.linalg.cholesky(steepness + ridge))
@@ -99,7 +98,7 @@ class Chains:
         self._epsilon, draws = jax.tree.map(lambda *each: np.stack(each), *found)
         self.theta = draws.theta[:, -1]
         self.step_size = np.exp(np.log(draws.statistics["step_size"][:, BLOCK // 2 :]).mean())
-        return draws._replace(gradient=draws.gradient @ np.linalg.inv(self.root))
+        return draws
 
 
 def _energy(target: Target, centre: Array, root: Array, position: Array) -> Array:

@@ -16,22 +16,24 @@ import numpy as np
 from jax import Array
 from scipy.stats import norm, qmc
 
-from sm_latent._numbers import static, upper_triangle
+from sm_latent._numbers import Numbers, static, upper_triangle
 from sm_latent.data import Row
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals import Integrand, Integrands, Nodes, shapes
 from sm_latent.integrals.climbing import sheared
-from sm_latent.integrals.integrand import TILE, take
+from sm_latent.integrals.integrand import batch_size, take
 from sm_latent.integrals.modes import find_modes
 from sm_latent.integrals.placing import Rule
 from sm_latent.integrals.rule import MOST_AXES, apply_rule, grid
 from sm_latent.model import Params
 from sm_latent.posterior.frame import times, usable
 
-_MOST_FOLLOWED = 5  # Unknowns of a row. A quadratic in more needs too many values, so those stay.
+# The most unknowns of a row whose frame follows: in a sampler's step, and beside many nodes. A
+# quadratic in more needs too many values.
+_MOST_FOLLOWED = 5, 30
 _FLATTEST = 0.1  # The least curvature that is believed, as a share of that in the first frame.
 _DEEPEST = 1e6  # Nodes this many nats below the peak are kept: they show an infinite integral.
-_AT_ONCE = 1024  # Rows whose standard nodes are held together.
+_NODES = 16  # Along each axis, for a row's likelihood. They resolve a skewed integrand to 1e-3.
 _POINTS, _TAILS = 512, 1.5  # Points in place of a rule, and the most that they are widened by.
 
 
@@ -47,7 +49,6 @@ class Framed:
     nodes: Nodes
     means: Any
     roots: Any
-    follows: bool = static()
     several_modes: bool = static()
 
     @property
@@ -66,18 +67,18 @@ class Framed:
             nodes, mean, root = row
             points, log_volumes = _standard(size) if self.sampled else nodes[1:]
 
-            def values(points: Array) -> Array:
+            def values(points: Numbers) -> Array:
                 placed = mean + times(points, root.T)
                 return jax.vmap(self.integrand, (None, None, 0))(params, nodes.chart, placed)
 
-            if self.follows:
+            if 0 < size <= _MOST_FOLLOWED[self.sampled] and not self.several_modes:
                 shift, stretch = _frame(values, size)
                 points = shift + times(points, stretch.T)
                 log_volumes = log_volumes + jnp.log(jnp.diag(stretch)).sum()
             terms = values(points) + log_volumes + jnp.log(jnp.abs(jnp.diag(root))).sum()
             return terms[0] if len(terms) == 1 else jax.nn.logsumexp(usable(terms))
 
-        most = _AT_ONCE if self.sampled else len(self.means)
+        most = batch_size(self.sampled * self.integrand.cost * _POINTS, len(self.means))
         return jax.lax.map(log_mass, (self.nodes, self.means, self.roots), batch_size=most)
 
 
@@ -95,38 +96,32 @@ def place(
         own, modes = find_modes(np.random.default_rng(0), sheared(own), len(rows.x))
         first, size, several = modes.padded(1), modes.size, bool(modes.counts.max() > 1)
         nodes = Nodes(own.chart, None, None)
-        sampled = size > MOST_AXES or (size and may_sample and not several)
-        if not sampled:
+        if size <= MOST_AXES and (several or not (size and may_sample)):
             count = Rule(level + 1).count(max(size, 1))
             _, points, log_volumes = apply_rule(own, modes, count, depth=_DEEPEST).nodes
             nodes = Nodes(own.chart, first.whitened(points)[:, 0], log_volumes - first.log_volumes)
-        follows = bool(0 < size <= _MOST_FOLLOWED and (sampled or not several))
-        yield (
-            places,
-            Framed(integrand, nodes, first.means[:, 0], first.roots[:, 0], follows, several),
-        )
+        yield places, Framed(integrand, nodes, first.means[:, 0], first.roots[:, 0], several)
 
 
 def _standard(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes that suit a nearly standard normal integrand, and are exact for one that is."""
     if size <= MOST_AXES:
-        return grid(size, TILE // size, False)[:2]
+        return grid(size, _NODES, False)[:2]
     width = _TAILS ** (size**-0.5)
     points = width * norm.ppf(qmc.Sobol(size, seed=0).random(_POINTS))
     log_volumes = -norm.logpdf(points, scale=width).sum(1)
     return points, log_volumes - np.logaddexp.reduce(log_volumes + norm.logpdf(points).sum(1))
 
 
-def _frame(values: Callable[[Array], Array], size: int) -> tuple[Array, Array]:
+def _frame(values: Callable[[Numbers], Array], size: int) -> tuple[Array, Array]:
     """The mode of the quadratic through some `values`, and the root of its inverse curvature."""
     eye, (first, second) = np.eye(size), np.triu_indices(size, 1)
     found = values(np.vstack([np.zeros(size), eye, -eye, eye[first] + eye[second]]))
     up, down, both = jnp.split(found[1:] - found[0], [size, 2 * size])
     crossed = upper_triangle(up[first] + up[second] - both, size)
-    curvature, axes = crossed + crossed.T - eye * (up + down), list[Array]()
-    for axis in eye:  # Gram and Schmidt's steps, with each squared length kept smoothly positive.
-        axis = axis - sum(one * (times(one, curvature) * axis).sum() for one in axes)
+    curvature, root = crossed + crossed.T - eye * (up + down), jnp.zeros(eye.shape)
+    for own in eye:  # Gram and Schmidt's steps, with each squared length kept smoothly positive.
+        axis = own - times(times(times(own, curvature), root), root.T)
         square = (times(axis, curvature) * axis).sum()
-        axes.append(axis * (square**4 + _FLATTEST**4) ** (-1 / 8))
-    root = jnp.stack(axes, 1)
+        root += axis[:, None] * own * (square**4 + _FLATTEST**4) ** (-1 / 8)
     return times(times((up - down) / 2, root), root.T), root

@@ -19,7 +19,6 @@ from sm_latent._jax import compiled
 from sm_latent._progress import counted
 from sm_latent.data import Row
 from sm_latent.errors import ModelError
-from sm_latent.estimating.devices import Devices
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals import Status, in_batches
 from sm_latent.integrals.integrand import batch_size, take
@@ -79,13 +78,15 @@ class Particles:
     @np.errstate(all="ignore")
     def draw(self, thetas: np.ndarray, size: int, rng: np.random.Generator) -> None:
         """Add so many for each row, in equal parts from the model at each of `thetas`."""
-        copies = -(-size // len(thetas))
-        tasks: list = [
-            partial(self._run, *one, copies)
-            for one in zip(thetas, rng.spawn(len(thetas)), strict=True)
-        ]
-        runs = Devices().side_by_side(tasks, "particles")
-        self._runs += [next(runs) for _ in counted(tasks, "particles")]
+        copies = np.full(len(self.counts), -(-size // len(thetas)))
+        for params in map(self.bound.space.params, counted(thetas, "particles")):
+            owners, drawn, found = picked(
+                rng, self.bound, params, self.rows, copies, int(rng.integers(2**31))
+            )
+            if found.status.any():
+                raise ModelError(f"The posterior's normaliser {_FAULTS[found.status.max()]}.")
+            order = np.argsort(owners, kind="stable").reshape(len(copies), -1)
+            self._runs.append((params, take(drawn, order), found.values))
         anchors, points, masses = zip(*self._runs, strict=True)
         sizes = np.array([one[1].shape[1] for one in points])
         joined = jax.tree.map(lambda *each: np.hstack(each), *points)
@@ -101,16 +102,6 @@ class Particles:
             if not np.abs(errors - before).max() > _SETTLED:
                 break
         self.whole = replace(whole, log_weights=-logsumexp(logs, 2))
-
-    def _run(self, theta: np.ndarray, rng: np.random.Generator, copies: int) -> tuple:
-        params, sizes = self.bound.space.params(theta), np.full(len(self.counts), copies)
-        owners, points, found = picked(
-            rng, self.bound, params, self.rows, sizes, rng.integers(2**31)
-        )
-        if found.status.any():
-            raise ModelError(f"The posterior's normaliser {_FAULTS[found.status.max()]}.")
-        order = np.argsort(owners, kind="stable").reshape(len(sizes), -1)
-        return params, take(points, order), found.values
 
     def totals(self, params: list[Params]) -> np.ndarray:
         """Their part of the log posterior at each of these, with a column for each of `factors`."""
@@ -147,5 +138,5 @@ def _value(joint: Joint, params: Params, row: Row, u: Array, bend: Array) -> Arr
 
 
 @compiled
-def _values(joint: Joint, params: Params, *points: Row | Array) -> Array:
+def _values(joint: Joint, params: Params, *points: Any) -> Array:
     return jax.vmap(lambda params: jax.vmap(partial(_value, joint, params))(*points), 0, 1)(params)

@@ -1,6 +1,7 @@
 """The log posterior of θ and of any sampled latents, and the check that it is accurate enough."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ class Term(NamedTuple):
     A normaliser has the `sign` -1.
     """
 
-    integrals: Framed | Pool
+    integrals: Any  # `Framed`, or a `Pool`.
     units: np.ndarray
     owners: np.ndarray
     sign: float
@@ -52,7 +53,7 @@ class Term(NamedTuple):
 class Target(NamedTuple):
     """`closed` has the priors, the Jacobian of θ, and any closed form of the normaliser."""
 
-    closed: Program
+    closed: Callable[[Array], Array | float]
     constrain: Program
     terms: list[Term]
 
@@ -61,7 +62,7 @@ class Target(NamedTuple):
         """The number of sampled unknowns in each term."""
         return [one.means.size if one.sampled else 0 for one, *_ in self.terms]
 
-    def __call__(self, theta: Array, epsilon: Array) -> Array:
+    def __call__(self, theta: Array, epsilon: Array) -> Any:
         total, params = self.closed(theta), self.constrain(theta)
         parts = jnp.split(epsilon, np.cumsum(self.sizes))
         for (integrals, *_, counts), own in zip(self.terms, parts, strict=False):
@@ -83,7 +84,8 @@ class Posterior:
         self.rng = np.random.default_rng(random_key(seed, 5))
         self._closed, self._level = stage(self._closed_terms, theta), 0
         self._pooled = max(_POOL, _PER_ENTRY * len(theta))
-        self._framed, self._particles, self._per_row = self._place(theta, 0), [], 0.0
+        self._particles: list[Particles] = []
+        self._framed, self._per_row = self._place(theta, 0), 0.0
         self.pools = self.new_pools(theta[None], self._pooled) if self._is_drawn else []
 
     @property
@@ -102,8 +104,8 @@ class Posterior:
             self._level += 1
             if self._level > _FINEST:
                 raise ModelError(
-                    "Quadrature cannot resolve some integral over the whole posterior. A latent may "
-                    "have narrow modes that move with the parameters. Give those narrower priors."
+                    "Quadrature cannot resolve some integral over the whole posterior. A latent "
+                    "may have narrow modes that move with the parameters. Narrow their priors."
                 )
             self._framed = self._place(centre, self._level)
         return (self._is_drawn and self._improve_pools(some)) or level < self._level
@@ -143,7 +145,9 @@ class Posterior:
                 )
             # Rows that are alike count together, unless each may need unknowns of its own.
             alone = model.flattened.continuous or (np.isnan(rows.x) & model.filled).any()
-            kinds = [(model, *((rows, np.arange(len(units))) if alone else distinct(rows)), 1.0)]
+            kinds: list = [
+                (model, *((rows, np.arange(len(units))) if alone else distinct(rows)), 1.0)
+            ]
             if not (self._is_known or self._is_drawn):
                 kinds.append((bound.remainder, *empty, -1.0))
             for model, rows, owners, sign in kinds:

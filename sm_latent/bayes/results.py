@@ -1,6 +1,7 @@
 """Draws of θ as ArviZ's users expect them, with each row's likelihood and its replicates."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -17,59 +18,60 @@ from sm_latent.bayes.particles import Pool
 from sm_latent.bayes.posterior import Posterior
 from sm_latent.data import Row
 from sm_latent.density.latents import MEMORY_LIMIT, container, row_coordinates
+from sm_latent.errors import warn
 from sm_latent.estimating.devices import Devices
 from sm_latent.frontends import BoundModel
 from sm_latent.integrals.integrand import take
+from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model import Params
 from sm_latent.model.parameters import axis_labels, named_leaves
 
 # Replicates come from particles at so many θ, with so many for each row, within these limits.
 _ANCHORS, _PER_ROW, _POOL = 4, 32, (4096, 1 << 17)
 _BATCHES = 20  # Of draws, which run two at a time.
+_ROUGH = 0.1  # An error of the rows' log-likelihoods that costs `az.loo` 0.01 nats a row.
 
 
-def posterior_data(posterior: Posterior, found: Draws, labels: Mapping[str, Any] | None) -> Any:
+def posterior_data(posterior: Posterior, found: Draws, labels: Mapping[str, Any]) -> Any:
     """For a table so large that all would not fit in memory, its rows get only every kth draw."""
-    import xarray
+    from xarray import DataArray, Dataset
 
-    bound, table, (chains, draws, size) = posterior.bound, posterior.table, found.theta.shape
-    axes, coords = ("chain", "draw"), {"chain": np.arange(chains), "draw": np.arange(draws)}
+    bound, table, (chains, draws, _) = posterior.bound, posterior.table, found.theta.shape
+    axes: dict[str, Any] = {"chain": range(chains), "draw": range(draws)}
     shown = jax.vmap(jax.vmap(lambda one: bound.description.export(bound.space.constrain(one))))
     params, variables = evaluate(shown, found.theta), {}
     for key in bound.description.params:
         for name, values in named_leaves({key: params[key]}).items():
-            given, label = (labels or {}).get(name), name.replace("/", ".") + "_" * (name in axes)
-            places = axis_labels(name, values.shape[2:], given)
-            own = {
-                f"{label}_dim_{i}": one if given is not None else range(len(one))
-                for i, one in enumerate(places)
-            }
-            variables[label] = xarray.DataArray(values, coords | own, [*axes, *own])
-
-    def of_cells(x: np.ndarray, *first: str) -> xarray.Dataset:
-        own = {axis: some[axis] for axis in first} | {
-            "row": row_coordinates(table.row_labels),
-            "column": table.layout.names,
-        }
-        cells = xarray.Dataset({"x": (list(own), x)}, own)
-        return cells.squeeze("column", drop=True) if table.layout.width == 1 else cells
+            label = name.replace("/", ".") + "_" * (name in axes)  # To ArviZ, / makes a group.
+            places = axis_labels(name, values.shape[2:], labels.get(name))
+            own = axes | {f"{label}_dim_{i}": one for i, one in enumerate(places)}
+            variables[label] = DataArray(values, own, list(own))
+    statistics = {name: DataArray(one, axes, list(axes)) for name, one in found.statistics.items()}
+    groups = {"posterior": Dataset(variables), "sample_stats": Dataset(statistics)}
 
     stride = 1 + 16 * chains * draws * len(table) * (1 + table.layout.width) // MEMORY_LIMIT
-    some, kept = coords | {"draw": coords["draw"][::stride]}, found.theta[:, ::stride]
-    thetas, shape = kept.reshape(-1, size), kept.shape[:2]
-    (likelihood, replicates), unit, names = _of_rows(posterior, thetas), "row", table.row_labels
+    likelihood, replicates = _of_rows(posterior, np.vstack(found.theta[:, ::stride]))
+    axes["draw"], units = axes["draw"][::stride], {"row": row_coordinates(table.row_labels)}
+    cells = units | ({"column": table.layout.names} if table.layout.width > 1 else {})
     if table.groups:
         order = np.argsort(table.groups.codes)
-        likelihood, unit, names = likelihood[:, order], "group", table.group_labels[order]
-    return container({
-        "posterior": xarray.Dataset(variables),
-        "sample_stats": xarray.Dataset({key: (axes, one) for key, one in found.statistics.items()}, coords),
-        "log_likelihood": xarray.Dataset(
-            {"x": ((*axes, unit), likelihood.reshape(*shape, -1))}, some | {unit: row_coordinates(names)}
-        ),
-        "observed_data": of_cells(table.rows()),
-        "posterior_predictive": of_cells(replicates.reshape(*shape, len(table), -1), *axes),
-    })  # fmt: skip
+        likelihood, units = (
+            likelihood[:, order],
+            {"group": row_coordinates(table.group_labels[order])},
+        )
+    for name, values, own in [
+        ("observed_data", table.rows(), cells),
+        ("posterior_predictive", replicates, axes | cells),
+        ("log_likelihood", likelihood, axes | units),
+    ]:
+        groups[name] = Dataset({"x": (list(own), values.reshape([*map(len, own.values())]))}, own)
+    if not _likelihood_error(posterior, found.theta[0, -1]) < _ROUGH:
+        del groups["log_likelihood"]
+        warn(
+            "There is no `log_likelihood`, as the latents are too many to integrate out at each "
+            "draw. The posterior holds. To choose a model, use `compare` on held-out rows."
+        )
+    return container(groups)
 
 
 def _of_rows(posterior: Posterior, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -82,51 +84,57 @@ def _of_rows(posterior: Posterior, thetas: np.ndarray) -> tuple[np.ndarray, np.n
     slopes = table.by_unit(np.log(np.where(np.isnan(cells), 1, bound.units.slope(cells))).sum(1))
 
     def at(draw: tuple[Array, Array]) -> tuple[Array, list[Array]]:
-        params, keys = (
-            bound.space.constrain(draw[0]),
-            jax.random.split(draw[1], len(posterior.pieces)),
-        )
+        params = bound.space.constrain(draw[0])
         found = jnp.asarray(slopes) - (closed_form(params) if closed_form else 0)
         for integrals, units, owners, sign, _ in posterior.target.terms:
             found = found.at[units].add(sign * integrals.log_masses(params)[owners])
-        each = zip_longest(keys, posterior.pieces, posterior.empty, pools)
+        keys = jax.random.split(draw[1], len(posterior.pieces))
         return found, [
-            _copy(key, params, piece.bound.remainder, *empty, pool)
-            for key, piece, empty, pool in each
+            _copy(key, params, piece.bound.remainder, empty, pool)
+            for key, piece, empty, pool in zip_longest(
+                keys, posterior.pieces, posterior.empty, pools
+            )
         ]
 
     draws = thetas, rng.integers(2**32, size=(len(thetas), 2), dtype=np.uint32)
     batches = np.resize(np.arange(len(thetas)), (_BATCHES, -(-len(thetas) // _BATCHES)))
     program = stage(partial(jax.lax.map, at), take(draws, batches[0]))
-    runs = Devices().side_by_side(
-        [partial(program.run, take(draws, one)) for one in batches], "rows"
-    )
-    likelihood, replicates = (
-        np.empty((len(thetas), len(slopes))),
-        np.empty((len(thetas), *cells.shape)),
-    )
-    for own in counted(batches, "rows"):
-        likelihood[own], copies = next(runs)
-        some = replicates[own]
-        for piece, one in zip(posterior.pieces, copies, strict=True):
-            piece.scatter(some, piece.bound.units.decode(one), 1)
-        replicates[own] = some
+    runs = Devices().side_by_side([partial(program.run, take(draws, one)) for one in batches], "")
+    found = [next(runs) for _ in counted(batches, "replicates")]
+    likelihood, copies = jax.tree.map(lambda *each: np.vstack(each)[: len(thetas)], *found)
+    replicates = np.empty((len(thetas), *cells.shape))
+    for piece, own in zip(posterior.pieces, copies, strict=True):
+        piece.scatter(replicates, piece.bound.units.decode(own), 1)
     return likelihood, replicates
 
 
 def _copy(
-    key: Array, params: Params, model: BoundModel, empty: Row, owners: np.ndarray, pool: Pool | None
+    key: Array,
+    params: Params,
+    model: BoundModel,
+    distinct: tuple[Row, np.ndarray],
+    pool: Pool | None,
 ) -> Array:
-    """A draw for each of the `owners`, with new latents.
+    """A new draw, with new latents, for each unit that owns one of the `distinct` empty rows.
 
     Proper distributions give their own. All else is picked from particles by their weights.
     """
-    keys, points = (
-        jax.random.split(key, len(owners) + 1),
-        (take(empty, owners), *np.zeros((2, len(owners), 0))),
-    )
+    empty, owners = distinct
+    keys = jax.random.split(key, len(owners) + 1)
+    points: tuple = take(empty, owners), *np.zeros((2, len(owners), 0))
     if pool:
         ends = jax.nn.softmax(pool.terms(params)).cumsum(1) + np.arange(len(empty.x))[:, None]
         chosen = jnp.searchsorted(ends.ravel(), owners + jax.random.uniform(keys[0], owners.shape))
         points = take(jax.tree.map(jnp.asarray, pool.points), (owners, chosen % ends.shape[1]))
     return jax.vmap(model.draw, (0, None, 0, 0, 0))(keys[1:], params, *points)[0]
+
+
+def _likelihood_error(posterior: Posterior, theta: np.ndarray) -> float:
+    """That of integrals by importance sampling, whose points' mirror images give another value."""
+    params, errors = posterior.bound.space.params(theta), [0.0]
+    for framed, *_ in posterior.target.terms:
+        if framed.sampled and framed.integrand.size > MOST_AXES:
+            both = framed, replace(framed, roots=-framed.roots)
+            first, second = (evaluate(type(one).log_masses, one, params) for one in both)
+            errors.append(np.sqrt(np.mean((first - second) ** 2) / 2))
+    return np.max(errors)

@@ -11,6 +11,7 @@ from sm_latent.bayes.posterior import TOLERANCE, Posterior
 from sm_latent.data import Table
 from sm_latent.density.latents import require_memory
 from sm_latent.errors import ModelError, require_count, warn
+from sm_latent.estimating.sweep import DENSE_PARAMETERS
 from sm_latent.frontends import BoundModel
 
 _WARM_CHAINS = 4  # The fewest that warm up, since they pool what they learn.
@@ -40,6 +41,11 @@ def sample_posterior(
         require_count(name, value, least)
     if not bound.prior:
         raise ModelError("This fit has no priors, so it has no posterior. Pass `prior=` to `fit`.")
+    if len(theta) > DENSE_PARAMETERS:
+        raise ModelError(
+            f"A posterior is limited to {DENSE_PARAMETERS:,} parameters, and this model has "
+            f"{len(theta):,}. Random effects do not count if they are declared with `groups=`."
+        )
     require_memory(16 * _THINNEST * chains * draws * len(theta), "The draws", "Ask for fewer.")
     require_memory(64 * table.total * len(table.layout.needed), "The rows", "Use `summary()`.")
     posterior = Posterior(bound, table.expanded(table.total), theta, seed)

@@ -270,10 +270,13 @@ class Table:
         self.refuse(np.isnan, advice)
         return replace(self, incomplete=False)
 
-    def for_fitting(self, gather: Gather = lambda own: [own]) -> "Table":
+    def for_fitting(
+        self, gather: Gather = lambda own: [own], has_priors: Callable = bool
+    ) -> "Table":
         """The table without wholly empty rows, once it is known to hold something to learn.
 
-        If it is one of several parts, `gather` gives a value from each.
+        If it is one of several parts, `gather` gives a value from each. If the model turns out to
+        have priors, a column need not vary.
         """
         low, high, filled = np.full(self.layout.width, np.nan), np.nan, []
         for _, rows in self.chunks():
@@ -287,7 +290,7 @@ class Table:
             raise DataError(f"The data's {self.layout.describe(column)} is empty. Leave it out.")
         if sum(counts) < 2:
             raise DataError("The data have only one row. A fit needs one row per observation.")
-        for column in np.flatnonzero(low == high):
+        for column in np.flatnonzero(low == high) if (low < high).all() or not has_priors() else ():
             raise DataError(
                 f"The data's {self.layout.describe(column)} is constant at {low[column]:g}, "
                 "so it has no density. Leave it out."

@@ -15,6 +15,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sm_latent.errors import Finding, ModelError
 from sm_latent.estimating.problem import biases_neighbours
@@ -24,7 +25,11 @@ from sm_latent.frontends import BoundModel, Model
 from sm_latent.frontends.smoothness import Along, Breaks
 from sm_latent.inference.findings.chances import chances_as_factors, weighted_factors
 from sm_latent.inference.findings.holes import informative_holes
-from sm_latent.inference.findings.sites import cancelled_factors, undeclared_covariates
+from sm_latent.inference.findings.sites import (
+    cancelled_factors,
+    normalisers_as_priors,
+    undeclared_covariates,
+)
 from sm_latent.inference.findings.validity import atoms, breaks_in_x, jumps_in_parameters
 from sm_latent.integrals.integrator import is_within_reach
 from sm_latent.model.breaks import Break
@@ -75,6 +80,7 @@ def choose(setup: Setup, named: bool) -> Choice:
     if not _is_normalised(bound):
         faults += [*undeclared_covariates(bound)] or chances_as_factors(bound)
         faults += [*cancelled_factors(bound), *weighted_factors(bound)]
+        faults += normalisers_as_priors(bound, setup.rows)
     if named:
         return Choice(objective, "you named it", True, faults=(*faults, *_unmet(setup)))
     for fault in faults:
@@ -103,9 +109,8 @@ def require_posterior(
     """With priors, refuse the arguments of `fit` under which the result would be no posterior."""
     if not bound.prior:
         return
-    rows = bound.sample.dependence
-    units = bound.sample.groups.of_row if bound.sample.groups else None
-    clustered = rows.clustered and (units is None or len(np.unique(rows.keys)) <= units.max())
+    rows, units = bound.sample.dependence, bound.sample.unit_dependence
+    clustered = units.clustered and not (bound.grouped and pd.Index(units.keys).is_unique)
     remedies = {
         f"{objective} is no likelihood. Use Likelihood(), or no priors and a `penalty=`": (
             objective and not isinstance(objective, Likelihood)

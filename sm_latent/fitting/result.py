@@ -169,7 +169,7 @@ class Fit(Density):
         first = bound.space.free(bound.description.params)
         theta = np.where(record.at_edge | (not self.converged), first, record.theta)
         posterior, found = sample_posterior(bound, self._known_rows(), theta, draws, chains, seed)
-        return posterior_data(posterior, found, labels)
+        return posterior_data(posterior, found, labels or {})
 
     @long_work
     def total_variation(self, held_out: Data | None = None, seed: int = 0) -> TotalVariation:

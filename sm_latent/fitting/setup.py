@@ -54,8 +54,12 @@ def set_up(
         raise ModelError(f'`missing` must be "error" or "marginalize", not {missing!r}.')
     devices, holes, unseen = devices or Devices(), missing == "marginalize", None
     whole = own_rows(data, None, holes, devices, given=given, **design)
-    table = whole.for_fitting(devices.gather) if learning else whole
-    bound = bind(model, common_sample(table, devices), transform, prior)
+
+    def bound_to(table: Table) -> BoundModel:
+        return bind(model, common_sample(table, devices), transform, prior)
+
+    table = whole.for_fitting(devices.gather, lambda: bound_to(whole).prior) if learning else whole
+    bound = bound_to(table)
     bound.check_meaning()
     bound.sample.dependence.require_two_blocks()
     with together(devices):

@@ -60,13 +60,15 @@ def with_priors(description: Description, given: Laws | None) -> Description:
                 total += supports.log_density({"fn": law, "value": leaf}, support).sum()
         return total
 
-    limits, first, moved = {**description.constraints, **description.shown}, stated(start), []
+    limits, first = {**description.constraints, **description.shown}, stated(start)
+    moved: list[str] = []
     for name, law in given.items():
         _check_law(name, law, start[name], name in mirrored)
         limits[name] = _within(name, limits.get(name, constraints.real), law)
         inside = jax.tree.map(partial(_inside, limits[name]), first[name])
         if not jax.tree.all(jax.tree.map(np.array_equal, inside, first[name])):
-            first[name], moved = inside, [*moved, name]
+            first[name] = inside
+            moved.append(name)
     return replace(
         description,
         params=in_double(description.restore(in_double(shown(first)))),

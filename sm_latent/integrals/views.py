@@ -100,13 +100,14 @@ def picked(
     """At least so many points of each row: the row of each, (row, u, bend), and their integrals."""
     runs = -(-sizes // _POPULATION)  # A row that needs many is asked for several times over.
     owners, points = np.arange(len(sizes)).repeat(runs), []
-    wanted, found = -(-sizes // runs)[owners], Masses(*np.zeros((2, len(sizes))), 0 * sizes)
+    wanted, found = -(-sizes // runs)[owners], Masses(0.0 * sizes, 0.0 * sizes, 0 * sizes)
     for one in integrate(bound, params, take(rows, owners), seed, draws=wanted):
         own, counts = owners[one.places], wanted[one.places]
         np.maximum.at(found.status, own, one.status)
         np.add.at(found.values, own, one.log_mass / runs[own])
         points.append((own.repeat(counts), _picked(rng, one, counts)))
-    return *_joined(points), found
+    owners, joined = _joined(points)
+    return owners, joined, found
 
 
 def mean_rows(bound: BoundModel, shares: np.ndarray, x: np.ndarray) -> np.ndarray:

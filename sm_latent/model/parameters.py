@@ -75,19 +75,19 @@ def entry_names(params: Params, labels: Mapping[str, Any] | None = None) -> list
         found = list(labels) if isinstance(labels, Mapping) else labels
         raise ModelError(f"`labels` must be a dict with keys among {names}, not {found!r}.")
     return [
-        name + (f"[{', '.join(index)}]" if index else "")
+        name + (f"[{', '.join(map(str, index))}]" if index else "")
         for name, shape in shapes
         for index in itertools.product(*axis_labels(name, shape, labels.get(name)))
     ]
 
 
-def axis_labels(name: str, shape: Shape, given: Any) -> list[list[str]]:
+def axis_labels(name: str, shape: Shape, given: Any) -> list[list]:
     """From a list of labels or None for each axis, or from one of these for all axes."""
     several = is_list_like(given) and all(one is None or is_list_like(one) for one in given)
     axes = list(given) if several else [given] * max(len(shape), given is not None)
     if len(axes) == len(shape) and all(one is None or is_list_like(one) for one in axes):
         found = [
-            list(map(str, range(size) if one is None else one))
+            list(range(size) if one is None else map(str, one))
             for one, size in zip(axes, shape, strict=True)
         ]
         if all(len(one) == len(set(one)) == size for one, size in zip(found, shape, strict=True)):

@@ -24,6 +24,9 @@ from sm_latent.inference._shared import (
     WIDEST,
     some_columns,
 )
+from sm_latent.integrals import masses
+
+_STEP = 0.3  # Of each entry of θ: enough to show a change of log Z above the annealer's noise.
 
 
 def _idle_sites(bound: BoundModel, *others: int) -> list[str]:
@@ -58,6 +61,26 @@ def ignored_priors(bound: BoundModel) -> Iterator[Finding]:
     """Sites in the parameters alone, which may also be a harmless normaliser."""
     if (names := _idle_sites(bound, 3)) and not _is_proper_without_them(bound):
         yield _cancelled(names)
+
+
+def normalisers_as_priors(bound: BoundModel, rows: int) -> Iterator[Finding]:
+    """A factor on the parameters that undoes the normaliser of so many rows is no prior."""
+    sites, start = bound.description.prior_sites, bound.description.params
+    if not sites or bound.layout.given or not (names := evaluate(sites, start).keys() - start):
+        return
+    both, empty = (
+        (start, bound.space.params(bound.space.free(start) + _STEP)),
+        bound.empty(np.zeros((1, 0))),
+    )
+    before, after = (evaluate(sites, one) for one in both)
+    growth = rows * np.diff([masses(bound, one, empty, 0).values[0] for one in both])
+    for name in names:
+        if abs(after[name] - before[name] + growth) < abs(growth) / 4:
+            yield Finding(
+                "prior",
+                f"Site {name!r} is the normaliser of the rows, which would then count twice, as "
+                "a factor outside their plate is a prior. Leave it out.",
+            )
 
 
 def _is_proper_without_them(bound: BoundModel) -> bool:
