@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.stats import norm, qmc
 
 from sm_latent._numbers import Numbers, static, upper_triangle
 from sm_latent.data import Row
@@ -107,8 +107,8 @@ def _standard(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes that suit a nearly standard normal integrand, and are exact for one that is."""
     if size <= MOST_AXES:
         return grid(size, _NODES, False)[:2]
-    width = _TAILS ** (size**-0.5)
-    points = width * norm.ppf(qmc.Sobol(size, seed=0).random(_POINTS))
+    width, norm = _TAILS ** (size**-0.5), scipy.stats.norm
+    points = width * norm.ppf(scipy.stats.qmc.Sobol(size, seed=0).random(_POINTS))
     log_volumes = -norm.logpdf(points, scale=width).sum(1)
     return points, log_volumes - np.logaddexp.reduce(log_volumes + norm.logpdf(points).sum(1))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from sm_latent._jax import Program, compiled, stage
@@ -23,11 +24,14 @@ from sm_latent.model.discrete import MAX_STATES
 TOLERANCE = 0.1  # Posterior deviations by which particles may move a mean or a deviation.
 _EXACT = 0.01  # The same for a rule, which must be as good as exact.
 _PER_ROW = 2000  # The particles that this usually takes, if the worst error is 3 or 4 typical ones.
-_MARGIN = 1.3  # On the particles that their noise shows to be needed, as that is a rough figure.
+# They grow by a margin more than their noise asks for, but only so many times at once. New ones
+# also fill gaps, which may be most of its cause.
+_MARGIN, _GROWTH = 1.3, 3
 _MOST_PARTICLES, _MOST_CELLS = 1 << 23, 1 << 28  # They and their weights then take a few GiB.
 # A pool has at least so many particles: in all, for each entry of θ, and for each distinct c.
 _POOL, _PER_ENTRY, _PER_COVARIATE = 4096, 128, 64
 _CHECKS = 64  # Draws at which to compare, beside two for each entry of θ.
+_MERGED = 256  # Fewer rows than these stay as they are, so that like tables share compiled code.
 _FINEST = 8  # The level of rules at which to give up. It has 16,384 nodes.
 
 
@@ -145,6 +149,7 @@ class Posterior:
                 )
             # Rows that are alike count together, unless each may need unknowns of its own.
             alone = model.flattened.continuous or (np.isnan(rows.x) & model.filled).any()
+            alone = alone or len(units) < _MERGED
             kinds: list = [
                 (model, *((rows, np.arange(len(units))) if alone else distinct(rows)), 1.0)
             ]
@@ -178,15 +183,17 @@ class Posterior:
         params, before = [*map(self.bound.space.params, both)], self._per_row
         if not self._particles:
             self._particles = self._no_particles()
-            self._draw(thetas, _PER_ROW)
+            self._draw(thetas, np.abs(scipy.stats.zscore(thetas)).max(1), _PER_ROW)
         while True:
             totals = [one.totals(params) for one in self._particles]
             whole = np.sum(totals, 0)
             # Each fold shows an error such as the whole may have (Quenouille's jackknife).
-            errors = _effects(thetas, (whole[:, 1:] - whole[:, :1])[: len(thetas)])
+            gaps = (whole[:, 1:] - whole[:, :1])[: len(thetas)]
+            errors = _effects(thetas, gaps)
             if (noise := np.sqrt(ANCHORS - 1) * np.abs(errors).max() / TOLERANCE) < 1:
                 break
-            self._draw(thetas, _MARGIN * self._per_row * noise**2)
+            doubts = (gaps - np.median(gaps, 0)).var(1)
+            self._draw(thetas, doubts, self._per_row * np.fmin(_MARGIN * noise**2, _GROWTH))
         if before == self._per_row:
             pooled = self._totals(self.target.terms[len(self._framed) :], both)
             if np.abs(_effects(both, whole[:, 0] - pooled)).max() < TOLERANCE:
@@ -204,8 +211,14 @@ class Posterior:
             for piece, (rows, owners) in zip(self.pieces, self.empty, strict=True)
         ]
 
-    def _draw(self, thetas: np.ndarray, per_row: float) -> None:
-        """Bring the particles up to so many for each row or group."""
+    def _draw(self, thetas: np.ndarray, doubts: np.ndarray, per_row: float) -> None:
+        """Bring the particles up to so many for each row or group.
+
+        They are drawn at the few θ with the greatest `doubts`, and at ever fewer of the others.
+        """
+        ranks = np.geomspace(1, len(thetas) - ANCHORS + 1, ANCHORS).astype(int) + np.arange(
+            -1, ANCHORS - 1
+        )
         size = per_row * sum(len(one.units) for one in self.pieces)
         most = min(
             _MOST_PARTICLES,
@@ -215,13 +228,13 @@ class Posterior:
         if not size <= most:
             raise ModelError(
                 "The normaliser needs draws of the model. Their noise would move the posterior by "
-                f"over {TOLERANCE} deviations unless there were about {size:,.0f}, and the limit "
-                f"is {most:,}. The need grows with the rows, and with so many `summary()` is "
+                f"over {TOLERANCE} deviations unless there were at least {size:,.0f}, and the "
+                f"limit is {most:,}. The need grows with the rows, and with so many `summary()` is "
                 "usually near the posterior. With few rows, narrower priors lessen it."
             )
         for one in self._particles:
             more = _each(one, int((self._per_row - per_row) * one.counts.sum()))
-            one.draw(self.rng.permutation(thetas)[:ANCHORS], more, self.rng)
+            one.draw(thetas[np.argsort(-doubts)[ranks]], more, self.rng)
         self._per_row = per_row
 
 
@@ -232,7 +245,7 @@ def _each(particles: Particles, size: int) -> int:
 
 def _effects(thetas: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """How far each entry's mean and deviation would move, were `gaps` added to the log density."""
-    scaled = (thetas - thetas.mean(0)) / thetas.std(0)
+    scaled = scipy.stats.zscore(thetas)
     return np.hstack([scaled, (scaled**2 - 1) / 2]).T @ gaps / len(thetas)
 
 

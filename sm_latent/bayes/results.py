@@ -115,7 +115,7 @@ def _copy(
     distinct: tuple[Row, np.ndarray],
     pool: Pool | None,
 ) -> Array:
-    """A new draw, with new latents, for each unit that owns one of the `distinct` empty rows.
+    """A draw with new latents for each unit, whose empty row is among the `distinct` ones.
 
     Proper distributions give their own. All else is picked from particles by their weights.
     """
