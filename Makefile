@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXPERIMENTS := demo analyses dependent_checks pollution equivalence checkerboard digits missing imputation \
 	experts coverage wind edges likelihood tables personality budgets surfaces \
-	random_problems stein_calibration engines study curvature state_space groups effects scaling after_fit integrals
+	random_problems stein_calibration engines study curvature state_space groups effects network_or_trait posteriors calibration scaling after_fit integrals
 
 .PHONY: test test-slow test-all demo lint figures benchmark
 
@@ -29,6 +29,7 @@ figures: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet -e ".[benchmark]"
 	$(BIN)/python -m experiments.benchmark
+	$(BIN)/python -m experiments.benchmark.posterior
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

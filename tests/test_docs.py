@@ -30,7 +30,10 @@ def assert_same_output(printed, shown, noise):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page.name in ("analysis.md", "groups.md")))
+        pytest.param(
+            page,
+            marks=[pytest.mark.slow] * (page.name in ("analysis.md", "groups.md", "priors.md")),
+        )
         for page in PAGES
         if BLOCK.search(page.read_text("utf-8"))
     ],

@@ -111,12 +111,12 @@ def test_the_names_in_a_file_never_change(tmp_path):
 
     parts = {key: one for key, one in saved.items() if isinstance(one, dict)}
     assert {key: " ".join(one) for key, one in ({"": saved} | parts).items()} == {
-        "": "params data held_out whole transform model objective engine record findings history "
-        "free uncertainty sandwich",
+        "": "params data held_out whole transform prior model objective engine record findings "
+        "history free uncertainty sandwich",
         "params": "slope step",
         "data": "values row_shape columns index index_names incomplete covariates given arguments "
         "groups ignored header text dependence",
-        "model": "family rows covariates latents log_joint support kinds latent_support",
+        "model": "family log_prior rows covariates latents log_joint support kinds latent_support",
         "objective": "class settings text scale noisy needs_curvature",
         "engine": "class settings text",
         "record": "converged method reason seed rows empty_rows averaged restarts",

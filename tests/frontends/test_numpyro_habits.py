@@ -251,12 +251,6 @@ def test_the_plates_index_may_pick_the_row_itself(pick):
     assert log_joint(bound, [0.5]) == pytest.approx(stats.norm.logpdf(0.5))
 
 
-def shared_latent(y):
-    mean = sample("mean", dist.Normal())
-    with plate("rows", len(y)):
-        sample("y", dist.Normal(mean, positive("s")), obs=y)
-
-
 def centred_latents(y):
     with plate("rows", len(y)):
         z = sample("z", dist.Normal())
@@ -313,7 +307,6 @@ def two_constraints(y):
             "depends on a latent or",
         ),
         (lambda y: sample("y", dist.Gamma(2.0), obs=y - param("m", 0.0)), "observes a function"),
-        (shared_latent, "'mean' lies outside the plate.*whole table"),
         (centred_latents, "links the rows"),
         (wandering_bounds, "'h' depends on a latent of the same `scan`"),
         (nested_loops, "'h' lies in a `scan` or `cond` inside another"),

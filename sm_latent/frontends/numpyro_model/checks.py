@@ -1,7 +1,6 @@
 """Refusals of models whose log joint would not be the function of one row that was meant."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,10 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
-from sm_latent._numbers import resolution
 from sm_latent.data import Layout
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends.numpyro_model.survey import Survey
 from sm_latent.geometry import Support
-from sm_latent.model.parameters import flatten
 
 # Away from the start, where a coefficient of zero would hide whatever it multiplies.
 _MOVE, _LEVEL = 0.2, 0.3
@@ -79,37 +76,4 @@ def check_index_is_unused(survey: Survey) -> None:
                 f"Site {name!r} depends on the index of plate {survey.model.plate!r}, but rows are "
                 "fitted in any order. Put what the index looks up in the table, and name those "
                 "columns in `given=`."
-            )
-
-
-def check_rows_are_independent(survey: Survey, covariates: np.ndarray) -> None:
-    """Refuse a model in which a row's terms change when other rows stand before and after it."""
-    x, c = survey.probe, survey.c
-    others = covariates[[0, -1]] if len(covariates) else np.stack([c, c])
-    table = np.stack([x / 3, x, (x + 1) / 2]), np.stack([others[0], c, others[1]])
-
-    if groups := survey.model.groups:
-        table[1][:, groups.place] = c[groups.place]
-
-    def gradients(x: Array, c: Array, levels: Array) -> dict[str, Any]:
-        middle = len(x) // 2
-
-        def terms(row: Array, level: Array) -> dict[str, Array]:
-            own = jnp.append(levels.at[middle].set(level), _LEVEL)  # The last is the group's.
-            return survey.run(x.at[middle].set(row), c, own, _MOVE).terms()
-
-        return jax.jacrev(terms, (0, 1))(x[middle], levels[middle])
-
-    def both(*table: Array) -> tuple:
-        return gradients(*(part[1:2] for part in table)), gradients(*table)
-
-    alone, among = evaluate(both, *table, _LEVEL * np.array([-1, 1, 3]))
-    for name in alone:
-        gradient, other = flatten(alone[name]), flatten(among[name])
-        slack = np.sqrt(resolution()) * np.abs(np.nan_to_num(gradient)).max()
-        if not np.allclose(gradient, other, atol=slack, equal_nan=True):
-            raise ModelError(
-                f"Site {name!r} links the rows of plate {survey.model.plate!r}, perhaps through a "
-                "mean over rows, a row's position, or a summed factor inside the plate. Each row's "
-                "terms must be its own: compute such columns first, and name them in `given=`."
             )

@@ -75,7 +75,6 @@ def _describe(survey: Survey, support: Supports, rows: np.ndarray, layout: Layou
         shared = shared_sites(survey, model.groups, rows, layout.given)
     if model.plate:
         checks.check_index_is_unused(survey)
-        checks.check_rows_are_independent(survey, covariates)
 
     # `CircularReparam` leaves a real latent, of which the model uses only the angle.
     angles = [

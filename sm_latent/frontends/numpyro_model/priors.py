@@ -7,6 +7,7 @@ from jax import Array
 
 from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
+from sm_latent._numbers import as_float, resolution
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model.survey import Survey
 from sm_latent.model import Params
@@ -18,7 +19,8 @@ _MOVE = 0.2  # Of the parameters, as a start of zero would hide whatever it mult
 def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tuple[str, ...]:
     """Those that are the same whatever the rows are, and however many, if any is a parameter's.
 
-    The model is only ever run on one row, so any site that uses x must be a sum over the rows.
+    The model is only ever run on one row, so any site that uses x or a row's latents must be
+    a sum over the rows.
     """
     start, groups = survey.start, survey.model.groups
     x = np.nanquantile(rows, _QUANTILES, axis=0, method="nearest")
@@ -26,13 +28,17 @@ def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tup
     if groups:
         c[:, groups.place] = survey.c[groups.place]
 
-    def terms(x: Array, c: Array, level: Array | float = _MOVE) -> Params:
-        return survey.run(x, c, jnp.full(len(x) + 1, level), _MOVE).terms()
+    def terms(x: Array, levels: Array, c: Array, level: Array | float = _MOVE) -> Params:
+        """At a level for each row's latents, and one for the group's."""
+        return survey.run(x, c, jnp.append(levels, level), _MOVE).terms()
 
-    on_x, on_any = (dependence(terms, x[:1], c[:1], _MOVE, on=range(n)) for n in (1, 3))
-    alone, together = evaluate(
-        lambda x, c: (jax.vmap(terms)(x[:, None], c[:, None]), terms(x, c)), x, c
-    )
+    def both(*table: Array) -> tuple[Params, Params]:
+        return jax.vmap(terms)(*(one[:, None] for one in table)), terms(*table)
+
+    table = as_float((x, np.array(_QUANTILES), c))
+    first = [one[:1] for one in table]
+    on_row, on_any = (dependence(terms, *first, _MOVE, on=range(n)) for n in (2, 4))
+    (alone, together), slack = evaluate(both, *table), np.sqrt(resolution())
     found = []
     for name, site in start.sites.items():
         plates = {frame.name for frame in site["cond_indep_stack"]}
@@ -44,7 +50,9 @@ def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tup
                 f"The prior of {name!r} depends on the rows, on their number or on their latents. "
                 "Compute any mean, deviation or count outside the model, and pass in that number."
             )
-        elif on_x[name] and not np.allclose(together[name], alone[name].sum(), equal_nan=True):
+        elif on_row[name] and not np.allclose(
+            together[name], alone[name].sum(), slack, slack, True
+        ):
             raise ModelError(
                 f"Site {name!r} links the rows of plate {survey.model.plate!r}, perhaps through a "
                 "mean over rows, a row's position, or a summed factor inside the plate. Each row's "
