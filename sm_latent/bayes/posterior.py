@@ -87,7 +87,7 @@ class Posterior:
         self.empty = [distinct(own.empty(rows.covariates())) for own, rows, *_ in self.pieces]
         self.rng = np.random.default_rng(random_key(seed, 5))
         self._closed, self._level = stage(self._closed_terms, theta), 0
-        self._pooled = max(_POOL, _PER_ENTRY * len(theta))
+        self._pooled, self.checks = max(_POOL, _PER_ENTRY * len(theta)), _CHECKS + 2 * len(theta)
         self._particles: list[Particles] = []
         self._framed, self._per_row = self._place(theta, 0), 0.0
         self.pools = self.new_pools(theta[None], self._pooled) if self._is_drawn else []
@@ -100,7 +100,7 @@ class Posterior:
 
     def improve(self, thetas: np.ndarray, pilot: bool) -> bool:
         """Whether it had to change to suit these draws. A `pilot`'s always move the frames."""
-        some = self.rng.permutation(thetas)[: _CHECKS + 2 * thetas.shape[1]]
+        some = self.rng.permutation(thetas)[: self.checks]
         centre, level = np.median(thetas, 0), self._level
         if pilot:
             self._framed = self._place(centre, level)
@@ -180,8 +180,8 @@ class Posterior:
         """More particles if their noise is too large, and larger pools if those miss too much."""
         # A pool's own noise is mostly even in θ. Mirror images keep that out of the odd part.
         both = np.vstack([thetas, 2 * thetas.mean(0) - thetas])
-        params, before = [*map(self.bound.space.params, both)], self._per_row
-        if not self._particles:
+        params = [*map(self.bound.space.params, both)]
+        if first := not self._particles:
             self._particles = self._no_particles()
             self._draw(thetas, np.abs(scipy.stats.zscore(thetas)).max(1), _PER_ROW)
         while True:
@@ -194,7 +194,7 @@ class Posterior:
                 break
             doubts = (gaps - np.median(gaps, 0)).var(1)
             self._draw(thetas, doubts, self._per_row * np.fmin(_MARGIN * noise**2, _GROWTH))
-        if before == self._per_row:
+        if not first:
             pooled = self._totals(self.target.terms[len(self._framed) :], both)
             if np.abs(_effects(both, whole[:, 0] - pooled)).max() < TOLERANCE:
                 return False

@@ -55,6 +55,8 @@ def sample_posterior(
         raise ModelError("The log posterior is not finite at the start. Fit again, with `init=`.")
     limits = theta + np.outer([-1, 1], reach * np.where(bound.space.bounded, *_ASTRAY))
     pilot = _warm_up(bound, walk, limits, first=True)
+    while posterior.pools and len(pilot) < posterior.checks:
+        pilot = np.vstack([pilot, *walk.advance(1).theta])
     posterior.improve(pilot, pilot=True)
     for _ in range(_ROUNDS):
         walk.aim_at(posterior.target)

@@ -192,6 +192,7 @@ def _best_start(plan: Plan, stage: Stage, *more: np.ndarray) -> tuple[np.ndarray
             merit = -np.inf
         else:
             merit = -end.loss if exact else log_likelihood(plan.bound, end.theta, plan.seed)
+            merit -= plan.penalty.smooth(end.theta)[0] if plan.bound.prior and not exact else 0
         # If every climb of the likelihood fails, a start serves better than any of their ends.
         ends.append(theta if exact and merit == -np.inf else end.theta)
         scores.append((end.loss, merit))

@@ -24,6 +24,7 @@ from sm_latent.fitting.loop import Progress
 from sm_latent.fitting.plan import Plan
 from sm_latent.fitting.result import Fit, Record
 from sm_latent.fitting.setup import set_up
+from sm_latent.fitting.starts import usual_restarts
 from sm_latent.fitting.storage import Checkpoint
 from sm_latent.fitting.verdict import record_of
 from sm_latent.frontends import ModelLike, bind
@@ -134,7 +135,7 @@ def fit(
             penalty_function=penalty,
             max_steps=max_steps,
             seed=seed,
-            restarts=restarts or (bound.model._restarts if init is None else 1),
+            restarts=restarts or (usual_restarts(bound) if init is None else 1),
             start=bound.space.free(bound.restore(init, "init")),
             own_start=init is None,
             show=progress,

@@ -34,12 +34,17 @@ def break_symmetry(bound: BoundModel, theta: np.ndarray, seed: int) -> np.ndarra
 
 
 def restarts(bound: BoundModel, first: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
-    """`first`, and then others at random: a family's own, or else points around it."""
-    yield first
+    """`first`, any that the priors suggest, and others at random: a family's, or around it."""
+    known = [bound.space.free(bound.prior.centre)] if bound.prior and bound.prior.centre else []
+    yield from (first, *known)
     rng, own = np.random.default_rng(random_key(seed, 2)), bound.description.restart
     spread = np.where(bound.space.bounded, 0.5, np.maximum(_sizes(bound, first), 0.5))
-    for _ in range(count - 1):
+    for _ in range(count - 1 - len(known)):
         yield bound.space.free(own(rng)) if own else rng.normal(first, spread)
+
+
+def usual_restarts(bound: BoundModel) -> int:
+    return bound.model._restarts + bool(bound.prior and bound.prior.centre)
 
 
 def _sizes(bound: BoundModel, theta: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ So a family's own coordinates need no Jacobian.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -69,11 +70,19 @@ def with_priors(description: Description, given: Laws | None) -> Description:
         if not jax.tree.all(jax.tree.map(np.array_equal, inside, first[name])):
             first[name] = inside
             moved.append(name)
+    # A prior that tells entries apart may favour a mirror image of the mode nearest to the start.
+    centres = {
+        name: _centre(law, first[name], limits[name])
+        for name, law in given.items()
+        if name not in mirrored
+    }
+    centres = {name: one for name, one in centres.items() if one is not None}
+    centre = in_double(description.restore(shown(first | centres))) if centres else None
     return replace(
         description,
         params=in_double(description.restore(in_double(shown(first)))),
         constraints=limits,
-        prior=Prior(given, log_density, moved),
+        prior=Prior(given, log_density, moved, centre),
         coordinates=(
             lambda own: stated(description.export(own)),
             lambda stated: description.restore(shown(stated)),
@@ -133,6 +142,14 @@ def _within(name: str, own: Constraint, law: Distribution) -> Constraint:
         f"Parameter {name!r} has the constraint {own}, and its prior the support {support}. Use a "
         "prior with the same support, such as LKJ for a correlation matrix."
     )
+
+
+def _centre(law: Distribution, start: np.ndarray, limit: Constraint) -> np.ndarray | None:
+    """A prior's mean, if it has one that differs between the entries of an array."""
+    with suppress(NotImplementedError):
+        if isinstance(start, np.ndarray) and np.ptp(mean := np.asarray(law.mean, float)) > 0:
+            return _inside(limit, mean + 0 * start) if bounds(limit) else None
+    return None
 
 
 def _inside(limit: Constraint, value: np.ndarray) -> np.ndarray:

@@ -83,6 +83,7 @@ class Prior(NamedTuple):
     given: Mapping[str, Distribution]
     log_density: Callable[[Params], Array]  # Of the parameters in the description's `coordinates`.
     moved: list[str]  # The parameters whose own start lay outside their prior's support.
+    centre: Params | None  # A second start, if the priors suggest one.
 
 
 def _unchanged(params: Params) -> Params:
