@@ -33,7 +33,7 @@ from sm_latent.posterior.frame import times, usable
 _MOST_FOLLOWED = 5, 30
 _FLATTEST = 0.1  # The least curvature that is believed, as a share of that in the first frame.
 _DEEPEST = 1e6  # Nodes this many nats below the peak are kept: they show an infinite integral.
-_NODES = 16  # Along each axis, for a row's likelihood. They resolve a skewed integrand to 1e-3.
+_NODES = 16  # Along each axis, for a row's likelihood. Each level doubles them.
 _POINTS, _TAILS = 512, 1.5  # Points in place of a rule, and the most that they are widened by.
 
 
@@ -50,6 +50,7 @@ class Framed:
     means: Any
     roots: Any
     several_modes: bool = static()
+    level: int = static(default=0)  # Of the standard nodes that stand in for those.
 
     @property
     def sampled(self) -> bool:
@@ -62,10 +63,11 @@ class Framed:
 
     def log_masses(self, params: Params) -> Array:
         size = self.integrand.size
+        standard = _standard(size, self.level) if self.sampled else None
 
         def log_mass(row: tuple[Nodes, Array, Array]) -> Array:
             nodes, mean, root = row
-            points, log_volumes = _standard(size) if self.sampled else nodes[1:]
+            points, log_volumes = standard or nodes[1:]
 
             def values(points: Numbers) -> Array:
                 placed = mean + times(points, root.T)
@@ -78,7 +80,9 @@ class Framed:
             terms = values(points) + log_volumes + jnp.log(jnp.abs(jnp.diag(root))).sum()
             return terms[0] if len(terms) == 1 else jax.nn.logsumexp(usable(terms))
 
-        most = batch_size(self.sampled * self.integrand.cost * _POINTS, len(self.means))
+        most = batch_size(
+            self.sampled * self.integrand.cost * _POINTS << self.level, len(self.means)
+        )
         return jax.lax.map(log_mass, (self.nodes, self.means, self.roots), batch_size=most)
 
 
@@ -103,12 +107,12 @@ def place(
         yield places, Framed(integrand, nodes, first.means[:, 0], first.roots[:, 0], several)
 
 
-def _standard(size: int) -> tuple[np.ndarray, np.ndarray]:
+def _standard(size: int, level: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes that suit a nearly standard normal integrand, and are exact for one that is."""
     if size <= MOST_AXES:
-        return grid(size, _NODES, False)[:2]
+        return grid(size, _NODES << level, False)[:2]
     width, norm = _TAILS ** (size**-0.5), scipy.stats.norm
-    points = width * norm.ppf(scipy.stats.qmc.Sobol(size, seed=0).random(_POINTS))
+    points = width * norm.ppf(scipy.stats.qmc.Sobol(size, seed=0).random(_POINTS << level))
     log_volumes = -norm.logpdf(points, scale=width).sum(1)
     return points, log_volumes - np.logaddexp.reduce(log_volumes + norm.logpdf(points).sum(1))
 

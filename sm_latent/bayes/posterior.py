@@ -1,6 +1,7 @@
 """The log posterior of θ and of any sampled latents, and the check that it is accurate enough."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ from sm_latent.density.density import distinct
 from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.frontends.pooling import pieces
+from sm_latent.integrals import Status, masses
+from sm_latent.integrals.integrand import take, window
 from sm_latent.integrals.integrator import is_within_reach
 from sm_latent.model.discrete import MAX_STATES
 
@@ -86,7 +89,9 @@ class Posterior:
         self.bound, self.table, self.pieces = bound, table, pieces(bound, table)
         self.empty = [distinct(own.empty(rows.covariates())) for own, rows, *_ in self.pieces]
         self.rng = np.random.default_rng(random_key(seed, 5))
-        self._closed, self._level = stage(self._closed_terms, theta), 0
+        self._closed, self._level = stage(partial(self._closed_terms, theta), theta), 0
+        if not (self._is_known or self._is_drawn):
+            self._require_normaliser(theta)
         self._pooled, self.checks = max(_POOL, _PER_ENTRY * len(theta)), _CHECKS + 2 * len(theta)
         self._particles: list[Particles] = []
         self._framed, self._per_row = self._place(theta, 0), 0.0
@@ -97,6 +102,11 @@ class Posterior:
         pooled = zip(self.pools, self.pieces, self.empty, strict=False)
         terms = [Term.of(pool, piece.units, empty[1], -1.0) for pool, piece, empty in pooled]
         return Target(self._closed, self.bound.space.constrain, self._framed + terms)
+
+    @property
+    def holds_everywhere(self) -> bool:
+        """Whether it has no nodes, frames or particles, all of which suit only some θ."""
+        return not (self.pools or any(one.integrand.size for one, *_ in self._framed))
 
     def improve(self, thetas: np.ndarray, pilot: bool) -> bool:
         """Whether it had to change to suit these draws. A `pilot`'s always move the frames."""
@@ -121,9 +131,21 @@ class Posterior:
             one.draw(thetas, _each(one, size), self.rng)
         return [one.pool(_each(one, size)) for one in found]
 
-    def _closed_terms(self, theta: Array) -> Array:
+    def _require_normaliser(self, theta: np.ndarray) -> None:
+        for piece, (rows, _) in zip(self.pieces, self.empty, strict=True):
+            status = masses(piece.bound, self.bound.space.params(theta), take(rows, [0]), 0).status
+            if status[0] == Status.INFINITE:
+                raise ModelError(
+                    "The density has no finite normaliser at the start, so there is no posterior. "
+                    "Every factor is normalised over x, so declare the columns' `support`."
+                )
+
+    def _closed_terms(self, start: np.ndarray, theta: Array) -> Array:
+        """An angle is free, under a window whose copies a turn apart add up to 1."""
         space, closed_form = self.bound.space, self.bound.description.log_normaliser
         value = self.bound.log_prior(theta) + space.log_volume(theta)
+        angles = np.isin(space.owners, self.bound.description.angles)
+        value += jnp.log(window((theta - start)[angles])).sum()
         if closed_form:  # As an array, another number of rows needs no new compilation.
             value -= (np.full(1, len(self.table)) * closed_form(space.constrain(theta)))[0]
         return value

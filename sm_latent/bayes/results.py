@@ -1,6 +1,6 @@
 """Draws of θ as ArviZ's users expect them, with each row's likelihood and its replicates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sm_latent._jax import evaluate, stage
+from sm_latent._jax import Program, evaluate, stage
 from sm_latent._progress import counted
 from sm_latent.bayes.chains import Draws
+from sm_latent.bayes.frames import Framed
 from sm_latent.bayes.particles import Pool
-from sm_latent.bayes.posterior import Posterior
+from sm_latent.bayes.posterior import Posterior, Term
 from sm_latent.data import Row
 from sm_latent.density.latents import MEMORY_LIMIT, container, row_coordinates
 from sm_latent.errors import warn
@@ -29,7 +30,9 @@ from sm_latent.model.parameters import axis_labels, named_leaves
 # Replicates come from particles at so many θ, with so many for each row, within these limits.
 _ANCHORS, _PER_ROW, _POOL = 4, 32, (4096, 1 << 17)
 _BATCHES = 20  # Of draws, which run two at a time.
-_ROUGH = 0.1  # An error of the rows' log-likelihoods that costs `az.loo` 0.01 nats a row.
+# The error of a row's log-likelihood by a rule, and by sampling, which then costs `az.loo` a nat in
+# 400 rows. It is measured at so many draws, and with up to so many levels for one latent and more.
+_ROUGH, _TRIED, _LEVELS = (0.01, 0.05), 64, (7, 3)
 
 
 def posterior_data(posterior: Posterior, found: Draws, labels: Mapping[str, Any]) -> Any:
@@ -50,7 +53,13 @@ def posterior_data(posterior: Posterior, found: Draws, labels: Mapping[str, Any]
     groups = {"posterior": Dataset(variables), "sample_stats": Dataset(statistics)}
 
     stride = 1 + 16 * chains * draws * len(table) * (1 + table.layout.width) // MEMORY_LIMIT
-    likelihood, replicates = _of_rows(posterior, np.vstack(found.theta[:, ::stride]))
+    thetas = np.vstack(found.theta[:, ::stride])
+    tried = thetas[posterior.rng.integers(len(thetas), size=_TRIED)]
+    terms, resolved = zip(
+        *(_resolved(one, bound.space.constrain, tried) for one in posterior.target.terms),
+        strict=True,
+    )
+    likelihood, replicates = _of_rows(posterior, terms, thetas)
     axes["draw"], units = axes["draw"][::stride], {"row": row_coordinates(table.row_labels)}
     cells = units | ({"column": table.layout.names} if table.layout.width > 1 else {})
     if table.groups:
@@ -65,16 +74,18 @@ def posterior_data(posterior: Posterior, found: Draws, labels: Mapping[str, Any]
         ("log_likelihood", likelihood, axes | units),
     ]:
         groups[name] = Dataset({"x": (list(own), values.reshape([*map(len, own.values())]))}, own)
-    if not _likelihood_error(posterior, found.theta[0, -1]) < _ROUGH:
+    if not all(resolved):
         del groups["log_likelihood"]
         warn(
-            "There is no `log_likelihood`, as the latents are too many to integrate out at each "
+            "There is no `log_likelihood`, as the latents are too hard to integrate out at each "
             "draw. The posterior holds. To choose a model, use `compare` on held-out rows."
         )
     return container(groups)
 
 
-def _of_rows(posterior: Posterior, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _of_rows(
+    posterior: Posterior, terms: Sequence[Term], thetas: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """At each θ, in the user's units: each unit's log-likelihood, and a new copy of the table."""
     bound, table, rng, pools = posterior.bound, posterior.table, posterior.rng, posterior.pools
     if not (pools or bound.known.normalised):
@@ -86,7 +97,7 @@ def _of_rows(posterior: Posterior, thetas: np.ndarray) -> tuple[np.ndarray, np.n
     def at(draw: tuple[Array, Array]) -> tuple[Array, list[Array]]:
         params = bound.space.constrain(draw[0])
         found = jnp.asarray(slopes) - (closed_form(params) if closed_form else 0)
-        for integrals, units, owners, sign, _ in posterior.target.terms:
+        for integrals, units, owners, sign, _ in terms:
             found = found.at[units].add(sign * integrals.log_masses(params)[owners])
         keys = jax.random.split(draw[1], len(posterior.pieces))
         return found, [
@@ -129,12 +140,18 @@ def _copy(
     return jax.vmap(model.draw, (0, None, 0, 0, 0))(keys[1:], params, *points)[0]
 
 
-def _likelihood_error(posterior: Posterior, theta: np.ndarray) -> float:
-    """That of integrals by importance sampling, whose points' mirror images give another value."""
-    params, errors = posterior.bound.space.params(theta), [0.0]
-    for framed, *_ in posterior.target.terms:
-        if framed.sampled and framed.integrand.size > MOST_AXES:
-            both = framed, replace(framed, roots=-framed.roots)
-            first, second = (evaluate(type(one).log_masses, one, params) for one in both)
-            errors.append(np.sqrt(np.mean((first - second) ** 2) / 2))
-    return np.max(errors)
+def _resolved(term: Term, constrain: Program, thetas: np.ndarray) -> tuple[Term, bool]:
+    """With nodes for sampled latents that the next finer ones agree with, if there are any such."""
+
+    def values(framed: Framed) -> np.ndarray:
+        return evaluate(partial(jax.lax.map, lambda one: framed.log_masses(constrain(one))), thetas)
+
+    if not (framed := term.integrals).sampled:
+        return term, True
+    found = values(framed)
+    for level in range(1, _LEVELS[framed.integrand.size > 1] + 1):
+        before, found = found, values(finer := replace(framed, level=level))
+        if np.sqrt(np.mean((found - before) ** 2)) < _ROUGH[framed.integrand.size > MOST_AXES]:
+            return term._replace(integrals=framed), True
+        framed = finer
+    return term, False

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from sm_latent._jax import evaluate
 from sm_latent._progress import counted
 from sm_latent.bayes.chains import BLOCK, Chains, Draws
+from sm_latent.bayes.checks import IMPROPER, report_other_mode, require_decay
 from sm_latent.bayes.posterior import TOLERANCE, Posterior
 from sm_latent.data import Table
 from sm_latent.density.latents import require_memory
@@ -23,14 +23,6 @@ _R_HAT, _SCARCE = 1.01, 0.05  # They are reported past this R-hat and below this
 # A large change of an entry that has an edge, and of any other over its own size. So many of those
 # are beyond any sound posterior.
 _REACH, _ASTRAY = (1, 1e3), (100, 1e7)
-_FAR = (
-    (15, 1e5),
-    1e-3,
-)  # Likewise in widths, where a tail must fall by this as its distance doubles.
-_IMPROPER = (
-    "The posterior is improper, or too wide to sample, as {}. The data do not confine it, so give "
-    "it a proper prior that does."
-)
 
 
 def sample_posterior(
@@ -60,10 +52,12 @@ def sample_posterior(
     posterior.improve(pilot, pilot=True)
     for _ in range(_ROUNDS):
         walk.aim_at(posterior.target)
-        _require_decay(bound, walk, _warm_up(bound, walk, limits, first=False))
+        require_decay(bound, walk, _warm_up(bound, walk, limits, first=False))
         found = _sample(walk, draws, chains)
         if not posterior.improve(np.vstack(found.theta), pilot=False):
             _report(posterior, found)
+            if posterior.holds_everywhere:
+                report_other_mode(bound, walk, np.vstack(found.theta))
             return posterior, jax.tree.map(lambda a: a[:chains], found)
     raise ModelError(
         f"The normaliser's error stayed above {TOLERANCE} posterior deviations, as the chains kept "
@@ -78,29 +72,12 @@ def _warm_up(bound: BoundModel, walk: Chains, limits: np.ndarray, first: bool) -
         found = _joined([walk.advance(age, shallow=number < 2) for age in ages], BLOCK // 3)
         thetas, gradients = np.vstack(found.theta), np.vstack(found.gradient)
         for name in _names(bound)[((thetas < limits[0]) | (thetas > limits[1])).any(0)]:
-            raise ModelError(_IMPROPER.format(f"the chains carry {name} off without end"))
+            raise ModelError(IMPROPER.format(f"the chains carry {name} off without end"))
         if walk.whiten(thetas, gradients) < _SETTLED and number:
             break
     for age in range(0 if first else 2):  # The step size, for the last metric.
         walk.advance(4 * age)
     return thetas
-
-
-def _require_decay(bound: BoundModel, walk: Chains, thetas: np.ndarray) -> None:
-    """Refuse a tail that is level along an axis, however low. Chains may never find it.
-
-    A proper prior makes a proper posterior, so only axes along which it is level too are tried.
-    """
-    centre, (distances, fall) = np.median(thetas, 0), _FAR
-    steps = np.diag(np.where(bound.space.bounded, distances[0], distances[1] * thetas.std(0)))
-    points = centre + np.multiply.outer([[1, 2], [-1, -2]], steps)
-    each = jax.vmap(lambda theta: bound.log_prior(theta) + bound.space.log_volume(theta))
-    priors = evaluate(each, points.reshape(-1, len(centre))).reshape(points.shape[:3])
-    for side, entry in np.argwhere(priors[:, 1] > priors[:, 0] - fall):
-        near, far = (walk.evaluate(one)[0] for one in points[side, :, entry])
-        if far > near - fall:
-            name = _names(bound)[entry]
-            raise ModelError(_IMPROPER.format(f"it does not fall away at one end of {name}"))
 
 
 def _sample(walk: Chains, draws: int, chains: int) -> Draws:
@@ -146,8 +123,8 @@ def _report(posterior: Posterior, found: Draws) -> None:
         warn(
             f"The chains have not mixed in {names[poor][0]}: R-hat is up to {r_hat.max():.3f}, and "
             f"the effective size down to {sizes.min():.0f}. Do not rely on these draws. The "
-            "posterior may be improper or have several modes: give the parameters priors that "
-            "identify them, or ask for more `draws`."
+            "posterior may be improper or have several modes, or the latents heavy tails. Ask for "
+            "more `draws`, or give the parameters priors that identify them."
         )
     if any(one.sampled and one.several_modes for one, *_ in posterior.target.terms):
         warn(

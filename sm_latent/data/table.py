@@ -288,7 +288,7 @@ class Table:
         low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
         for column in np.flatnonzero(np.isnan(low)):
             raise DataError(f"The data's {self.layout.describe(column)} is empty. Leave it out.")
-        if sum(counts) < 2:
+        if sum(counts) < 2 and not has_priors():
             raise DataError("The data have only one row. A fit needs one row per observation.")
         for column in np.flatnonzero(low == high) if (low < high).all() or not has_priors() else ():
             raise DataError(

@@ -141,7 +141,7 @@ def fit(
             show=progress,
         )
         doubts = [*choice.faults, *before_fitting(bound, plan.objective)]
-        doubts += bound.sample.dependence.findings()
+        doubts += [] if bound.prior else bound.sample.dependence.findings()
 
     @precision()
     def judge(end: Progress) -> Record:

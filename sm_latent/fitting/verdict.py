@@ -150,7 +150,8 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
     run, status, verdict, theta = plan.run(now.stage), now.status, now.verdict, now.theta
     bound, space = plan.bound, plan.bound.space
     names = np.array(entry_names(space.free_shapes), object)
-    if separated := [*separation(bound, theta, plan.rows, partial(run.rises, now))]:
+    rises = partial(run.rises, now)  # A prior holds an estimate, however weakly.
+    if not bound.prior and (separated := [*separation(bound, theta, plan.rows, rises)]):
         yield from separated
         return
     if is_collapsing(plan, now):

@@ -21,7 +21,7 @@ from sm_latent._jax import evaluate
 from sm_latent._numbers import upper_triangle
 from sm_latent.errors import ModelError
 from sm_latent.frontends.numpyro_model import supports
-from sm_latent.geometry.support import bounds, elementwise, is_real
+from sm_latent.geometry.support import bounds, elementwise, is_circular, is_real
 from sm_latent.model import Description, Params
 from sm_latent.model.description import Prior
 from sm_latent.model.parameters import in_double
@@ -41,6 +41,16 @@ def with_priors(description: Description, given: Laws | None) -> Description:
     if sites:
         _check_sites(sites, start, given)
 
+    limits = {**description.constraints, **description.shown}
+    for name, law in given.items():
+        _check_law(name, law, start[name], name in mirrored)
+        limits[name] = _within(name, limits.get(name, constraints.real), law)
+    # `CircularReparam` leaves a real site, of which the model uses only the angle.
+    angles = [
+        name for name, one in limits.items() if is_circular(one) or name.endswith("_unwrapped")
+    ]
+    limits |= dict.fromkeys(angles, constraints.real)
+
     def stated(shown: Params) -> Params:
         return shown | {
             name: shown[name][np.triu_indices_from(shown[name], 1)] for name in mirrored
@@ -48,7 +58,8 @@ def with_priors(description: Description, given: Laws | None) -> Description:
 
     def shown(stated: Params) -> Params:
         uppers = {name: upper_triangle(stated[name], len(start[name])) for name in mirrored}
-        return stated | {name: upper + upper.T for name, upper in uppers.items()}
+        turned = {name: (stated[name] + np.pi) % (2 * np.pi) - np.pi for name in angles}
+        return stated | turned | {name: upper + upper.T for name, upper in uppers.items()}
 
     def log_density(stated: Params) -> Array:
         params = shown(stated)
@@ -61,11 +72,8 @@ def with_priors(description: Description, given: Laws | None) -> Description:
                 total += supports.log_density({"fn": law, "value": leaf}, support).sum()
         return total
 
-    limits, first = {**description.constraints, **description.shown}, stated(start)
-    moved: list[str] = []
-    for name, law in given.items():
-        _check_law(name, law, start[name], name in mirrored)
-        limits[name] = _within(name, limits.get(name, constraints.real), law)
+    first, moved = stated(start), list[str]()
+    for name in given:
         inside = jax.tree.map(partial(_inside, limits[name]), first[name])
         if not jax.tree.all(jax.tree.map(np.array_equal, inside, first[name])):
             first[name] = inside
@@ -82,6 +90,7 @@ def with_priors(description: Description, given: Laws | None) -> Description:
         description,
         params=in_double(description.restore(in_double(shown(first)))),
         constraints=limits,
+        angles=angles,
         prior=Prior(given, log_density, moved, centre),
         coordinates=(
             lambda own: stated(description.export(own)),
@@ -131,11 +140,11 @@ def _check_law(name: str, law: object, start: Params, mirrored: bool) -> None:
 def _within(name: str, own: Constraint, law: Distribution) -> Constraint:
     """The part of a parameter's own constraint that its prior's support leaves."""
     support = supports.exact_support(law)
-    if bounds(own) and bounds(support):
+    if is_real(own) or (is_real(support) and own.event_dim < 2):
+        return supports.closed(support) if is_real(own) else own
+    if bounds(own) and bounds(support) and not (is_circular(own) and is_circular(support)):
         lowers, uppers = zip(supports.ends(own), supports.ends(support), strict=True)
         return supports.closed(constraints.interval(np.maximum(*lowers), np.minimum(*uppers)))
-    if is_real(own):
-        return support
     if (bounds(support) and own.event_dim == 1) or elementwise(own) == elementwise(support):
         return own
     raise ModelError(

@@ -163,8 +163,7 @@ class Integrand:
         if chart.shear is not None:
             v += times((kinds == BENT) * chart.bend * softplus(v / chart.bend), chart.shear)
         if ANGLE in self.present:
-            window = jax.lax.erfc((jnp.abs(v - chart.origin) - np.pi) / (_EDGE * 2**0.5)) / 2
-            log_weights += jnp.log(jnp.where(kinds == ANGLE, window, 1)).sum()
+            log_weights += jnp.log(jnp.where(kinds == ANGLE, window(v - chart.origin), 1)).sum()
         if self.size > size:
             x, log_volume = self._filled(x, chart.places[size:], chart.bend[size:], v[size:])
             log_weights += log_volume
@@ -308,6 +307,10 @@ class Integrands:
         if chart.shear is None:
             return v
         return v - np.nan_to_num(np.where(kinds == BENT, gaps, 0)) @ chart.shear
+
+
+def window(offset: Array) -> Array:
+    return jax.lax.erfc((jnp.abs(offset) - np.pi) / (_EDGE * 2**0.5)) / 2
 
 
 def unbent(z: Numbers, bend: Numbers) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -133,5 +133,6 @@ class Description:
     mirrored: tuple[str, ...] = ()
     prior_sites: Callable[[Params], dict[str, Array]] | None = None  # Their log densities.
     prior: Prior | None = None
+    angles: Sequence[str] = ()  # Parameters with a prior that go round and round, unconstrained.
     # From `params` to the values that the `constraints` apply to, and back.
     coordinates: tuple[Callable[[Params], Params], ...] = _unchanged, _unchanged

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from numpyro.distributions.constraints import Constraint
 from sm_latent._analysis import dependence
 from sm_latent._jax import Operation, stage
 from sm_latent._numbers import as_float, resolution
+from sm_latent._types import Shape
 from sm_latent.frontends.numpyro_model import supports
 from sm_latent.frontends.numpyro_model.proper import (
     elements,
@@ -118,7 +120,7 @@ class _Sites:
 
         own = {name: one for name, one in self.latents.items() if name in names}
         drawn = {name: 1.0 * self._value({}, name, one.support) for name, one in own.items()}
-        with numpyro.validation_enabled(False):
+        with numpyro.validation_enabled(False), patch.object(dist.discrete, "binomial", _binomial):
             return jax.lax.fori_loop(0, depth, again, (x, drawn))
 
     def moments(self, params: Params, x: Array, c: Array) -> Array:
@@ -263,6 +265,11 @@ def _proper_sites(
         if places is not None and excess[name] < max(1e-6, resolution()):
             proper[name] = places.reshape(shape)
     return proper
+
+
+def _binomial(key: Array, p: Array, n: Array, shape: Shape) -> Array:
+    """NumPyro's own fails if the number of trials is a float, as a covariate is."""
+    return jax.random.binomial(key, n, p, shape).astype(int)
 
 
 def _fixed(_: object) -> int:

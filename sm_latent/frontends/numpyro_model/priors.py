@@ -38,7 +38,14 @@ def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tup
     table = as_float((x, np.array(_QUANTILES), c))
     first = [one[:1] for one in table]
     on_row, on_any = (dependence(terms, *first, _MOVE, on=range(n)) for n in (2, 4))
-    (alone, together), slack = evaluate(both, *table), np.sqrt(resolution())
+    try:
+        (alone, together), slack = evaluate(both, *table), np.sqrt(resolution())
+    except TypeError as error:
+        raise ModelError(
+            "The model fails on a few rows, so it has an array with an entry for each row of the "
+            "table. Put a latent in the rows' plate, and any other such array in the table and in "
+            f"`given=`. JAX said: {error}"
+        ) from error
     found = []
     for name, site in start.sites.items():
         plates = {frame.name for frame in site["cond_indep_stack"]}
@@ -57,5 +64,10 @@ def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tup
                 f"Site {name!r} links the rows of plate {survey.model.plate!r}, perhaps through a "
                 "mean over rows, a row's position, or a summed factor inside the plate. Each row's "
                 "terms must be its own: compute such columns first, and name them in `given=`."
+            )
+        elif start.sampled and start.is_scaled(site):
+            raise ModelError(
+                f"Site {name!r} is scaled. Every term is part of a density that is normalised, so "
+                "that would not temper the likelihood, but change the model. Leave the scale out."
             )
     return tuple(found) if start.sampled else ()

@@ -35,7 +35,8 @@ def chances_as_factors(bound: BoundModel) -> Iterator[Finding]:
             f"Site {name!r} gives some rows a chance and not a density, as for a censored value or "
             "a point mass. Every term is taken as a density and normalised, so the estimates would "
             "be wrong. Observe the column with NumPyro's RightCensoredDistribution, "
-            "LeftCensoredDistribution or HurdleDistribution.",
+            "LeftCensoredDistribution or HurdleDistribution. If it is discrete, observe it with "
+            "`obs=`, or declare its `support`.",
         )
 
 
