@@ -237,10 +237,10 @@ class Posterior:
         """Bring the particles up to so many for each row or group.
 
         They are drawn at the few θ with the greatest `doubts`, and at ever fewer of the others.
+        Each has two runs, so that leaving out one shows its noise, and not the gap that it fills.
         """
-        ranks = np.geomspace(1, len(thetas) - ANCHORS + 1, ANCHORS).astype(int) + np.arange(
-            -1, ANCHORS - 1
-        )
+        count = ANCHORS // 2
+        ranks = np.geomspace(1, len(thetas) - count + 1, count).astype(int) + np.arange(count) - 1
         size = per_row * sum(len(one.units) for one in self.pieces)
         most = min(
             _MOST_PARTICLES,
@@ -256,7 +256,7 @@ class Posterior:
             )
         for one in self._particles:
             more = _each(one, int((self._per_row - per_row) * one.counts.sum()))
-            one.draw(thetas[np.argsort(-doubts)[ranks]], more, self.rng)
+            one.draw(thetas[np.argsort(-doubts)[ranks.repeat(2)]], more, self.rng)
         self._per_row = per_row
 
 

@@ -19,12 +19,14 @@ def faint(task: Task, stats: Stats) -> np.ndarray:
     return task.bounded & (_influence(stats) < _FAINT) & (stats.variance > 2 * noise)
 
 
+@np.errstate(all="ignore")
 def outward(before: Stats, after: Stats, step: np.ndarray) -> np.ndarray:
     """The direction in which each entry's influence fades exponentially, or 0 if it does not."""
     rate = np.log(_influence(after) + 1e-300) - np.log(_influence(before) + 1e-300)
     return np.where(np.abs(rate) > np.abs(step) / 2, -np.sign(rate * step), 0)
 
 
+@np.errstate(all="ignore")  # A prior's curvature overflows in the neck of a funnel.
 def _influence(stats: Stats) -> np.ndarray:
     """The standard errors in a unit change of each entry, with the others held."""
     variance = stats.variance + error_scale(stats) * stats.penalty_curvature  # As of a prior.

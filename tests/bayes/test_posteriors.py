@@ -78,6 +78,7 @@ def test_arviz_takes_the_result(schools, tmp_path):
     np.testing.assert_array_equal(back.sample_stats.energy, schools.sample_stats.energy)
 
 
+@slow
 def test_a_normaliser_by_quadrature_holds_over_a_wide_posterior():
     found = problems.truncated().fit()
     result, x = found.sample_params(), found._bound.sample.rows()[:, 0]
@@ -191,6 +192,56 @@ def test_missing_items_frequencies_and_a_sum_over_states():
         result, on_a_grid(log_density, a=np.linspace(-1.5, 1, 200), b=np.linspace(0, 4, 200))
     )
     assert result.log_likelihood.x.shape == (4, 1000, 300)
+
+
+@slow
+def test_an_angle_goes_round_and_binomial_trials_may_be_a_covariate():
+    table = pd.DataFrame({"trials": 30, "at": np.linspace(-2, 2, 5), "y": [19, 10, 3, 12, 17]})
+
+    def chance(angle, at):
+        return (1 + 0.8 * jnp.cos(at - angle)) / 2
+
+    def model(trials, at, y=None):
+        sample(
+            "y", dist.Binomial(trials, chance(sample("angle", dist.VonMises(0, 0.1)), at)), obs=y
+        )
+
+    def log_density(angle):
+        chances = chance(angle[:, None], table["at"].values)
+        return stats.binom.logpmf(table.y.values, 30, chances).sum(1) + np.cos(angle) / 10
+
+    result = fit(model, table, given={"trials": "trials", "at": "at"}).sample_params()
+    angles = result.posterior.angle.values
+    exact = on_a_grid(log_density, angle=np.linspace(0, 2 * np.pi, 2000))["angle"]
+    assert np.abs(angles).max() <= np.pi
+    assert stats.ks_2samp(angles.ravel() % (2 * np.pi), exact).statistic < 0.05
+    means = 30 * chance(angles[..., None], table["at"].values).mean((0, 1))
+    np.testing.assert_allclose(
+        result.posterior_predictive.x.mean(("chain", "draw")), means, atol=0.2
+    )
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::sm_latent.FitWarning")
+def test_the_likelihood_is_refined_for_latents_with_heavy_tails():
+    x = np.random.default_rng(0).standard_cauchy(10)
+
+    def model(x):
+        scale = sample("scale", dist.LogNormal(-1, 0.3))
+        with plate("rows", len(x)):
+            sample("x", dist.Normal(sample("z", dist.Cauchy(0, scale))), obs=x)
+
+    result = fit(model, x).sample_params(draws=100)
+    exact = special.voigt_profile(x, 1, result.posterior.scale.values[..., None])
+    assert (result.log_likelihood.x.values - np.log(exact)).std() < 0.015
+
+
+def test_another_mode_is_reported():
+    def model(x):
+        sample("x", dist.Cauchy(sample("m", dist.Normal(1, 20)), 0.3), obs=x)
+
+    with pytest.warns(sml.FitWarning, match="another mode, at which 'm' is -9.9"):
+        fit(model, [-10.1, -10, -9.8, 9.7, 10, 10.3], init={"m": 10}).sample_params()
 
 
 X = np.random.default_rng(0).normal(size=20)

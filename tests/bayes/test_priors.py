@@ -7,12 +7,13 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro import factor, param, plate, sample
+from numpyro import factor, handlers, param, plate, sample
 from numpyro.distributions import constraints, transforms
 from scipy import optimize, stats
 
 import sm_latent as sml
 from sm_latent.data import read_table
+from sm_latent.fitting.storage import container, priors
 from sm_latent.frontends import bind
 from tests.bayes import problems
 
@@ -143,6 +144,16 @@ def centred_inside(c, y):
     sample("y", dist.Normal(sample("k", dist.Normal()) * (c - c.mean())), obs=y)
 
 
+def tempered(c, y):
+    k = sample("k", dist.Normal())
+    with handlers.scale(scale=0.25):
+        sample("y", dist.Normal(k * c), obs=y)
+
+
+def from_outside(c, y):
+    sample("y", dist.Normal(sample("k", dist.Normal()) * c + X), obs=y)
+
+
 def bare_scale(c, y):
     k = sample("k", dist.Normal(0, param("s", 1.0, constraint=constraints.positive)))
     with plate("rows", len(y)):
@@ -156,6 +167,8 @@ def bare_scale(c, y):
         (prior_from_the_data, "prior of 'k' depends on the rows"),
         (prior_from_the_count, "prior of 'k' depends on the rows, on their number"),
         (centred_inside, "'y' links the rows"),
+        (tempered, "'y' is scaled"),
+        (from_outside, "entry for each row of the table"),
         (bare_scale, "'k' lies outside .* a `param` with no prior"),
     ],
 )
@@ -194,8 +207,6 @@ class Own(dist.Normal):
     ids=lambda law: type(law).__name__,
 )
 def test_numpyros_distributions_are_saved_as_data(law, tmp_path):
-    from sm_latent.fitting.storage import container, priors
-
     container.write(tmp_path / "laws.nc", {"prior": priors.describe_priors({"m": law})})
     back = priors.restore_priors(container.read(tmp_path / "laws.nc")["prior"], None)["m"]
     value = np.array([0.3, 1.7])

@@ -1,7 +1,6 @@
 """Which sites of a model of the whole table count once, as priors, and not once for each row."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -9,7 +8,7 @@ from sm_latent._analysis import dependence
 from sm_latent._jax import evaluate
 from sm_latent._numbers import as_float, resolution
 from sm_latent.errors import ModelError
-from sm_latent.frontends.numpyro_model.survey import Survey
+from sm_latent.frontends.numpyro_model.survey import TRACING_ERRORS, Survey
 from sm_latent.model import Params
 
 _QUANTILES = 0.1, 0.5, 0.9  # Three rows at these are run alone and together.
@@ -30,7 +29,7 @@ def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tup
 
     def terms(x: Array, levels: Array, c: Array, level: Array | float = _MOVE) -> Params:
         """At a level for each row's latents, and one for the group's."""
-        return survey.run(x, c, jnp.append(levels, level), _MOVE).terms()
+        return survey.run(x, c, [*levels, level], _MOVE).terms()
 
     def both(*table: Array) -> tuple[Params, Params]:
         return jax.vmap(terms)(*(one[:, None] for one in table)), terms(*table)
@@ -40,7 +39,9 @@ def prior_sites(survey: Survey, rows: np.ndarray, covariates: np.ndarray) -> tup
     on_row, on_any = (dependence(terms, *first, _MOVE, on=range(n)) for n in (2, 4))
     try:
         (alone, together), slack = evaluate(both, *table), np.sqrt(resolution())
-    except TypeError as error:
+    except ModelError:
+        raise
+    except TRACING_ERRORS as error:
         raise ModelError(
             "The model fails on a few rows, so it has an array with an entry for each row of the "
             "table. Put a latent in the rows' plate, and any other such array in the table and in "
