@@ -2,18 +2,20 @@
 
 import time
 import warnings
+from functools import partial
 
 import sm_latent as sml
 from tests.bayes import problems
 
 from ._output import FIGURES, write_json
 
-REFERENCE_DRAWS = 40_000
+REFERENCE_DRAWS = 20_000
 PROBLEMS = {
     "Eight schools, centred": problems.schools,
     "Truncated normal, 25 rows": problems.truncated,
     "Ising ring of 20 items, 200 rows": problems.ring,
     "The poster's model, 200 rows": problems.poster,
+    "The same with 40 rows, whose noise may be 0": partial(problems.poster, 40),
     "Mixed model with a Normalized response, 60 rows": problems.mixed,
 }
 

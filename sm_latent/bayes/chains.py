@@ -21,6 +21,7 @@ from sm_latent.estimating.devices import Devices
 
 BLOCK = 25
 _ACCEPTANCE = 0.85
+_SETTLING = 4  # The age of the last block that adapts the step size, which then moves only gently.
 _DEPTHS = 6, 10  # Of a tree: while the metric is still poor, and after that.
 _NEAR = 1e-9  # The first metric comes from points this close, as a share of their `reach`.
 _ROUNDING, _TINY = 1e-12, 1e-40  # The least shrinkage, and the least deviation.
@@ -80,6 +81,11 @@ class Chains:
         change = scales[:, None] * half @ turns / np.sqrt(values)
         self.root = self.root @ change
         return np.exp(np.abs(np.log(np.linalg.svdvals(change))).max())
+
+    def settle(self) -> None:
+        """Find the step size for the present metric and target."""
+        self.advance(0)
+        self.advance(_SETTLING)
 
     def advance(self, age: float = np.inf, shallow: bool = False) -> Draws:
         """A block of each chain. The step size adapts, ever less with its `age` in blocks."""

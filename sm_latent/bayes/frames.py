@@ -8,6 +8,7 @@ model. Fixed values of ε then serve as nodes, and a sampler that moves ε besid
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,6 +32,7 @@ from sm_latent.posterior.frame import times, usable
 # The most unknowns of a row whose frame follows: in a sampler's step, and beside many nodes. A
 # quadratic in more needs too many values.
 _MOST_FOLLOWED = 5, 30
+CLOSELY = 3  # Steps that find a mode a thousand times narrower than the first frame.
 _FLATTEST = 0.1  # The least curvature that is believed, as a share of that in the first frame.
 _DEEPEST = 1e6  # Nodes this many nats below the peak are kept: they show an infinite integral.
 _NODES = 16  # Along each axis, for a row's likelihood. Each level doubles them.
@@ -50,7 +52,8 @@ class Framed:
     means: Any
     roots: Any
     several_modes: bool = static()
-    level: int = static(default=0)  # Of the standard nodes that stand in for those.
+    steps: int = static(default=1)  # Newton's, each with a new quadratic.
+    level: int = static(default=0)  # Of the standard nodes that stand in for sampled ones.
 
     @property
     def sampled(self) -> bool:
@@ -69,15 +72,19 @@ class Framed:
             nodes, mean, root = row
             points, log_volumes = standard or nodes[1:]
 
-            def values(points: Numbers) -> Array:
-                placed = mean + times(points, root.T)
+            def values(frame: tuple[Array, Array], points: Numbers) -> Array:
+                placed = frame[0] + times(points, frame[1].T)
                 return jax.vmap(self.integrand, (None, None, 0))(params, nodes.chart, placed)
 
+            def followed(frame: tuple[Array, Array], _: None) -> tuple:
+                shift, stretch = _frame(partial(values, frame), size)
+                return (frame[0] + times(shift, frame[1].T), times(frame[1], stretch)), None
+
             if 0 < size <= _MOST_FOLLOWED[self.sampled] and not self.several_modes:
-                shift, stretch = _frame(values, size)
-                points = shift + times(points, stretch.T)
-                log_volumes = log_volumes + jnp.log(jnp.diag(stretch)).sum()
-            terms = values(points) + log_volumes + jnp.log(jnp.abs(jnp.diag(root))).sum()
+                mean, root = jax.lax.scan(followed, (mean, root), length=self.steps, unroll=True)[0]
+            terms = (
+                values((mean, root), points) + log_volumes + jnp.log(jnp.abs(jnp.diag(root))).sum()
+            )
             return terms[0] if len(terms) == 1 else jax.nn.logsumexp(usable(terms))
 
         most = batch_size(

@@ -1,6 +1,7 @@
 """The log posterior of θ and of any sampled latents, and the check that it is accurate enough."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax import Array
 
 from sm_latent._jax import Program, compiled, stage
 from sm_latent._numbers import random_key
-from sm_latent.bayes.frames import Framed, place
+from sm_latent.bayes.frames import CLOSELY, Framed, place
 from sm_latent.bayes.particles import ANCHORS, Particles, Pool
 from sm_latent.data import Table
 from sm_latent.density.density import distinct
@@ -123,6 +124,14 @@ class Posterior:
                 )
             self._framed = self._place(centre, self._level)
         return (self._is_drawn and self._improve_pools(some)) or level < self._level
+
+    def follow_closely(self) -> bool:
+        """Give the frames of sampled latents more steps. Returns whether any had fewer."""
+        loose = [one.integrals.sampled and one.integrals.steps < CLOSELY for one in self._framed]
+        for number in np.flatnonzero(loose):
+            term = self._framed[number]
+            self._framed[number] = term._replace(integrals=replace(term.integrals, steps=CLOSELY))
+        return any(loose)
 
     def new_pools(self, thetas: np.ndarray, size: int) -> list[Pool]:
         """For each piece, about so many particles of the model at these θ."""

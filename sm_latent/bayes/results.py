@@ -14,7 +14,7 @@ from jax import Array
 from sm_latent._jax import Program, evaluate, stage
 from sm_latent._progress import counted
 from sm_latent.bayes.chains import Draws
-from sm_latent.bayes.frames import Framed
+from sm_latent.bayes.frames import CLOSELY, Framed
 from sm_latent.bayes.particles import Pool
 from sm_latent.bayes.posterior import Posterior, Term
 from sm_latent.data import Row
@@ -150,7 +150,7 @@ def _resolved(term: Term, constrain: Program, thetas: np.ndarray) -> tuple[Term,
         return term, True
     found = values(framed)
     for level in range(1, _LEVELS[framed.integrand.size > 1] + 1):
-        before, found = found, values(finer := replace(framed, level=level))
+        before, found = found, values(finer := replace(framed, steps=CLOSELY, level=level))
         if np.sqrt(np.mean((found - before) ** 2)) < _ROUGH[framed.integrand.size > MOST_AXES]:
             return term._replace(integrals=framed), True
         framed = finer

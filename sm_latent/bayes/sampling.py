@@ -53,7 +53,8 @@ def sample_posterior(
     for _ in range(_ROUNDS):
         walk.aim_at(posterior.target)
         require_decay(bound, walk, _warm_up(bound, walk, limits, first=False))
-        found = _sample(walk, draws, chains)
+        walk.settle()
+        found = _sample(posterior, walk, draws)
         if not posterior.improve(np.vstack(found.theta), pilot=False):
             _report(posterior, found)
             if posterior.holds_everywhere:
@@ -75,24 +76,24 @@ def _warm_up(bound: BoundModel, walk: Chains, limits: np.ndarray, first: bool) -
             raise ModelError(IMPROPER.format(f"the chains carry {name} off without end"))
         if walk.whiten(thetas, gradients) < _SETTLED and number:
             break
-    for age in range(0 if first else 2):  # The step size, for the last metric.
-        walk.advance(4 * age)
     return thetas
 
 
-def _sample(walk: Chains, draws: int, chains: int) -> Draws:
-    """With shorter steps if too many diverge, and thinned if the chains mix slowly."""
+def _sample(posterior: Posterior, walk: Chains, draws: int) -> Draws:
+    """Too many divergences make it start again: with closer frames, or else with shorter steps."""
     blocks, halvings, thinning, divergences = list[Draws](), 0, 1, 0
     while True:
+        allowed = _DIVERGENT * len(walk.theta) * draws * thinning
         for _ in counted(range(-(-draws * thinning // BLOCK) - len(blocks)), "block"):
             blocks.append(walk.advance())
             divergences += blocks[-1].statistics["diverging"].sum()
-            if (
-                halvings < _HALVINGS
-                and divergences > _DIVERGENT * len(walk.theta) * draws * thinning
-            ):
-                blocks, halvings, divergences = [], halvings + 1, 0
-                walk.step_size /= 2
+            if halvings < _HALVINGS and divergences > allowed:
+                blocks, divergences = [], 0
+                if posterior.follow_closely():
+                    walk.aim_at(posterior.target)
+                    walk.settle()
+                else:
+                    walk.step_size, halvings = walk.step_size / 2, halvings + 1
                 break
         else:
             found = _joined(blocks, 0)

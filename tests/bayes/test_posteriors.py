@@ -161,12 +161,12 @@ def test_particles_give_the_posterior_and_the_likelihood_of_a_network_too_large_
 @slow
 @pytest.mark.parametrize(
     "problem",
-    [partial(problems.poster, 40), partial(problems.mixed, constraints.integer_interval(0, 8))],
+    [problems.poster, partial(problems.mixed, constraints.integer_interval(0, 8))],
     ids=["poster", "normalized"],
 )
 @pytest.mark.filterwarnings("ignore:The optimum is at the edge")
 def test_latents_beside_a_normaliser(problem):
-    assert_near(problem().fit().sample_params(), problem().reference(20_000))
+    assert_near(problem().fit().sample_params(), problem().reference(8000))
 
 
 @slow
@@ -234,6 +234,27 @@ def test_the_likelihood_is_refined_for_latents_with_heavy_tails():
     result = fit(model, x).sample_params(draws=100)
     exact = special.voigt_profile(x, 1, result.posterior.scale.values[..., None])
     assert (result.log_likelihood.x.values - np.log(exact)).std() < 0.015
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::sm_latent.FitWarning")
+def test_frames_follow_curved_latents_into_the_neck_of_a_funnel():
+    x = np.random.default_rng(0).lognormal(size=10)
+
+    def model(x):
+        noise, m = sample("noise", dist.HalfNormal(0.2)), sample("m", dist.Normal())
+        with plate("rows", len(x)):
+            sample("x", dist.Normal(sample("z", dist.LogNormal(m)), noise), obs=x)
+
+    def log_density(noise, m):
+        errors = stats.norm.ppf(np.arange(0.5, 200) / 200) * noise[:, None]
+        each = [stats.lognorm.pdf(one - errors, 1, 0, np.exp(m)[:, None]).mean(1) for one in x]
+        return np.log(each).sum(0) - (noise**2 / 0.04 + m**2) / 2
+
+    result = fit(model, x).sample_params()
+    grid = {"noise": np.arange(0.005, 0.9, 0.01), "m": np.linspace(-1.5, 1.5, 60)}
+    assert_near(result, on_a_grid(log_density, **grid))
+    assert result.sample_stats.diverging.mean() < 0.005
 
 
 def test_another_mode_is_reported():
