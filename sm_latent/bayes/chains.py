@@ -16,7 +16,7 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.util import ParamInfo
 
 from sm_latent._jax import compiled
-from sm_latent.bayes.posterior import Target
+from sm_latent.bayes.target import Target
 from sm_latent.estimating.devices import Devices
 
 BLOCK = 25

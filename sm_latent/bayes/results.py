@@ -16,8 +16,9 @@ from sm_latent._progress import counted
 from sm_latent.bayes.chains import Draws
 from sm_latent.bayes.frames import CLOSELY, Framed
 from sm_latent.bayes.particles import Pool
-from sm_latent.bayes.posterior import Posterior, Term
-from sm_latent.data import Row
+from sm_latent.bayes.posterior import Posterior
+from sm_latent.bayes.supply import Empty
+from sm_latent.bayes.target import Term
 from sm_latent.density.latents import MEMORY_LIMIT, container, row_coordinates
 from sm_latent.errors import warn
 from sm_latent.estimating.devices import Devices
@@ -27,8 +28,8 @@ from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model import Params
 from sm_latent.model.parameters import axis_labels, named_leaves
 
-# Replicates come from particles at so many θ, with so many for each row, within these limits.
-_ANCHORS, _PER_ROW, _POOL = 4, 32, (4096, 1 << 17)
+# Replicates come from particles at so many θ, with so many for each row, up to a limit.
+_ANCHORS, _PER_ROW, _MOST = 4, 32, 1 << 17
 _BATCHES = 20  # Of draws, which run two at a time.
 # The error of a row's log-likelihood by a rule, and by sampling, which then costs `az.loo` a nat in
 # 400 rows. It is measured at so many draws, and with up to so many levels for one latent and more.
@@ -87,10 +88,10 @@ def _of_rows(
     posterior: Posterior, terms: Sequence[Term], thetas: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """At each θ, in the user's units: each unit's log-likelihood, and a new copy of the table."""
-    bound, table, rng, pools = posterior.bound, posterior.table, posterior.rng, posterior.pools
-    if not (pools or bound.known.normalised):
-        size = int(np.clip(_PER_ROW * len(table), *_POOL))
-        pools = posterior.new_pools(rng.permutation(thetas)[:_ANCHORS], size)
+    bound, table, rng, supply = posterior.bound, posterior.table, posterior.rng, posterior.supply
+    if not (supply.terms or bound.known.normalised):
+        supply.sketch(rng.permutation(thetas)[:_ANCHORS], min(_PER_ROW * len(table), _MOST))
+    pools = [one.integrals for one in supply.terms]
     cells, closed_form = table.rows(), bound.description.log_normaliser
     slopes = table.by_unit(np.log(np.where(np.isnan(cells), 1, bound.units.slope(cells))).sum(1))
 
@@ -123,7 +124,7 @@ def _copy(
     key: Array,
     params: Params,
     model: BoundModel,
-    distinct: tuple[Row, np.ndarray],
+    distinct: Empty,
     pool: Pool | None,
 ) -> Array:
     """A draw with new latents for each unit, whose empty row is among the `distinct` ones.

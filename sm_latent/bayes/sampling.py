@@ -7,7 +7,8 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from sm_latent._progress import counted
 from sm_latent.bayes.chains import BLOCK, Chains, Draws
 from sm_latent.bayes.checks import IMPROPER, report_other_mode, require_decay
-from sm_latent.bayes.posterior import TOLERANCE, Posterior
+from sm_latent.bayes.posterior import Posterior
+from sm_latent.bayes.supply import TOLERANCE
 from sm_latent.data import Table
 from sm_latent.density.latents import require_memory
 from sm_latent.errors import ModelError, require_count, warn
@@ -47,7 +48,7 @@ def sample_posterior(
         raise ModelError("The log posterior is not finite at the start. Fit again, with `init=`.")
     limits = theta + np.outer([-1, 1], reach * np.where(bound.space.bounded, *_ASTRAY))
     pilot = _warm_up(bound, walk, limits, first=True)
-    while posterior.pools and len(pilot) < posterior.checks:
+    while posterior.supply.terms and len(pilot) < posterior.checks:
         pilot = np.vstack([pilot, *walk.advance(1).theta])
     posterior.improve(pilot, pilot=True)
     for _ in range(_ROUNDS):
@@ -97,7 +98,7 @@ def _sample(posterior: Posterior, walk: Chains, draws: int) -> Draws:
                 break
         else:
             found = _joined(blocks, 0)
-            size = effective_sample_size(found.theta).min() / len(walk.theta)
+            size = _effective(found).min() / len(walk.theta)
             if thinning == _THINNEST or size >= _EFFECTIVE * draws:
                 break
             thinning *= 2
@@ -117,7 +118,7 @@ def _report(posterior: Posterior, found: Draws) -> None:
             "part of the posterior. For a random effect, use `groups=` or the non-centred form. "
             "Keep the priors' supports where the density has a finite normaliser."
         )
-    r_hat, sizes = split_gelman_rubin(found.theta), effective_sample_size(found.theta)
+    r_hat, sizes = split_gelman_rubin(found.theta), _effective(found)
     # A short chain's R-hat is above 1 by chance.
     poor = ~(r_hat < _R_HAT + 10 / found.theta.shape[1]) | (sizes < _SCARCE * diverging.size)
     if poor.any():
@@ -132,6 +133,11 @@ def _report(posterior: Posterior, found: Draws) -> None:
             "Some rows' latents have several modes, and the chains stay in the highest. The draws "
             "hold only if the others are its mirror images. Write the modes as a discrete latent."
         )
+
+
+def _effective(found: Draws) -> np.ndarray:
+    """NumPyro's figure passes through infinity and turns negative as draws become antithetic."""
+    return np.abs(effective_sample_size(found.theta))
 
 
 def _joined(blocks: list[Draws], skipped: int) -> Draws:

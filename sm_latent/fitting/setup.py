@@ -31,7 +31,11 @@ class Setup:
     held_out: Table | None
 
     def sweep_at(self, theta: np.ndarray, seed: int = 0) -> Sweep:
-        """By the most exact method that serves at θ."""
+        """For a gradient of the objective alone, by the most exact method that serves at θ."""
+        if self.bound.prior:
+            raise ModelError(
+                "Only `fit` takes priors. Declare the parameters with `numpyro.param`."
+            )
         return Sweep.at(theta, self.bound, self.table, self.objective, self.engine, seed)
 
 

@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 import sm_latent as sml
-from sm_latent.bayes import posterior
+from sm_latent.bayes import supply
 from tests.bayes import problems
 
 fit = partial(sml.fit, progress=False)
@@ -300,8 +300,8 @@ def test_too_few_particles_are_refused(monkeypatch):
         with plate("rows", len(x)):
             factor("x", -precision * (x**2).sum(-1) / 2)
 
-    monkeypatch.setattr(posterior, "_PER_ROW", 20)
-    monkeypatch.setattr(posterior, "_MOST_PARTICLES", 2000)
+    monkeypatch.setattr(supply, "_PER_ROW", 20)
+    monkeypatch.setattr(supply, "_MOST_PARTICLES", 2000)
     found = fit(model, np.random.default_rng(0).normal(size=(50, 3)))
     with pytest.raises(sml.ModelError, match=r"noise would move the posterior .* limit is 2,000"):
         found.sample_params()

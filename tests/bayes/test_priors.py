@@ -177,7 +177,7 @@ def test_a_model_that_one_row_would_misread_is_refused(model, message):
         fit(model, TABLE, given={"c": "c"})
 
 
-def test_a_second_prior_and_a_normaliser_as_a_prior_are_refused():
+def test_priors_that_would_count_twice_or_not_at_all_are_refused():
     def normalised_by_hand(x):
         m = sample("m", dist.Normal())
         factor("log Z", -12 * m**2 / 2)
@@ -186,6 +186,8 @@ def test_a_second_prior_and_a_normaliser_as_a_prior_are_refused():
 
     with pytest.raises(sml.ModelError, match="'m' has a prior in the model, and another"):
         fit(plated, X, prior=PRIOR)
+    with pytest.raises(sml.ModelError, match="Only `fit` takes priors"):
+        sml.value_and_grad(plated, {"m": 0.0}, X)
     with pytest.raises(sml.ModelError, match="'log Z' is the normaliser"):
         fit(normalised_by_hand, X)
 
