@@ -53,7 +53,7 @@ class Chains:
         self.step_size = (size + self._epsilon.shape[1]) ** -0.25 / 2
         white = rng.normal(size=(2 * size + 2, size))
         slopes = [self.evaluate(theta + one)[1] for one in white @ self.root] - _NEAR**2 * white
-        self.whiten(white @ self.root, np.nan_to_num(slopes), _ROUNDING)
+        self.whiten(white @ self.root, slopes, _ROUNDING)
 
     def aim_at(self, target: Target) -> None:
         self._target = jax.device_put(target)
@@ -70,6 +70,7 @@ class Chains:
     ) -> float:
         """Adapt the metric. Returns the largest factor by which a width has changed."""
         white = np.linalg.solve(self.root, (thetas - thetas[0]).T).T
+        slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
         scales = np.sqrt((white.std(0) + _TINY) / (slopes.std(0) + _TINY))
         spread, steepness = (
             np.atleast_2d(np.cov(one.T)) for one in (white / scales, slopes * scales)

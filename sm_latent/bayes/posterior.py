@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,7 +17,7 @@ from sm_latent.errors import DataError, ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.frontends.pooling import pieces
 from sm_latent.integrals import Status, masses
-from sm_latent.integrals.integrand import take, window
+from sm_latent.integrals.integrand import log_window, take
 from sm_latent.integrals.integrator import is_within_reach
 from sm_latent.model.discrete import MAX_STATES
 
@@ -93,7 +92,7 @@ class Posterior:
         space, closed_form = self.bound.space, self.bound.description.log_normaliser
         value = self.bound.log_prior(theta) + space.log_volume(theta)
         angles = np.isin(space.owners, self.bound.description.angles)
-        value += jnp.log(window((theta - start)[angles])).sum()
+        value += log_window((theta - start)[angles]).sum()
         if closed_form:  # As an array, another number of rows needs no new compilation.
             value -= (np.full(1, len(self.table)) * closed_form(space.constrain(theta)))[0]
         return value

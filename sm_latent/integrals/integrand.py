@@ -41,6 +41,7 @@ NUMBERS = 1 << 22  # About the most that one compiled call computes, or one arra
 TILE = 32  # Points of one row in a compiled call. More points take more such tiles.
 _MOST_TILES = 512
 _EDGE = 0.6  # The width of a window's edge, in radians. A turn away, it leaves 1e-7.
+_UNDERFLOW = 6  # Soon after this, the square of `erfc` is lost in float32.
 _SUMS = 16  # Rows share a sum if their numbers of states are within this factor.
 
 
@@ -163,7 +164,7 @@ class Integrand:
         if chart.shear is not None:
             v += times((kinds == BENT) * chart.bend * softplus(v / chart.bend), chart.shear)
         if ANGLE in self.present:
-            log_weights += jnp.log(jnp.where(kinds == ANGLE, window(v - chart.origin), 1)).sum()
+            log_weights += jnp.where(kinds == ANGLE, log_window(v - chart.origin), 0).sum()
         if self.size > size:
             x, log_volume = self._filled(x, chart.places[size:], chart.bend[size:], v[size:])
             log_weights += log_volume
@@ -309,8 +310,11 @@ class Integrands:
         return v - np.nan_to_num(np.where(kinds == BENT, gaps, 0)) @ chart.shear
 
 
-def window(offset: Array) -> Array:
-    return jax.lax.erfc((jnp.abs(offset) - np.pi) / (_EDGE * 2**0.5)) / 2
+def log_window(offset: Array) -> Array:
+    """Far out it goes on as a parabola, and so keeps a finite slope."""
+    beyond = (jnp.abs(offset) - np.pi) / (_EDGE * 2**0.5)
+    near = jnp.minimum(beyond, _UNDERFLOW)
+    return jnp.log(jax.lax.erfc(near) / 2) - (beyond - near) * (beyond + near)
 
 
 def unbent(z: Numbers, bend: Numbers) -> Any:
