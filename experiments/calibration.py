@@ -19,6 +19,7 @@ from numpyro import factor, plate, sample
 from numpyro.distributions import constraints
 from numpyro.infer import MCMC, NUTS
 from scipy import special, stats
+from tqdm import trange
 
 import sm_latent as sml
 
@@ -75,29 +76,28 @@ def pseudo(x: np.ndarray, seed: int) -> Params:
     return run.get_samples()
 
 
-# The poster's model with two latents, one behind each column.
-LATENTS, LATENT_ROWS = 2, 20
+# A rectified cause behind two columns. The normaliser depends on its `tilt`.
+LATENT_ROWS = 20
 LATENT_PRIOR = {
-    "tie": dist.Uniform(-0.8, 0.8),
+    "tilt": dist.Normal(0.5, 1),
     "gain": dist.LogNormal(0.5, 0.3),
-    "noise": dist.LogNormal(-0.7, 0.3),
+    "noise": dist.LogNormal(-0.5, 0.3),
 }
 
 
 def latent_table(rng: Generator) -> tuple[Params, np.ndarray]:
-    tie, gain, noise = rng.uniform(-0.8, 0.8), rng.lognormal(0.5, 0.3), rng.lognormal(-0.7, 0.3)
-    covariance = np.linalg.inv((1 - tie) * np.eye(LATENTS) + tie)
-    z = rng.multivariate_normal(np.zeros(LATENTS), covariance, 100_000)
-    x = rng.normal(gain * z[(z > 0).all(1)][:LATENT_ROWS], noise)
-    return {"tie": np.array(tie), "gain": np.array(gain), "noise": np.array(noise)}, x
+    tilt, gain, noise = rng.normal(0.5, 1), rng.lognormal(0.5, 0.3), rng.lognormal(-0.5, 0.3)
+    z = stats.truncnorm(-tilt, np.inf, tilt).rvs((LATENT_ROWS, 1), rng)
+    x = rng.normal(gain * z, noise, (LATENT_ROWS, 2))
+    return {"tilt": np.array(tilt), "gain": np.array(gain), "noise": np.array(noise)}, x
 
 
 def latent_model(x: jax.Array) -> None:
-    tie, gain, noise = (sample(name, law) for name, law in LATENT_PRIOR.items())
+    tilt, gain, noise = (sample(name, law) for name, law in LATENT_PRIOR.items())
     with plate("rows", len(x)):
-        z = sample("z", dist.ImproperUniform(constraints.positive, (), (LATENTS,)))
-        factor("causes", -((1 - tie) * (z**2).sum(-1) + tie * z.sum(-1) ** 2) / 2)
-        sample("x", dist.Normal(gain * z, noise).to_event(1), obs=x)
+        z = sample("z", dist.ImproperUniform(constraints.positive, (), ()))
+        factor("cause", tilt * z - z**2 / 2)
+        sample("x", dist.Normal(gain * z[:, None], noise).to_event(1), obs=x)
 
 
 def latent(x: np.ndarray, seed: int) -> Params:
@@ -113,7 +113,7 @@ def _draws(fit: sml.Fit, seed: int) -> Params:
 
 CASES: dict[str, tuple[Callable, Callable]] = {
     "Ising network": (network_table, network),
-    "The poster's model": (latent_table, latent),
+    "A rectified latent": (latent_table, latent),
     "Ising network, pseudo-likelihood": (network_table, pseudo),
 }
 
@@ -121,7 +121,7 @@ CASES: dict[str, tuple[Callable, Callable]] = {
 def ranks(name: str, trials: int) -> np.ndarray:
     """With the axes (trial, entry of the parameters)."""
     (table, posterior), found = CASES[name], []
-    for trial in range(trials):
+    for trial in trange(trials, desc=name):
         truth, x = table(np.random.default_rng(trial))
         with warnings.catch_warnings(action="ignore", category=sml.FitWarning):
             draws = posterior(x, trial)

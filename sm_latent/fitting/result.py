@@ -34,6 +34,7 @@ from sm_latent.inference.standard_errors import estimate, stored_estimates
 from sm_latent.inference.total_variation import TotalVariation, total_variation_report
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names, flatten, unflatten
+from sm_latent.objectives import Likelihood
 
 __all__ = ["Fit", "Record", "load"]
 
@@ -167,7 +168,8 @@ class Fit(Density):
         bound, record = self._bound, self._record
         # Chains cannot leave an edge, or the neck of a funnel in which a search has ended.
         first = bound.space.free(bound.description.params)
-        theta = np.where(record.at_edge | (not self.converged), first, record.theta)
+        lost = bound.space.bounded | (not isinstance(record.objective, Likelihood))
+        theta = np.where(record.at_edge | lost & (not self.converged), first, record.theta)
         posterior, found = sample_posterior(bound, self._known_rows(), theta, draws, chains, seed)
         return posterior_data(posterior, found, labels or {})
 
