@@ -107,7 +107,7 @@ def ordered_parameters(x):
         (lambda x: numpyro.factor("f", mean() if x > 0 else x), None, "cannot be traced"),
         (ordered_parameters, None, "constraint of parameter 'high'"),
         (global_latent, "rows", "'shift' lies outside the plate"),
-        (global_latent, "cases", "'shift' lies outside the plate 'cases'"),
+        (global_latent, "cases", "no plate 'cases'"),
         (subsampled, "rows", "'rows' is subsampled"),
         (linked_rows, "rows", "'x' links the rows"),
     ],

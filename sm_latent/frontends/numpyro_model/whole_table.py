@@ -1,6 +1,7 @@
 """Recognising a model of the whole table that was passed as if it were of one row."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -25,6 +26,9 @@ def of_whole_table(model: Function, count: int) -> Function:
     """
     if plate := _row_plate(model, count):
         return replace(model, plate=plate)
+    with suppress(*TRACING_ERRORS):
+        if first_run(model)[0].params:
+            return model
 
     def call(x: Array, *rest: object) -> object:
         numpyro.plate(_NO_PLATE, len(x))
@@ -33,7 +37,7 @@ def of_whole_table(model: Function, count: int) -> Function:
     whole = replace(model, call=call, plate=_NO_PLATE)
     try:
         run = first_run(replace(whole, plate=None, call=lambda x, c, _: call(x[None], c[None])))[0]
-    except TRACING_ERRORS:
+    except (*TRACING_ERRORS, RuntimeError):  # NumPyro's `scan` raises that for a wrong shape.
         return model
     if run.params or not run.latents:
         return model
