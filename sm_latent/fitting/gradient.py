@@ -15,7 +15,7 @@ from sm_latent.fitting.setup import set_up
 from sm_latent.fitting.verdict import chain_findings, refuse_non_finite_start
 from sm_latent.frontends import ModelLike
 from sm_latent.inference.findings.validity import atoms, breaks_in_x
-from sm_latent.model import Description, Params, Space
+from sm_latent.model import Params, Space
 from sm_latent.model.parameters import flatten, in_double, unflatten
 from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
@@ -61,10 +61,7 @@ def value_and_grad(
         warn(finding.message)
 
     # In a space with no constraints, θ is the parameters themselves.
-    theta, direct = (
-        flatten(own),
-        replace(bound, space=Space.of(Description(bound.description.terms, own))),
-    )
+    theta, direct = flatten(own), replace(bound, space=Space.of(own, {}))
     sweep = replace(setup, bound=direct).sweep_at(theta, seed)
     if sweep.general.likelihood and not sweep.exact:
         raise ModelError(

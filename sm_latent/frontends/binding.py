@@ -335,4 +335,5 @@ def bind(
     columns = Columns.measure(units.encode(typical.rows()), support)
     if np.abs(columns.centre).max() + columns.spread.max() > np.finfo(float_type()).max ** 0.5:
         raise DataError(f'The data are too large for {float_type()}. Use transform="standardize".')
-    return BoundModel(model, sample, names, units, columns, Space.of(description), flattened)
+    space = Space.of(description.params, description.constraints, description.coordinates)
+    return BoundModel(model, sample, names, units, columns, space, flattened)

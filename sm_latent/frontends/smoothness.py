@@ -113,10 +113,10 @@ class Smoothness:
     @cached_property
     def _bound(self) -> "BoundModel":
         """The same in float64."""
-        bound = self._given
+        bound, own = self._given, self._given.description
         if bound.space.constrain.graph.inputs[-1].dtype == np.float64:
             return bound
-        return replace(bound, space=Space.of(bound.description))
+        return replace(bound, space=Space.of(own.params, own.constraints, own.coordinates))
 
     def _probes(
         self, table: Table, count: int, at: np.ndarray | None

@@ -123,14 +123,19 @@ class Space:
     to_stated: Callable[[Params], Params]
 
     @classmethod
-    def of(cls, description: Description) -> "Space":
-        """Its constraints apply to the *stated* values, which are in its `coordinates`."""
-        to_stated, from_stated = description.coordinates
-        bounded = {name: one for name, one in description.constraints.items() if not is_real(one)}
+    def of(
+        cls,
+        params: Params,
+        given: Mapping[str, Constraint],
+        coordinates: tuple = Description.coordinates,
+    ) -> "Space":
+        """The constraints apply to the *stated* values, which are those in the `coordinates`."""
+        to_stated, from_stated = coordinates
+        bounded = {name: one for name, one in given.items() if not is_real(one)}
         for name, constraint in bounded.items():
             if getattr(constraint, "is_discrete", True):
                 raise ModelError(f"Parameter {name!r} needs a continuous NumPyro constraint.")
-        stated = as_float(to_stated(description.params))
+        stated = as_float(to_stated(params))
         unconstrain = stage(lambda p: _convert(p, bounded, lambda t: t.inv), stated)
         shapes = unconstrain.shapes
         size = sum(leaf.size for leaf in jax.tree.leaves(shapes))

@@ -21,7 +21,7 @@ def normal(x):
     sample("x", dist.Normal(param("m", 0.0), positive("s")), obs=x)
 
 
-def test_a_prior_as_a_penalty_gives_the_posterior_mode():
+def test_a_prior_in_place_of_a_factor_gives_the_posterior_mode():
     def plain(x):
         factor("x", -((x - param("m", 0.0)) ** 2).sum() / 8)
 
@@ -30,9 +30,9 @@ def test_a_prior_as_a_penalty_gives_the_posterior_mode():
         factor("prior", -(param("m") ** 2) / 2)
 
     x = 5 + 2 * NORMAL[:10]
-    with pytest.warns(sml.FitWarning, match=r"`penalty=`, with objective=Likelihood\(\)"):
+    with pytest.warns(sml.FitWarning, match="For a prior, use `prior=`"):
         fit(with_prior, x)
-    result = fit(plain, x, penalty=lambda p: p["m"] ** 2 / 2 / len(x), objective=sml.Likelihood())
+    result = fit(plain, x, prior={"m": dist.Normal()})
     assert result.params["m"] == pytest.approx(x.sum() / (x.size + 4), abs=1e-3)
 
 
