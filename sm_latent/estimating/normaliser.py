@@ -16,9 +16,10 @@ from sm_latent._jax import Program, compiled, evaluate, stage
 from sm_latent._numbers import as_float
 from sm_latent.estimating.problem import Linear
 from sm_latent.frontends import BoundModel
-from sm_latent.integrals import Integrand, Nodes, Status, in_batches, integrate
+from sm_latent.integrals import Integrand, Integrands, Nodes, Status, in_batches, integrate, shapes
 from sm_latent.integrals.integrand import batch_size, take
 from sm_latent.integrals.integrator import RULE_ERROR, Placement
+from sm_latent.integrals.orthant import log_mass
 
 if TYPE_CHECKING:
     from sm_latent.estimating.sweep import Sweep
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 IMPROPER = "the density has no finite normaliser there"
 _UNRESOLVED = "quadrature does not resolve the density there"
 _ERROR = 0.1  # The bound on the error of log Z that is allowed, in units of 1 / √rows.
+_POINTS = 2048, 1 << 16  # The fewest and the most for a Gaussian's orthant.
 
 
 class Pool(NamedTuple):
@@ -95,13 +97,28 @@ class ClosedForm(Normaliser):
         found = evaluate(partial(_products, self._log_z), *as_float((theta, vectors)))
         return self.shares.sum() * found
 
-    def _log_z(self, theta: Array) -> Array:
-        assert self.bound.description.log_normaliser
-        return self.bound.description.log_normaliser(self.bound.space.constrain(theta))
+    @cached_property
+    def _log_z(self) -> Callable[[Array], Array]:
+        formula, constrain = self.bound.description.log_normaliser, self.bound.space.constrain
+        return lambda theta: formula(constrain(theta))  # type: ignore[misc]
 
     @cached_property
     def _first(self) -> Program:
         return stage(jax.value_and_grad(self._log_z), as_float(self.bound.floor))
+
+
+class Gaussian(ClosedForm):
+    """From fixed points in the orthant. They outnumber the rows, so they add little error."""
+
+    name = "weighted points"
+
+    @cached_property
+    def _log_z(self) -> Callable[[Array], Array]:
+        bound, empty = self.bound.remainder, self.bound.empty(self.c[:1])
+        integrand = Integrand.of(bound, shapes(bound, empty.x, True)[0][0])
+        chart = take(Integrands.of(bound, integrand, {}, empty).chart, 0)
+        count = int(np.clip(1 << self.total.bit_length(), *_POINTS))
+        return lambda theta: log_mass(integrand, bound.space.constrain(theta), chart, count)
 
 
 @dataclass(frozen=True)

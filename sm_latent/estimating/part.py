@@ -144,10 +144,11 @@ class Part:
         The rule is `CHAINS` if none is fine enough for a table of `total` rows.
         """
         rule, worn = self.method.rule, 0.0
+        needed = Rule.for_orthant if self.problem.points else Rule.needed
         for places, rows in itertools.islice(self._integrands(theta), batches):
             if self._particles:
                 worn += wear(rows, take(self._particles, places), total)
-            elif (rule := rule.needed(rows, total) or CHAINS) == CHAINS:
+            elif (rule := needed(rule, rows, total) or CHAINS) == CHAINS:
                 break
         return *rule, worn > 1
 

@@ -18,6 +18,8 @@ from sm_latent.errors import ModelError
 from sm_latent.frontends import BoundModel
 from sm_latent.frontends.pooling import PooledModel
 from sm_latent.integrals import Integrand, Integrands, Nodes, Shape
+from sm_latent.integrals.integrand import Chart, take
+from sm_latent.integrals.orthant import FEWEST
 from sm_latent.integrals.placing import PARTICLES, Rule
 from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model import Params
@@ -25,10 +27,9 @@ from sm_latent.model.marginal import NEEDS_LIKELIHOOD
 from sm_latent.objectives import Context, Implicit, Likelihood, Objective, Probe
 from sm_latent.objectives.base import Loss, Neighbours, implicit_loss, neighbours_of
 from sm_latent.objectives.likelihood import control_loss
-from sm_latent.posterior import HMC, Engine, Enumerate, Quadrature
+from sm_latent.posterior import HMC, Engine, Enumerate, Orthant, Quadrature
 from sm_latent.posterior.motion import Motion, choose_motion
 from sm_latent.posterior.refinement import probe_count
-from sm_latent.posterior.rough import RoughLosses
 
 CHAINS = Rule(modes=0)  # In place of a rule, where none is fine enough.
 _SURPRISE = 10.0  # Nats, in units of its spread, that a cell costs when it is four deviations off.
@@ -60,6 +61,8 @@ def choose_engine(
     size, most = len(bound.flattened.blank[0]), MOST_AXES if bound.grouped else 1
     if bound.grouped and sampled.keys() - bound.description.shared:
         size *= len(bound.sample)  # Each row of a group adds latents of its own.
+    if given is None and size > MOST_AXES and has_one_orthant(bound):
+        return Orthant(objective._chains)
     if given is None:
         return (Quadrature if 0 < size <= most else Enumerate if discrete else HMC)(
             objective._chains
@@ -83,6 +86,15 @@ def choose_engine(
             f"the engine has chains={given.chains}."
         )
     return given
+
+
+def has_one_orthant(bound: BoundModel) -> bool:
+    """Whether the model is Gaussian, and has the same normaliser for all rows."""
+    if not (bound.gaussian and bound.layout.given) or bound.known.normalised:
+        return bound.gaussian
+    joint, (x, c) = bound.remainder.joint(), _first_row(bound)
+    point = bound.description.params, x, *[np.ones(joint.size)] * 2, c
+    return not dependence(joint.program, *as_float(point), on=(4,))
 
 
 def context_of(bound: BoundModel, table: Table) -> Context:
@@ -136,7 +148,9 @@ class Problem:
     integrand: Integrand | None = None
     place: Callable[[Params, Row, bool], Nodes] | None = static(default=None)
     motion: Motion = static(default=Motion.NOTHING)
-    rough: RoughLosses | None = static(default=None)  # It stands in for the draws.
+    rough: Callable | None = static(default=None)  # Losses that stand in for the draws.
+    points: int = static(default=0)  # Of a row's integral, if that is of a Gaussian,
+    like: Chart | None = None  # and one row with the same holes as all, if there is one.
 
     @classmethod
     def of(cls, bound: BoundModel, table: Table, objective: Objective, engine: Engine) -> "Problem":
@@ -203,14 +217,21 @@ class Problem:
         Discrete holes that are too many to sum get particles, which serve as nodes. Continuous
         unknowns get the nodes of the `rule` if they are few, and chains if not.
         """
-        joint = bound.joint()
-        if shape.discrete or (self.has_nodes(rule) and 0 < shape.continuous <= MOST_AXES):
+        joint, points = bound.joint(), self.has_points(rule) * FEWEST << rule.level
+        if points or shape.discrete or (self.has_nodes(rule) and 0 < shape.continuous <= MOST_AXES):
             integrand = Integrand.of(bound, shape)
 
             def place(params: Params, rows: Row, between: bool) -> Nodes:
-                return rule.place(Integrands.of(bound, integrand, params, rows), between)
+                own = Integrands.of(bound, integrand, params, rows)
+                return Nodes(own.chart, None, None) if points else rule.place(own, between)
 
-            return replace(self, joint=joint, shape=shape, integrand=integrand, place=place)
+            found = replace(self, joint=joint, shape=shape, points=points)
+            if points and not bound.peeled and shape.continuous == joint.size:
+                first = Row(*(one[None] for one in _first_row(bound)))
+                found = replace(
+                    found, like=take(Integrands.of(bound, integrand, {}, first).chart, 0)
+                )
+            return replace(found, integrand=integrand, place=place)
         joint, engine = bound.joint(shape.continuous > joint.size, shape.states), self.engine
         if joint.size and self.neighbours and not self.likelihood:
             raise ModelError(NEEDS_LIKELIHOOD)
@@ -227,11 +248,17 @@ class Problem:
         """Whether rows with few continuous unknowns get the nodes of this rule."""
         return isinstance(self.engine, Quadrature) and rule != CHAINS
 
+    def has_points(self, rule: Rule) -> bool:
+        """Whether rows get the weighted points of an orthant, as many as this rule's level says."""
+        return isinstance(self.engine, Orthant) and self.likelihood and rule != CHAINS
+
     def cost(self, rule: Rule) -> int:
         """Roughly how many numbers a visit to one row computes."""
         joint, shape, points = self.joint, self.shape, 1
         if self.sampled:
             points = self.engine.chains * self.engine.draws + probe_count(joint)
+        elif self.points:
+            return shape.continuous**2 * (self.points + 2 * FEWEST) + joint.cost
         elif shape.discrete:
             points = PARTICLES
         elif self.integrand:

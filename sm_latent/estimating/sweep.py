@@ -24,7 +24,15 @@ from sm_latent.estimating import curvature, store
 from sm_latent.estimating.batch import pooled_loss
 from sm_latent.estimating.devices import Devices
 from sm_latent.estimating.moments import Halves, Moments, Shares
-from sm_latent.estimating.normaliser import Blocked, ClosedForm, Measured, Normaliser, Pool, Summed
+from sm_latent.estimating.normaliser import (
+    Blocked,
+    ClosedForm,
+    Gaussian,
+    Measured,
+    Normaliser,
+    Pool,
+    Summed,
+)
 from sm_latent.estimating.part import Method, Part, batch_size, sort_rows
 from sm_latent.estimating.particles import Particles
 from sm_latent.estimating.problem import CHAINS, Linear, Problem
@@ -37,9 +45,10 @@ from sm_latent.integrals.placing import Rule
 from sm_latent.model import Description
 from sm_latent.model.discrete import MAX_STATES
 from sm_latent.objectives import Objective
-from sm_latent.posterior import Engine
+from sm_latent.posterior import HMC, Engine, Orthant
 from sm_latent.posterior.chains import WARM_UP, Chains
-from sm_latent.posterior.rough import choose_rough_losses
+from sm_latent.posterior.modal import modal_losses
+from sm_latent.posterior.orthant import orthant_losses
 
 _EXACT_WIDTH = 8  # Up to here an exact Gauss-Newton matrix is cheap. Collinear columns need it.
 _ROUGH_ARRAYS = 16  # The rough loss computes about this many for each column and each latent.
@@ -133,6 +142,8 @@ class Sweep:
     ) -> "Sweep":
         """It is `dense` if that is asked for, or is cheap enough for every step of a search."""
         method = method or Method(bound.space.free(bound.description.params))
+        if method.drawn and isinstance(engine, Orthant):  # Particles need the chains' controls.
+            engine = HMC(**vars(engine))
         general, devices = Problem.of(bound, table, objective, engine), devices or Devices()
         extent, entries = _Size.of(table, devices), len(method.anchor)
         sweep = cls(general, bound, table, extent, method, devices, dense, controlled, seed)
@@ -286,7 +297,8 @@ class Sweep:
         """A likelihood's, with one for each width of group, unless the model is normalised."""
         if not (self.general.likelihood and self.normalised) or self.bound.known.normalised:
             return []
-        kind: Callable = ClosedForm if self.bound.description.log_normaliser else Summed
+        kind: Callable = Gaussian if isinstance(self.general.engine, Orthant) else Summed
+        kind = ClosedForm if self.bound.description.log_normaliser else kind
         if self.method.drawn:
             kind = partial(Particles, controlled=self.controlled)
         return [
@@ -338,8 +350,10 @@ class Sweep:
         problem, joint = self.problem, self.problem.joint
         if self.table.incomplete or self.bound.grouped or not (problem.plain and problem.sampled):
             return None
-        if not (losses := choose_rough_losses(joint, self.bound.trials)):
+        paired = joint.smooth and joint.paired is not None
+        if not (paired or self.bound.gaussian):
             return None
+        losses = modal_losses if paired else orthant_losses
         numbers = _ROUGH_ARRAYS * (self.bound.layout.width + joint.size)
         size = batch_size(numbers, True, self.count, self.devices)
         key = self.bound.layout.width, problem.shape

@@ -18,6 +18,7 @@ from sm_latent._numbers import change
 from sm_latent.data import Row
 from sm_latent.estimating.problem import Linear, Problem
 from sm_latent.integrals import Nodes
+from sm_latent.integrals.orthant import log_mass
 from sm_latent.model import Marginal
 from sm_latent.objectives import Probe
 from sm_latent.objectives.base import residuals
@@ -82,7 +83,11 @@ class RowTerms:
                 chains = draws, self._bend(theta), problem.motion, self._order
                 return marginal_of(problem.joint.given(c), params, probe.point, *chains)  # type: ignore[arg-type]
 
-            loss = problem.loss(marginal := given(row.c), probe)
+            if problem.integrand and problem.points and isinstance(draws, Nodes):
+                own = draws.chart, problem.points, problem.like
+                loss = -log_mass(problem.integrand, params, *own)
+            else:
+                loss = problem.loss(marginal := given(row.c), probe)
             # For each column that has them: its centre, its width, and its standardised offset.
             moments: Any = jnp.zeros((3, 0))
             if problem.likelihood and linear:

@@ -45,6 +45,8 @@ class RectifiedGaussian(Model):
     mean: bool = True
     noise: Literal["column", "shared"] = "column"
 
+    _provisional = True
+
     def __post_init__(self) -> None:
         require_count("latents", self.latents)
         if self.noise not in ("column", "shared"):

@@ -34,6 +34,7 @@ from sm_latent.inference.findings.validity import atoms, breaks_in_x, jumps_in_p
 from sm_latent.integrals.integrator import is_within_reach
 from sm_latent.model.breaks import Break
 from sm_latent.objectives import Likelihood, Objective
+from sm_latent.posterior import Orthant
 
 _UNMET = {
     "kinks": "the density has a kink in x, which score matching cannot see",
@@ -74,7 +75,8 @@ def choose(setup: Setup, named: bool) -> Choice:
     """The set-up has the user's objective if one was `named`, and otherwise the model's own."""
     bound, objective = setup.bound, setup.objective
     if bound.model._objective and not (named or bound.prior):
-        return Choice(objective, "it is the family's own", faults=(*informative_holes(bound),))
+        reason, faults = "it is the family's own", [*informative_holes(bound)]
+        return Choice(objective, reason, False, bound.model._provisional, tuple(faults))
     bound.joint()  # It refuses code that has no derivatives.
     faults = [*jumps_in_parameters(_breaks(setup, "theta"))]
     if not _is_normalised(bound):
@@ -100,7 +102,7 @@ def choose(setup: Setup, named: bool) -> Choice:
     for fault in _unmet(setup):
         return Choice(Likelihood(), _UNMET[fault.name])
     reason = "the normaliser is costly, and the conditions of score matching hold"
-    return Choice(objective, reason, provisional=small)
+    return Choice(objective, reason, provisional=small or isinstance(setup.engine, Orthant))
 
 
 def require_posterior(

@@ -28,6 +28,7 @@ from sm_latent.inference.findings.distance import is_far_from_rows
 from sm_latent.inference.findings.modes import separated_modes
 from sm_latent.inference.findings.roughness import is_rough
 from sm_latent.model.parameters import flatten
+from sm_latent.posterior import Orthant
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.base import STUCK
 
@@ -64,9 +65,10 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
     if status == Status.NOT_FINITE and run.sweep.general.likelihood and not np.isfinite(now.loss):
         return _another_attempt(plan, now)
     blocked = status == Status.NOT_FINITE and run.sweep.normaliser
-    if (blocked or status in (Status.CONVERGED, Status.NOISY, *STUCK)) and (
-        again := _again(plan, now)
-    ):
+    # Where there is no minimum to be near, finer integrals would not bring it nearer.
+    ended = status in (Status.CONVERGED, Status.NOISY, *STUCK)
+    ended &= not (now.verdict.spare and run.solver.task.valleys)
+    if (blocked or ended) and (again := _again(plan, now)):
         return again
     provisional = plan.choice.provisional and not stage.number
     if provisional and (why := _shortfall(plan, now)):
@@ -140,6 +142,10 @@ def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
     run, start = plan.run(now.stage), now.origins[0]
     task = run.solver.task
     ran_off = (np.abs(now.theta - start)[task.bounded] > _RUN_OFF).any()
+    # Where the likelihood is cheap, no draws are spent on a fit that is not going to serve.
+    replaceable = plan.choice.provisional and isinstance(plan.engine, Orthant)
+    if replaceable and is_far_from_rows(run.sweep, now.theta):
+        return _after_score_matching(plan, now, Shortfall.FAR)
     if now.status in (Status.ARRIVED, Status.RUNNING) and not ran_off:
         # One batch is enough for this. Its chains find the settings with which all others start.
         rows, carried = min(task.batch, task.rows), run.sweep.new_state()
@@ -148,6 +154,8 @@ def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
         fall = rough.loss - true.loss + task.penalty.fall(start, now.theta)
         if true.finite and fall >= -np.sqrt(true.loss_variance / true.rows):
             return _hand_over(plan, now, commit())
+    if replaceable:
+        return _after_score_matching(plan, now, Shortfall.LOST)
     return _begin(plan, now, now.stage._replace(leading=False), start)
 
 

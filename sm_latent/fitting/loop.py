@@ -173,7 +173,7 @@ class Run:
         """Put a solver's claim to the test. If it fails, the solver goes on from what was seen."""
         carried = now.carried._replace(pools=(Pool.empty(),) * len(now.carried.pools))
         measure = self._afresh(carried, now.key)
-        verdict, local = check(self.solver.task, measure, now.search)
+        verdict, local = check(self.solver.task, measure, now.search, not self.leads)
         if verdict.status == Status.CONVERGED and not verdict.spare:
             verdict = check_flat_directions(verdict, local, measure, not self.stage.revived)
         search = replace(now.search, request=local.request, status=verdict.status)

@@ -22,7 +22,7 @@ from sm_latent.integrals.placing import Rule
 from sm_latent.model import Params
 from sm_latent.model.parameters import flatten
 from sm_latent.objectives import Denoising, Implicit, Likelihood, Objective
-from sm_latent.posterior import Quadrature
+from sm_latent.posterior import Orthant, Quadrature
 from sm_latent.solvers import MANY, Penalty, Task, TrustRegion, choose_solvers
 from sm_latent.solvers.check import AIM
 
@@ -54,7 +54,8 @@ class Plan(Setup):
         if not isinstance(last, Likelihood):
             return [last, Likelihood()] if self.choice.provisional else [last]
         sampled = bound.flattened.continuous and not isinstance(self.engine, Quadrature)
-        if bound.description.atomic or (bound.known.normalised and not sampled):
+        quick = bound.description.atomic or isinstance(self.engine, Orthant)
+        if quick or (bound.known.normalised and not sampled):
             return [last]
         if not biases_neighbours(bound) and has_scores(bound):
             return [bound.model._objective or Implicit(scale="data"), last]
@@ -81,6 +82,7 @@ class Plan(Setup):
             theta = carry_start(run.sweep, theta, run.solver.task.unit_loss)
         # The start may be far from the answer, so it says more of the modes than of the nodes.
         level, modes = run.sweep.finer(theta, batches=1).rule
+        level *= not run.sweep.problem.points
         method = run.sweep.method._replace(rule=Rule(min(level, 1), max(modes, 1)))
         return self.run(Stage(0, method)).start(theta, random_key(self.seed, 0))
 

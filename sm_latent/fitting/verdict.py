@@ -29,7 +29,7 @@ from sm_latent.inference.mixing import mixing_findings, row_mixing
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
 from sm_latent.objectives import Likelihood
-from sm_latent.posterior import HMC
+from sm_latent.posterior import HMC, Orthant
 from sm_latent.solvers import Status
 from sm_latent.solvers.base import STUCK
 
@@ -105,6 +105,7 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
     long &= plan.devices.processes == 1
     # A prior's kink is an edge, at which there is no normal approximation.
     kinked = (theta == kinks) & (plan.penalty.sparse if plan.bound.prior else kinks != 0)
+    chained = sweep.method.rule == CHAINS or (isinstance(plan.engine, Orthant) and sweep.sampled)
     return Record(
         theta=theta,
         converged=not (plan.choice.faults or any(one.name in _FATAL for one in findings)),
@@ -114,7 +115,7 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
         reason=SHORTFALLS.get(now.stage.shortfall, plan.choice.reason)
         if end is now
         else "the likelihood could not be maximised",
-        engine=HMC(**vars(plan.engine)) if sweep.method.rule == CHAINS else plan.engine,
+        engine=HMC(**vars(plan.engine)) if chained else plan.engine,
         method=run.solver.name + source,
         seed=plan.seed,
         rows=plan.rows,

@@ -30,6 +30,7 @@ from sm_latent.model.gaps import GapSum
 from sm_latent.model.joint import fill
 from sm_latent.model.latents import Flattened
 from sm_latent.model.parameters import in_double, override
+from sm_latent.model.sparsity import is_quadratic
 
 _TRIALS = 12  # Random points at which a model is tried.
 
@@ -49,7 +50,8 @@ class BoundModel:
     columns: Columns
     space: Space
     flattened: Flattened
-    peeled: Peeled | None = None  # What `flattened` has integrated out of the model.
+    peeled: Peeled | None = None  # What `flattened` has integrated out of the model,
+    whole: "BoundModel | None" = None  # and the model before that.
     _joints: dict[tuple[bool, int], Joint] = field(default_factory=dict)
     _lines: dict[smoothness.Along, smoothness.Smoothness] = field(default_factory=dict)
 
@@ -81,6 +83,17 @@ class BoundModel:
         return self.description.known()
 
     @cached_property
+    def gaussian(self) -> bool:
+        """Whether ℓ is quadratic in real columns and in latents that are real or positive."""
+        if self.whole:
+            return self.whole.gaussian
+        if self.grouped or not (self.flattened.continuous and self.columns.support.real.all()):
+            return False
+        joint = self.joint()
+        plain = joint.smooth and joint.full_frame and not self.description.atomic
+        return plain and not self.along("x").anywhere and is_quadratic(joint, self.trials)
+
+    @cached_property
     def leafless(self) -> "BoundModel":
         """The model of rows that may lack its leaves."""
         return self.without(self.known.leaves)
@@ -110,7 +123,8 @@ class BoundModel:
         )
         flattened = replace(self.flattened, description=description)
         # Peeling adds no kink.
-        return replace(self, flattened=flattened, peeled=peeled, _joints={}, _lines=self.lines)
+        parts: dict = {"flattened": flattened, "peeled": peeled, "whole": self}
+        return replace(self, **parts, _joints={}, _lines=self.lines)
 
     @property
     def lines(self) -> dict[smoothness.Along, smoothness.Smoothness]:

@@ -33,6 +33,7 @@ class Model:
     # What `fit` uses when it is given none. Families override these.
     _objective: Any = None
     _restarts: int = 1
+    _provisional = False  # Whether the likelihood may take over from that objective.
 
     def __init__(self, describe: Callable[[np.ndarray, Layout], Description]) -> None:
         # Takes a sample of flat rows in double precision, with NaN where values are missing.

@@ -88,6 +88,8 @@ class PooledModel(BoundModel):
     flattened: Pooled
     member: BoundModel = field(kw_only=True)
 
+    gaussian = False
+
     @cached_property
     def known(self) -> Known:
         return Known(normalised=self.member.known.normalised)

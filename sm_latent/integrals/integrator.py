@@ -21,8 +21,9 @@ from sm_latent.frontends import BoundModel
 from sm_latent.integrals.annealing import anneal
 from sm_latent.integrals.climbing import sheared
 from sm_latent.integrals.integrand import TILE, Integrand, Integrands, batch_size, shapes, take
-from sm_latent.integrals.mixture import Mixture
+from sm_latent.integrals.mixture import Mixture, resample
 from sm_latent.integrals.modes import covering, find_modes
+from sm_latent.integrals.orthant import weighted_points
 from sm_latent.integrals.rule import MOST_AXES, apply_rule
 from sm_latent.integrals.tails import is_infinite
 from sm_latent.model import Params
@@ -38,6 +39,8 @@ _DEGENERATE = 0.25  # The error at which a row's weights are worth about 15 draw
 _HIDDEN = 0.003  # The share of mass within rounding of a boundary that an error would conceal.
 _UNSEEN = 1e-6  # The most mass in the last quarter of a count's list,
 _STRETCH = 4  # which otherwise grows by this factor.
+_ALL_POINTS = 1 << 13  # In orthants, which a few rows share.
+_SURPLUS = 8  # Weighted points for each draw that is picked from them.
 
 
 class Status(IntEnum):
@@ -193,7 +196,15 @@ def integrate(
                     break
                 own, some, modes = take((own, some, modes), left)
 
-    wanted, total = np.zeros(len(axes)) if draws is None else draws, waiting.sum()
+    wanted = np.zeros(len(axes)) if draws is None else draws
+    for own, some in batches(waiting & (exact and annealed and bound.gaussian), False):
+        count = max(_SURPLUS * wanted[own].max(), 1 / tolerance**2, _ALL_POINTS / len(axes))
+        found = _in_orthant(rng, own, some, 1 << int(count).bit_length(), draws is not None)
+        if (done := found.errors < tolerance).any():
+            waiting[own[done]] = False
+            yield _judged(take(found, done), infinite[own[done]])
+
+    total = waiting.sum()
     for own, some in batches(waiting & annealed, False):
         some, modes, escaped = _surveyed(rng, some, total)
         base = covering(some, modes)
@@ -201,6 +212,20 @@ def integrate(
             errors = np.sqrt(cloud.variance / cloud.points.shape[1])
             found = Integral(own[part], some[part], cloud.points, cloud.log_weights, errors, part)
             yield _judged(found, escaped[part])
+
+
+@np.errstate(all="ignore")
+def _in_orthant(
+    rng: np.random.Generator, places: np.ndarray, rows: Integrands, count: int, even: bool
+) -> Integral:
+    """Weights that are to be `even` must be nearly so already, or points would be taken twice."""
+    points, log_weights, variance = weighted_points(rng, rows, count)
+    if even:
+        chosen = resample(rng, log_weights, count // _SURPLUS)
+        points = np.take_along_axis(points, chosen[..., None], 1)
+        log_weights = logsumexp(log_weights, 1, _SURPLUS / count, True) + 0 * chosen
+        variance[variance > _SURPLUS / 2] = np.inf
+    return Integral(places, rows, points, log_weights, np.sqrt(variance / count), places)
 
 
 @np.errstate(all="ignore")

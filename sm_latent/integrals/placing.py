@@ -17,6 +17,7 @@ from sm_latent.integrals.climbing import first_mode
 from sm_latent.integrals.integrand import TILE, Integrands, Nodes
 from sm_latent.integrals.integrator import ERROR, integrate
 from sm_latent.integrals.modes import covering, find_modes
+from sm_latent.integrals.orthant import FEWEST, weighted_points
 from sm_latent.integrals.rule import Ruled, apply_rule
 
 PARTICLES = 256  # They leave a sixteenth of the noise that the cells' absence itself causes.
@@ -57,6 +58,13 @@ class Rule(NamedTuple):
             if errors.mean() < _ERROR / np.sqrt(total) and errors.max() < ERROR:
                 return rule
         return None
+
+    def for_orthant(self, rows: Integrands, total: int) -> "Rule | None":
+        """The same for weighted points, whose log mass is too low by half its variance."""
+        variance = weighted_points(np.random.default_rng(0), rows, FEWEST << _FINEST)[2]
+        needed = variance.mean() / 2 / (_ERROR / np.sqrt(total))
+        levels = range(self.level, _FINEST + 1)
+        return next((Rule(level) for level in levels if needed <= FEWEST << level), None)
 
     def _apply(self, rows: Integrands, between: bool = False) -> Ruled:
         rows, modes = (

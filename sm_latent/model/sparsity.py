@@ -1,11 +1,11 @@
-"""Which latents interact, as the Hessian of the log joint at a few random points shows.
+"""What the Hessian of the log joint shows at random points: links, and whether it is constant.
 
-Only frames rely on this, so a link that it misses costs efficiency and never gives a wrong answer.
+Only frames rely on the links, so one that is missed costs efficiency and gives no wrong answer.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,10 @@ from sm_latent._numbers import resolution
 from sm_latent.model.description import Params
 from sm_latent.model.discrete import Trials
 
+if TYPE_CHECKING:
+    from sm_latent.model.joint import Joint
+
+SHARP = 1e-4  # With this bend, a positive latent is u itself from a hundred times that on.
 _WIDEST = 16  # A row costs the square of its band's width.
 _POINTS = 2
 _AXES = 64  # Rows of the Hessian in one call.
@@ -74,7 +78,7 @@ def find_links(program: Program, trials: Trials, incomplete: bool) -> Links | No
     size, blocks = u.shape[1], []
     for start in range(0, size, _AXES):
         axes = np.eye(_AXES, size + x.shape[1], start)
-        found = hessian_products(program, params, x, c, u, 1.0, axes)
+        found = _hessian_products(program, params, x, c, u, 1.0, axes)
         sizes = np.abs(np.nan_to_num(found, posinf=0, neginf=0))[:, : size - start]
         # Terms that cancel leave their rounding, which is no link.
         links = (sizes > resolution() * sizes.max(2, keepdims=True)).any(0)
@@ -105,9 +109,24 @@ def find_band(links: Links) -> Band | None:
     return band if band.width <= _WIDEST else None
 
 
+def is_quadratic(joint: "Joint", trials: Trials) -> bool:
+    """Whether ℓ has one Hessian in the latents and x, from near zero to far beyond the rows.
+
+    That is tried at one random θ, which no coincidence makes simpler than the rest.
+    """
+    params, x, c, u = trials()
+    first = jax.tree.map(lambda leaf: np.broadcast_to(leaf[0], leaf.shape), params)
+    rng, scales = np.random.default_rng(0), np.geomspace(1 / 16, 1024, len(x))[:, None]
+    x = x + scales * x.std(0) * rng.normal(size=x.shape)
+    u = np.where(joint.bent, 100 * SHARP + scales * abs(u), scales * u)
+    direction = rng.normal(size=(1, joint.size + x.shape[1]))
+    found = np.asarray(_hessian_products(joint.program, first, x, c, u, SHARP, direction))
+    return np.allclose(found, found[0], 0, resolution() * np.abs(found).max())
+
+
 @compiled
 @partial(jax.vmap, in_axes=(None, 0, 0, 0, 0, None, None))
-def hessian_products(
+def _hessian_products(
     program: Program, params: Params, x: Array, c: Array, u: Array, bend: float, vectors: Array
 ) -> Array:
     """The Hessian of ℓ in (u, x), times each of the `vectors`, at each of some stacked points."""

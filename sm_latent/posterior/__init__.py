@@ -1,5 +1,13 @@
 """Engines: from a model and a row to a marginal."""
 
-from sm_latent.posterior.engines import HMC, NUTS, Engine, Enumerate, Quadrature, Transition
+from sm_latent.posterior.engines import (
+    HMC,
+    NUTS,
+    Engine,
+    Enumerate,
+    Orthant,
+    Quadrature,
+    Transition,
+)
 
-__all__ = ["HMC", "NUTS", "Engine", "Enumerate", "Quadrature", "Transition"]
+__all__ = ["HMC", "NUTS", "Engine", "Enumerate", "Orthant", "Quadrature", "Transition"]

@@ -145,3 +145,11 @@ class Quadrature(HMC):
     Monte Carlo noise. Where that error stays too large, `HMC` takes over with these arguments, as
     it does for a row whose missing cells make more than two unknowns in all.
     """
+
+
+@dataclass(frozen=True)
+class Orthant(HMC):
+    """The default for a Gaussian joint with many latents, which may be cut off at zero.
+
+    Its likelihood takes weighted points in place of chains. Every other objective gets `HMC`.
+    """

@@ -17,10 +17,8 @@ from jax import Array
 
 from sm_latent.data import Row
 from sm_latent.model import Joint, Params
-from sm_latent.model.discrete import Trials
-from sm_latent.model.sparsity import hessian_products
+from sm_latent.model.sparsity import SHARP
 
-_SHARP = 0.01  # With this bend, a positive latent is u itself from u = ½ on.
 _TAIL = 5.0  # Beyond this many deviations, h follows its continued fraction.
 
 
@@ -29,7 +27,7 @@ def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> t
     ones, bent = jnp.ones(joint.size), np.array(joint.bent)
 
     def gradients(row: Row, u: Array = ones) -> tuple[Array, Array]:
-        return jax.grad(joint.given(row.c), (1, 2))(params, row.x, u, _SHARP * ones)
+        return jax.grad(joint.given(row.c), (1, 2))(params, row.x, u, SHARP * ones)
 
     first = Row(rows.x[0], rows.c[0])
     mixed, hessian = jax.jacfwd(gradients, 1)(first, ones)
@@ -39,7 +37,7 @@ def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> t
     pairs = np.outer(bent, bent) & ~np.eye(joint.size, dtype=bool)
     correlations = pairs * covariance / deviations / deviations[:, None]
     t_rates = mixed @ covariance / deviations  # Those of t in x.
-    direct = joint.given(first.c).curvature(params, first.x, ones, _SHARP * ones)
+    direct = joint.given(first.c).curvature(params, first.x, ones, SHARP * ones)
     shared = weights @ (direct + (mixed @ covariance * mixed).sum(1))
 
     in_x, in_u = jax.vmap(gradients)(rows)
@@ -55,17 +53,6 @@ def orthant_losses(joint: Joint, params: Params, rows: Row, weights: Array) -> t
     own = (first_rate + second_rate * pull) @ jnp.diagonal(metric)
     across = (first_rate @ (correlations * metric) * first_rate).sum(1)
     return scores**2 @ weights / 2 + shared + own + across, scores
-
-
-def is_quadratic(joint: Joint, trials: Trials) -> bool:
-    """Whether the Hessian of ℓ is the same for a few random rows and latents."""
-    params, x, c, u = trials()
-    first = jax.tree.map(lambda leaf: np.broadcast_to(leaf[0], leaf.shape), params)
-    direction = np.random.default_rng(0).normal(size=(1, joint.size + x.shape[1]))
-    found = np.asarray(
-        hessian_products(joint.program, first, x, c, 0.5 + abs(u), _SHARP, direction)
-    )
-    return np.allclose(found, found[0], rtol=1e-3, atol=1e-5 * np.abs(found).max())
 
 
 def _hazard(t: Array) -> tuple[Array, Array]:

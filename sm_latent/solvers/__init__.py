@@ -29,6 +29,8 @@ def choose_solvers(task: Task, optimizer: optax.GradientTransformation | None) -
     if problem.joint.size >= _GUIDED_LATENTS and sweep.rough:
         fewer = replace(task, rows=task.about(_ROUGH_ROWS * task.size))
         return [LimitedMemory(fewer, rough=True), last]
+    if task.valleys:
+        return [LimitedMemory(task), last]
     # A wide regression is nearly linear, and Newton's steps do not mind how collinear it is.
     # Only the trust region can ask for more particles.
     if task.size <= MANY or (sweep.exact and bound.layout.given) or sweep.method.drawn:

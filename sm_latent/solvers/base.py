@@ -45,6 +45,11 @@ class Search:
     accepted: bool = True  # False if the last measurement was of a step not taken.
     retries: int = 0  # Measurements since it last got on.
 
+    @property
+    def settled(self) -> bool:
+        """Whether its claim is that J has stopped falling, and not that its steps are spent."""
+        return self.steps < Solver.max_steps
+
 
 State = TypeVar("State", bound=Search)
 
@@ -64,6 +69,14 @@ class Task:
     @property
     def exact(self) -> bool:
         return self.sweep.exact
+
+    @property
+    def valleys(self) -> bool:
+        """Whether it is the likelihood of many cut-off latents, which can turn at little cost.
+
+        Unless the rows show every wall, that has long curved valleys which end at no maximum.
+        """
+        return bool(self.sweep.problem.points and any(self.sweep.problem.joint.bent))
 
     @property
     def bounded(self) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sm_latent._numbers import resolution
 from sm_latent.solvers.base import Search, Status, Task
-from sm_latent.solvers.distance import Distance, measure_distance
+from sm_latent.solvers.distance import Distance, measure_distance, slope_square
 from sm_latent.solvers.edges import faint, outward
 from sm_latent.solvers.kinks import with_least_gradient
 from sm_latent.solvers.local import Local, Measure
@@ -36,10 +36,11 @@ class Verdict(NamedTuple):
     way_off: np.ndarray = np.zeros(0)  # Of a plateau: a θ that is not on it.
 
 
-def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]:
+def check(task: Task, measure: Measure, search: Search, last: bool = True) -> tuple[Verdict, Local]:
     """Whether the search's claim holds, on all rows and fresh draws, and what was measured.
 
-    The visits grow until the noise is small in every direction.
+    The visits grow until the noise is small in every direction. If the solver is not the `last`,
+    Newton's steps may yet follow.
     """
     request = search.request
     while True:
@@ -48,6 +49,9 @@ def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]
             return Verdict(), local
         if (spiking := _spikes(local)).any():
             return Verdict(Status.COLLAPSED, dead=spiking), local
+        resting = task.valleys and search.settled and slope_square(local.stats, local.gradient) < 1
+        if resting and not local.dense:
+            return Verdict(Status.CONVERGED, spare=True), local
         local = _with_edges(local, measure)
         plain = task.exact and local.dense and not task.penalty.sparse.any()
         if search.retries and plain and task.sweep.general.likelihood:  # Its steps have failed.
@@ -57,7 +61,9 @@ def check(task: Task, measure: Measure, search: Search) -> tuple[Verdict, Local]
             verdict = _verdict(local, distance, search.averaged)
             if verdict.status != Status.UNBOUNDED:
                 break
-        if verdict.status != Status.CONVERGED and has_spare_weights(local, measure):
+        # A step longer than another sample would cause, from where J is level, leads to no minimum.
+        resting &= last or verdict.distance**2 > task.size
+        if verdict.status != Status.CONVERGED and (resting or has_spare_weights(local, measure)):
             return verdict._replace(status=Status.CONVERGED, spare=True), local
         if verdict.status != Status.NOISY or task.exact or request.visits >= MOST_VISITS:
             return verdict, local

@@ -15,6 +15,10 @@ _ARMIJO = 1e-4  # The share of the predicted fall that a step must make (Nocedal
 # It ends when the gradient's entries are typically this share of their standard errors, on the true
 # loss and on a rough one. A rough loss's own minimum is further from the true one than that.
 _AIM = 1 / 100, 1 / 16
+_WINDOW, _LEVEL = (
+    100,
+    1 / 8,
+)  # In a valley, it ends once so many steps gain this share of the noise.
 
 
 @register_dataclass
@@ -23,6 +27,7 @@ class Descent(Search):
     seen: Stats  # At θ.
     secants: np.ndarray
     unit: np.ndarray  # Of each entry, for the matrix that the secants correct.
+    losses: np.ndarray  # After the last few steps.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,9 @@ class LimitedMemory(Solver[Descent]):
 
     def init(self, theta: np.ndarray) -> Descent:
         request, none = Request(theta, self.task.rows, int(not self.rough)), np.zeros(0)
-        return Descent(theta, request, request.rows, seen=Stats(), secants=none, unit=none)
+        return Descent(
+            theta, request, request.rows, seen=Stats(), secants=none, unit=none, losses=none
+        )
 
     def step(self, search: Descent, stats: Stats) -> Descent:
         task, theta, seen = self.task, search.request.theta, search.seen
@@ -54,10 +61,13 @@ class LimitedMemory(Solver[Descent]):
         else:  # A variance from a few groups can be small by chance, so those are raised.
             usual = np.median(stats.variance[stats.variance > 0]) if stats.variance.any() else 1
             search = replace(search, unit=(stats.variance + usual) ** -0.25)
-        search = replace(search, theta=theta, seen=stats, accepted=True)
-
+        losses = np.append(search.losses[-_WINDOW:], stats.loss)
+        search = replace(search, theta=theta, seen=stats, accepted=True, losses=losses)
         gradient = task.gradient(theta, stats)
-        if slope_square(stats, gradient) < _AIM[self.rough] ** 2:
+        # Fitting the rows' own noise gains a log-likelihood half a nat for each parameter.
+        gain = (losses[0] - losses[-1]) * stats.rows / (task.size / 2)
+        level = task.valleys and len(losses) > _WINDOW and gain < _LEVEL
+        if level or slope_square(stats, gradient) < _AIM[self.rough] ** 2:
             return claim(search, task.rows)
         direction = _direction(search, gradient) * ~task.held(theta, gradient)
         direction[task.penalty.sparse & (direction * gradient > 0)] = 0

@@ -16,7 +16,7 @@ from sm_latent.objectives import (
     ParzenImplicit,
     Sliced,
 )
-from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Quadrature
+from sm_latent.posterior import HMC, NUTS, Engine, Enumerate, Orthant, Quadrature
 
 # For each name in a file: the class, and the public arguments that are saved as its settings.
 _ENGINE = "chains", "draws", "frame"
@@ -30,6 +30,7 @@ _CLASSES: dict[str, tuple[type, tuple[str, ...]]] = {
     "HMC": (HMC, (*_ENGINE, "steps")),
     "NUTS": (NUTS, (*_ENGINE, "max_tree_depth")),
     "Enumerate": (Enumerate, (*_ENGINE, "steps")),
+    "Orthant": (Orthant, (*_ENGINE, "steps")),
     "Quadrature": (Quadrature, (*_ENGINE, "steps")),
 }
 
