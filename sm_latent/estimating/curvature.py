@@ -78,7 +78,7 @@ def rows_hessian(
         blocks = np.split(basis, range(_BLOCK, basis.shape[1], _BLOCK), axis=1)
         parts = [basis.T @ (operator @ one) for one in counted(blocks, "block") if one.size]
         return np.hstack(parts or [np.zeros((0, 0))])
-    state = sweep.tuned_state(theta, key, kept=True)
+    state = sweep.tuned_state(theta, kept=True)
     chains = sweep.measure(request, state, random_key(*key), WARM_UP)[1]().chains
 
     def gradients(theta: np.ndarray) -> np.ndarray:
@@ -167,7 +167,7 @@ def _mean_over_rows(
     drawn again from the same key.
     """
     theta, kept = as_float(request.theta), dict[tuple, list]()
-    chains = sweep.tuned_state(theta, key).chains
+    chains = sweep.tuned_state(theta).chains
 
     def work(vectors: np.ndarray, index: int, key: np.ndarray, places: np.ndarray) -> tuple:
         part, visits = sweep.parts[index], kept.get((index, places[0]))

@@ -6,7 +6,7 @@ A row then costs what its own holes call for. Complete rows make one part.
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,11 +28,12 @@ from sm_latent.integrals.placing import Rule, particles, wear
 from sm_latent.integrals.rule import MOST_AXES
 from sm_latent.model.discrete import MAX_STATES
 from sm_latent.posterior.agreement import Agreement
-from sm_latent.posterior.chains import Chains, warmed
+from sm_latent.posterior.chains import WARM_UP, Chains, Tuning, warmed
 
 _BATCH_NUMBERS = 1 << 23  # A batch computes about this many numbers at a time.
 _BATCH_ROWS = 512, 4096  # The most rows in a batch, if it is random and if it is exact.
 _MANY_BATCHES = 128  # Rather than have more, random batches grow too, which spares the host.
+_MIXING_DRAWS = 128  # Of each chain. Chains that mix then have an R-hat far below the limit.
 
 
 class Method(NamedTuple):
@@ -76,6 +77,7 @@ class Part:
     order: np.ndarray
     shares: Shares  # By position.
     signs: np.ndarray | None  # As in `Sweep`.
+    _tuning: dict[bytes, Tuning] = field(default_factory=dict)  # At the last θ that asked.
 
     def places(self, request: Request, total: int, batch: int) -> list[np.ndarray]:
         """Those of each batch that serves a request, to which each part gives its share of rows.
@@ -125,11 +127,26 @@ class Part:
         signs = np.random.default_rng(places[0]).choice([-1, 1], (self.size, count, width))
         return as_float(signs * (np.eye(width) if count == width else 1 / np.sqrt(count)))
 
-    def tuned_chains(self, theta: np.ndarray, key: np.ndarray, rows: int) -> Chains | None:
+    def tuned_chains(self, theta: np.ndarray, rows: int) -> Chains | None:
         """New chains for so many rows, with the tuning at which one batch's warm-up arrives."""
         if not (len(self.order) and (chains := store.new_store(self.problem, rows))):
             return None
-        return chains._replace(tuning=jax.device_get(self.warmed(theta, key)[1].tuning))
+        if (key := theta.tobytes()) not in self._tuning:
+            self._tuning.clear()
+            self._tuning[key] = jax.device_get(self.warmed(theta, random_key(0))[1].tuning)
+        return chains._replace(tuning=self._tuning[key])
+
+    def mixing(self, theta: np.ndarray, key: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The positions of a batch's rows, and their new chains' R-hat and divergences."""
+        places, engine = np.arange(len(self.order))[: self.size], self.problem.engine
+        batch, chains = self.batch(places, store.new_store(self.problem, 0))
+        stream, agreement = self.visits(as_float(theta), batch, chains, key, WARM_UP), Agreement()
+        diverging = []
+        for drawn, _, health in itertools.islice(stream, -(-_MIXING_DRAWS // engine.draws)):
+            agreement = agreement.add(drawn.draws.epsilon)
+            diverging.append(np.asarray(health.diverging).mean((1, 2)))  # type: ignore[union-attr]
+        each = agreement.r_hat, np.mean(diverging, 0)
+        return self.order[places], *(one.reshape(self.size, -1).max(1)[places] for one in each)
 
     def warmed(self, theta: np.ndarray, key: np.ndarray) -> tuple[Batch, Chains]:
         """The first batch, and new chains for it after their warm-up."""

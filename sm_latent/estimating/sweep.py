@@ -380,10 +380,9 @@ class Sweep:
         chains = [store.new_store(part.problem, len(part.order)) for part in self.parts]
         return Carried(chains, (Pool.empty(),) * len(self.normalisers))
 
-    def tuned_state(self, theta: np.ndarray, key: np.ndarray, kept: bool = False) -> Carried:
+    def tuned_state(self, theta: np.ndarray, kept: bool = False) -> Carried:
         """With chains that are tuned at θ. Unless they are `kept`, each batch gets new ones."""
-        own = self._key(key)
-        return Carried([one.tuned_chains(theta, own, kept * len(one.order)) for one in self.parts])
+        return Carried([one.tuned_chains(theta, kept * len(one.order)) for one in self.parts])
 
     def measure(
         self, request: Request, state: Carried, key: np.ndarray, warm_up: int = 0
@@ -491,7 +490,7 @@ class Sweep:
     def once(self, request: Request, key: np.ndarray) -> Iterator[Halves]:
         """Each batch's terms of the objective, on chains that are not kept."""
         linear = self.log_normaliser(request, key)[0]
-        chains = self.tuned_state(request.theta, key).chains
+        chains = self.tuned_state(request.theta).chains
         return self.halves(request, chains, key, linear, WARM_UP)
 
     def row_gradients(

@@ -50,6 +50,7 @@ class Shortfall(IntEnum):
     COLLAPSED = 3
     FAR = 4
     LOST = 5
+    WIDE = 6
 
 
 SHORTFALLS: dict[int, str] = {
@@ -58,6 +59,7 @@ SHORTFALLS: dict[int, str] = {
     Shortfall.COLLAPSED: "a scale collapsed under score matching",
     Shortfall.FAR: "score matching ended with a density far from the rows",
     Shortfall.LOST: "score matching came to rest at no minimum",
+    Shortfall.WIDE: "with so many parameters, score matching would take far more draws to end",
 }
 
 
@@ -74,7 +76,9 @@ class Choice(NamedTuple):
 def choose(setup: Setup, named: bool) -> Choice:
     """The set-up has the user's objective if one was `named`, and otherwise the model's own."""
     bound, objective = setup.bound, setup.objective
-    if bound.model._objective and not (named or bound.prior):
+    # With holes there are no rough steps, and chains would take long to show a shortfall.
+    gapped = isinstance(setup.engine, Orthant) and bound.sample.incomplete
+    if bound.model._objective and not (named or bound.prior or gapped):
         reason, faults = "it is the family's own", [*informative_holes(bound)]
         return Choice(objective, reason, False, bound.model._provisional, tuple(faults))
     bound.joint()  # It refuses code that has no derivatives.
@@ -94,6 +98,8 @@ def choose(setup: Setup, named: bool) -> Choice:
         return Choice(Likelihood(), "the model is made of proper distributions")
     if biases_neighbours(bound):
         return Choice(objective, "score matching is biased by discrete columns beside latents")
+    if gapped:
+        return Choice(Likelihood(), "cells are missing from a Gaussian joint")
     small = len(bound.floor) <= DENSE_PARAMETERS
     if small and _has_cheap_normaliser(bound):
         return Choice(Likelihood(), "the normaliser is a short sum or a simple integral")

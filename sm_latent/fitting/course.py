@@ -6,6 +6,7 @@
 | Rough steps, or a leader whose claim failed       | The trust region                            |
 | Score matching, on the way to the likelihood      | The likelihood                              |
 | Score matching by default, if it has fallen short | The likelihood                              |
+| Rough steps by default, on the poster's model     | The likelihood, if they fall short          |
 | A likelihood that is not finite at its start      | A retreat, or another way to its normaliser |
 | A search on a plateau                             | The trust region from elsewhere, once       |
 | A search whose integrals need a finer method      | The same from where it ended, by that one   |
@@ -19,6 +20,7 @@ import numpy as np
 
 from sm_latent._numbers import random_key
 from sm_latent.estimating import Carried, Request
+from sm_latent.estimating.sweep import DENSE_PARAMETERS
 from sm_latent.fitting.choice import Shortfall
 from sm_latent.fitting.loop import Progress, Stage
 from sm_latent.fitting.plan import Plan
@@ -34,6 +36,7 @@ from sm_latent.solvers.base import STUCK
 
 _RUN_OFF = 4.0  # A constrained entry that moves further shows that the rough loss has no bottom.
 _RETREATS = np.array([0, 1 / 8, 1 / 2, 1])  # Shares of the way back from a start that fails.
+_ASTRAY = Shortfall.FAR, Shortfall.LOST  # From there, a Gaussian's likelihood climbs slowly.
 
 
 def course(plan: Plan, start: Progress) -> Iterator[Progress]:
@@ -146,6 +149,8 @@ def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
     replaceable = plan.choice.provisional and isinstance(plan.engine, Orthant)
     if replaceable and is_far_from_rows(run.sweep, now.theta):
         return _after_score_matching(plan, now, Shortfall.FAR)
+    if replaceable and task.size > DENSE_PARAMETERS:
+        return _after_score_matching(plan, now, Shortfall.LOST if ran_off else Shortfall.WIDE)
     if now.status in (Status.ARRIVED, Status.RUNNING) and not ran_off:
         # One batch is enough for this. Its chains find the settings with which all others start.
         rows, carried = min(task.batch, task.rows), run.sweep.new_state()
@@ -163,7 +168,7 @@ def _after_score_matching(plan: Plan, now: Progress, shortfall: int = Shortfall.
     """The likelihood, with points on the way back to the first start in reserve."""
     # A search that failed, or that ended on a floor, has run off. Its start then comes first.
     sound = now.status in (Status.ARRIVED, Status.RUNNING, Status.CONVERGED)
-    sound &= not is_collapsing(plan, now)
+    sound &= not is_collapsing(plan, now) and not (plan.bound.gaussian and shortfall in _ASTRAY)
     shares = _RETREATS if sound and (now.theta > plan.bound.floor).all() else _RETREATS[::-1]
     starts = now.theta + np.outer(shares, plan.first.theta - now.theta)
     stage = Stage(1, now.stage.method._replace(anchor=starts[0].copy()), shortfall=int(shortfall))

@@ -21,8 +21,6 @@ from sm_latent.objectives import Objective
 from sm_latent.posterior import Engine
 from sm_latent.posterior.chains import WARM_UP
 
-_CHECKED_ROWS = 32  # A check of more rows' chains would cost far more than the gradient.
-
 
 def value_and_grad(
     model: ModelLike,
@@ -68,12 +66,12 @@ def value_and_grad(
             "value_and_grad cannot use Likelihood() here, as its value would need draws. Maximise "
             "it with `fit`, and evaluate it with `Density.log_prob`."
         )
-    chains = sweep.tuned_state(theta, key)
+    chains = sweep.tuned_state(theta)
     stats = sweep.measure(Request(theta, sweep.count), chains, key, WARM_UP)[0]
     if not stats.finite:
         refuse_non_finite_start(setup, free)
         raise ModelError("The objective or its gradient is not finite at these parameters.")
-    for finding in chain_findings(setup, own, seed, _CHECKED_ROWS) if sweep.sampled else []:
+    for finding in chain_findings(sweep, theta, seed) if sweep.sampled else []:
         warn(finding.message)
 
     def pull_back(written: Params, gradient: Params) -> Params:

@@ -14,6 +14,7 @@ from sm_latent.inference.total_variation import TotalVariation
 from sm_latent.model import Params
 from sm_latent.model.parameters import named_leaves
 from sm_latent.objectives import Likelihood
+from sm_latent.posterior import Orthant
 
 SMOOTHED = "the smoothed density: that of the data with the objective's noise added"
 _WIDTH = 96  # Of a paragraph, without its indent.
@@ -160,7 +161,8 @@ def _sampler_health(bound: BoundModel, record: Record) -> str:
         return "summed exactly" if bound.flattened.discrete else "none, as there are no latents"
     recent = record.history.iloc[len(record.history) // 2 :].mean(numeric_only=True)
     if np.isnan(recent.acceptance):
-        return "quadrature" if bound.flattened.continuous else "summed exactly"
+        rule = "weighted points" if isinstance(record.engine, Orthant) else "quadrature"
+        return rule if bound.flattened.continuous else "summed exactly"
     unit = "group" if bound.grouped else "row"
     return (
         f"{type(record.engine).__name__}, {record.engine.chains} chains a {unit}: acceptance "

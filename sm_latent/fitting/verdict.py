@@ -11,11 +11,10 @@ import pandas as pd
 from jax import Array
 
 from sm_latent._jax import stage
-from sm_latent._numbers import as_float
+from sm_latent._numbers import as_float, random_key
 from sm_latent.data import Row
-from sm_latent.density import Density
 from sm_latent.errors import Finding, ModelError
-from sm_latent.estimating import Request
+from sm_latent.estimating import Request, Sweep
 from sm_latent.estimating.part import CHAINS
 from sm_latent.fitting.choice import SHORTFALLS
 from sm_latent.fitting.loop import HISTORY_COLUMNS, Progress, Run
@@ -25,7 +24,7 @@ from sm_latent.fitting.setup import Setup
 from sm_latent.frontends.tracing import any_point, site_terms
 from sm_latent.inference.findings.separation import separation
 from sm_latent.inference.findings.validity import breaks_in_x, jumps_in_parameters
-from sm_latent.inference.mixing import mixing_findings, row_mixing
+from sm_latent.inference.mixing import mixing_findings
 from sm_latent.model import Params
 from sm_latent.model.parameters import entry_names
 from sm_latent.objectives import Likelihood
@@ -42,8 +41,8 @@ _COLLAPSING = 1e5  # The sharpness above which an unfinished search is taken to 
 _SHRUNK = 4  # and the move in θ for which a constrained entry is named as the cause.
 _SPARE = (
     "The objective has stopped falling, but this is no minimum: the data do not determine many of "
-    "the parameters, which could go on fitting the rows' own noise, as a network's do. Judge the "
-    "density on held-out rows, and do not interpret single parameters."
+    "the parameters, as in a network or among many latents. Judge the density on held-out rows, "
+    "and do not interpret single parameters."
 )
 _NO_PEAK = " A hierarchical prior may leave the posterior no mode, and `sample_params` needs none."
 _SEPARATED = (
@@ -187,7 +186,7 @@ def _findings(plan: Plan, now: Progress, start: np.ndarray) -> Iterator[Finding]
         Status.OVERFITTED,
         Status.INTERRUPTED,
     ):
-        yield from chain_findings(plan, space.params(theta), plan.seed)
+        yield from chain_findings(run.sweep, theta, plan.seed)
     if floored := _list(names[theta <= bound.floor]):
         yield Finding("edge", _ON_FLOOR.format(floored))
 
@@ -254,11 +253,15 @@ def _list(names: np.ndarray) -> str:
     return ", ".join(repr(name) for name in dict.fromkeys(names))
 
 
-def chain_findings(setup: Setup, params: Params, seed: int, *rows: int) -> Iterator[Finding]:
+def chain_findings(sweep: Sweep, theta: np.ndarray, seed: int) -> Iterator[Finding]:
     """Whether new chains, from dispersed starts, agree. All processes look at the same rows."""
-    density = Density._of(setup.bound, params, setup.engine)
-    if (chains := row_mixing(density, seed, *rows)) is not None:
-        yield from mixing_findings(chains)
+    sweep = sweep.on(sweep.bound.sample) if sweep.devices.processes > 1 else sweep
+    parts = [one for one in sweep.parts if one.problem.sampled and len(one.order)]
+    if found := [one.mixing(theta, random_key(seed, 6)) for one in parts]:
+        positions, r_hat, diverging = map(np.concatenate, zip(*found, strict=True))
+        labels = sweep.table.group_labels if sweep.table.groups else sweep.table.row_labels
+        table = pd.DataFrame({"r_hat": r_hat, "divergences": diverging}, labels[positions])
+        yield from mixing_findings(table.sort_values("r_hat", ascending=False))
 
 
 def refuse_non_finite_start(setup: Setup, theta: np.ndarray) -> None:

@@ -20,20 +20,20 @@ _ENTRIES = 8192  # and between those, the most rows × sampled quantities.
 _OUTLYING = 64  # One row in so many is chosen for being far from the others.
 
 
-def row_mixing(density: Density, seed: int = 0, most: int = _ROWS[1]) -> pd.DataFrame | None:
-    """A table of at `most` so many training rows, worst first, or None if nothing is sampled.
+def row_mixing(density: Density, seed: int = 0) -> pd.DataFrame | None:
+    """A table of some training rows, worst first, or None if nothing is sampled.
 
     A row's R-hat and ESS are the worst over its continuous latents and missing cells.
     """
     bound = density._bound
     if bound.grouped:
-        found = [row_mixing(own, seed, most) for own, _ in density._pieces(bound.sample)]
+        found = [row_mixing(own, seed) for own, _ in density._pieces(bound.sample)]
         tables = [one for one in found if one is not None]
         return pd.concat(tables).sort_values("r_hat", ascending=False) if tables else None
     filled = np.isnan(bound.rows(bound.sample).x).any(0) & ~bound.columns.discrete
     if not (size := bound.joint().size + filled.sum()):
         return None
-    table = bound.sample.take(_chosen(bound, np.clip(_ENTRIES // size, _ROWS[0], most)))
+    table = bound.sample.take(_chosen(bound, np.clip(_ENTRIES // size, *_ROWS)))
     given, holes = density._given(table, seed), np.isnan(table.rows()) & filled
     if not (bound.joint().size or holes.any()):
         return None
@@ -91,7 +91,7 @@ def r_hat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def mixing_findings(table: pd.DataFrame) -> Iterator[Finding]:
-    """From a table of `row_mixing`, by the rule that `fit` applies to its own shorter chains."""
+    """From each row's R-hat and share of divergences, worst first."""
     if (slow := disagree(table.r_hat)).mean() > TOLERATED:
         yield Finding(
             "stuck chains",

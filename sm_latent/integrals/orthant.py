@@ -47,7 +47,7 @@ def log_mass(
     Rows that are `like` one other in their holes have its Hessian, which is then taken only once.
     """
     cells = jnp.nan_to_num(stop_gradient(jnp.append(chart.x, chart.c)).astype(np.float32))
-    bits = cells.view(np.uint32) * np.arange(1, 2 * len(cells), 2, np.uint32)
+    bits = cells.view(np.uint32) * np.arange(1, 2 * len(cells), 2, dtype=np.uint32)
     key = jax.random.key(bits.sum(dtype=np.uint32))
     # A Latin hypercube, shifted at random.
     strata = np.random.default_rng(0).permuted(np.indices((count, integrand.size))[0], axis=0)

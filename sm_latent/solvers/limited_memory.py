@@ -15,10 +15,9 @@ _ARMIJO = 1e-4  # The share of the predicted fall that a step must make (Nocedal
 # It ends when the gradient's entries are typically this share of their standard errors, on the true
 # loss and on a rough one. A rough loss's own minimum is further from the true one than that.
 _AIM = 1 / 100, 1 / 16
-_WINDOW, _LEVEL = (
-    100,
-    1 / 8,
-)  # In a valley, it ends once so many steps gain this share of the noise.
+# In a valley it also ends once so many steps gain this share of what fitting noise would.
+_WINDOW, _LEVEL = 50, 1 / 16
+_FADING = 0.05  # The share of each step in the variances that scale the entries.
 
 
 @register_dataclass
@@ -58,9 +57,13 @@ class LimitedMemory(Solver[Descent]):
                 search = replace(search, secants=add_secant(search.secants, step, change))
         elif not stats.finite:
             return replace(search, status=Status.NOT_FINITE)
-        else:  # A variance from a few groups can be small by chance, so those are raised.
-            usual = np.median(stats.variance[stats.variance > 0]) if stats.variance.any() else 1
+        # A variance from a few groups can be small by chance, so those are raised.
+        usual = np.median(stats.variance[stats.variance > 0]) if stats.variance.any() else 1
+        if not step.any():
             search = replace(search, unit=(stats.variance + usual) ** -0.25)
+        elif task.valleys:  # They lead far from the start, whose scales then mean little.
+            variance = (1 - _FADING) * search.unit**-4 + _FADING * (stats.variance + usual)
+            search = replace(search, unit=variance**-0.25)
         losses = np.append(search.losses[-_WINDOW:], stats.loss)
         search = replace(search, theta=theta, seen=stats, accepted=True, losses=losses)
         gradient = task.gradient(theta, stats)

@@ -22,7 +22,7 @@ from sm_latent.solvers.first_order import FirstOrder
 # For each thing that may differ, in the words of a refusal: a text, or numbers that stand for it.
 Identity = dict[str, str | np.ndarray]
 _FOLD = 1024
-_LAYOUT = 8  # Raise it when the fields of `Progress`, or their meaning, change.
+_LAYOUT = 9  # Raise it when the fields of `Progress`, or their meaning, change.
 
 
 def identify(plan: Plan, bound: BoundModel) -> Identity:

@@ -17,6 +17,7 @@ from sm_latent.estimating import Request, Sweep
 from sm_latent.frontends import BoundModel
 from sm_latent.inference.findings.regression import unexplained
 from sm_latent.integrals import completed
+from sm_latent.integrals.rule import MOST_AXES
 
 _ROWS = 512  # They measure a Gaussian's shift to a twentieth of a deviation.
 # A density is far off by this shift, in deviations, or by this ratio of variances,
@@ -30,7 +31,8 @@ def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
     bound, columns = sweep.bound, sweep.bound.columns
     if bound.grouped or not columns.support.linear.any():
         return False
-    if bound.gaussian and not bound.layout.given:
+    drawable = not bound.layout.given
+    if drawable and sweep.problem.joint.size > MOST_AXES and bound.gaussian:
         return _draws_differ(bound, theta)
     left = np.nan_to_num(unexplained(bound))
     # Along their own widest direction, any rows look too wide. So it is that of other rows.
@@ -52,6 +54,9 @@ def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
     shares = table.dependence.shares(len(x))
     terms = shares * np.array([drift * along.std(), -drift * along]) / (h @ axis**2).mean()
     (shift, ratio), doubt = terms.mean(1), _SIGMAS * terms.std(1) / np.sqrt(len(x))
+    # With few latents, draws would take longer to compile than the fit to run. So they need a sign.
+    if drawable and (abs(shift) > doubt[0] or abs(ratio - 1) > doubt[1]) and bound.gaussian:
+        return _draws_differ(bound, theta)
     return bool(
         abs(shift) - doubt[0] > _SHIFT or not 1 / _RATIO - doubt[1] < ratio < _RATIO + doubt[1]
     )
