@@ -4,7 +4,7 @@ Expectation propagation replaces each wall z > 0 by a Gaussian *site* (Cunningha
 Lacoste-Julien 2011). The unknowns are then drawn one at a time, each with its true wall in place of
 its site, as in the simulator of Geweke, Hajivassiliou and Keane. The sites let each draw allow for
 the walls that are still to come, so the weights are nearly even. Their mean is unbiased whatever
-the sites are, and for fixed uniform numbers it is smooth in θ.
+the sites are, and for fixed uniform numbers it is smooth in θ, sites and all.
 """
 
 from functools import partial
@@ -96,7 +96,7 @@ def _points(
     walled = BENT in integrand.present
     with jax.disable_jit(False):  # `inlined` would unroll the loops.
         if walled:
-            sweep = partial(_sweep, *stop_gradient((precision, pull)), walls)
+            sweep = partial(_sweep, precision, pull, walls)
             sites = jax.lax.fori_loop(0, sweeps, lambda _, sites: sweep(sites), sites)
         root = _root(precision, sites)
         white = solve_triangular(root, pull + sites[1], lower=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from jax.tree_util import register_dataclass
+from scipy.linalg import cholesky, solve_triangular
 
 from sm_latent._numbers import as_float
 from sm_latent.estimating import Request, Stats
@@ -17,6 +18,7 @@ _ARMIJO = 1e-4  # The share of the predicted fall that a step must make (Nocedal
 _AIM = 1 / 100, 1 / 16
 # In a valley it also ends once so many steps gain this share of what fitting noise would.
 _WINDOW, _LEVEL = 50, 1 / 16
+_RIDGE = 0.003  # The share of each entry's own variance that keeps flat directions short.
 _FADING = 0.05  # The share of each step in the variances that scale the entries.
 
 
@@ -25,7 +27,7 @@ _FADING = 0.05  # The share of each step in the variances that scale the entries
 class Descent(Search):
     seen: Stats  # At θ.
     secants: np.ndarray
-    unit: np.ndarray  # Of each entry, for the matrix that the secants correct.
+    root: np.ndarray  # Of the matrix that the secants correct: a diagonal, or a triangle.
     losses: np.ndarray  # After the last few steps.
 
 
@@ -43,7 +45,7 @@ class LimitedMemory(Solver[Descent]):
     def init(self, theta: np.ndarray) -> Descent:
         request, none = Request(theta, self.task.rows, int(not self.rough)), np.zeros(0)
         return Descent(
-            theta, request, request.rows, seen=Stats(), secants=none, unit=none, losses=none
+            theta, request, request.rows, seen=Stats(), secants=none, root=none, losses=none
         )
 
     def step(self, search: Descent, stats: Stats) -> Descent:
@@ -57,15 +59,11 @@ class LimitedMemory(Solver[Descent]):
                 search = replace(search, secants=add_secant(search.secants, step, change))
         elif not stats.finite:
             return replace(search, status=Status.NOT_FINITE)
-        # A variance from a few groups can be small by chance, so those are raised.
-        usual = np.median(stats.variance[stats.variance > 0]) if stats.variance.any() else 1
-        if not step.any():
-            search = replace(search, unit=(stats.variance + usual) ** -0.25)
-        elif task.valleys:  # They lead far from the start, whose scales then mean little.
-            variance = (1 - _FADING) * search.unit**-4 + _FADING * (stats.variance + usual)
-            search = replace(search, unit=variance**-0.25)
+        if not step.any() or (task.valleys and (search.root.ndim == 1 or stats.curvature.size)):
+            search = replace(search, root=_root(search.root, stats))
+        seen = Stats(stats.loss, stats.gradient)
         losses = np.append(search.losses[-_WINDOW:], stats.loss)
-        search = replace(search, theta=theta, seen=stats, accepted=True, losses=losses)
+        search = replace(search, theta=theta, seen=seen, accepted=True, losses=losses)
         gradient = task.gradient(theta, stats)
         # Fitting the rows' own noise gains a log-likelihood half a nat for each parameter.
         gain = (losses[0] - losses[-1]) * stats.rows / (task.size / 2)
@@ -74,6 +72,8 @@ class LimitedMemory(Solver[Descent]):
             return claim(search, task.rows)
         direction = _direction(search, gradient) * ~task.held(theta, gradient)
         direction[task.penalty.sparse & (direction * gradient > 0)] = 0
+        by_row = task.valleys and task.sweep.dense and not search.steps % _WINDOW
+        search = replace(search, request=search.request._replace(by_row=by_row))
         return _asking(search, np.clip(theta + direction, *task.box(theta, gradient)))
 
 
@@ -84,12 +84,32 @@ def _asking(search: Descent, theta: np.ndarray) -> Descent:
     return replace(search, request=search.request._replace(theta=theta))
 
 
+def _root(old: np.ndarray, stats: Stats) -> np.ndarray:
+    """From the rows' own gradients if they were measured, and otherwise from each entry's variance.
+
+    Those gradients show the way along a valley, in which L-BFGS alone is several times slower.
+    """
+    # A variance from a few groups can be small by chance, so those are raised.
+    usual = np.median(stats.variance[stats.variance > 0]) if stats.variance.any() else 1
+    variance = stats.variance + usual
+    if stats.curvature.size:
+        rows = stats.roots.variance
+        return cholesky(rows.T @ rows + np.diag(_RIDGE * variance))
+    return ((1 - _FADING) * old**4 + _FADING * variance if old.size else variance) ** 0.25
+
+
 def _direction(search: Descent, gradient: np.ndarray) -> np.ndarray:
     from scipy.optimize import LbfgsInvHessProduct
 
-    unit = search.unit
+    root, whole = search.root, search.root.ndim == 2
+
+    def divided(vectors: np.ndarray, side: str) -> np.ndarray:
+        return solve_triangular(root, vectors.T, side).T if whole else vectors / root
+
+    slopes = divided(gradient, "T")
     if not len(search.secants):
-        return -(unit**2) * gradient / np.linalg.norm(unit**2 * gradient)
+        return -divided(slopes, "N") / np.linalg.norm(divided(slopes, "N"))
     steps, changes = search.secants.swapaxes(0, 1)
-    unit = unit * np.sqrt(steps[-1] @ changes[-1]) / np.linalg.norm(unit * changes[-1])
-    return -unit * (LbfgsInvHessProduct(steps / unit, changes * unit) @ (unit * gradient))
+    steps, changes = steps @ root.T if whole else steps * root, divided(changes, "T")
+    scale = np.sqrt(steps[-1] @ changes[-1]) / np.linalg.norm(changes[-1])
+    return -divided(LbfgsInvHessProduct(steps / scale, changes * scale) @ slopes, "N") * scale**2

@@ -107,7 +107,7 @@ def test_a_rough_loss_that_misleads_is_given_up(slope, monkeypatch):
     model = factors(constraints.real)
     right = fit(model, X)
     at_start = right.history["objective"].iloc[0]
-    monkeypatch.setattr("sm_latent.estimating.sweep.choose_rough_losses", lambda *_: rough)
+    monkeypatch.setattr("sm_latent.estimating.sweep.orthant_losses", rough)
     misled = fit(model, X)
     assert misled.converged and misled.history["acceptance"].isna().any()
     first, second = (one.params["W"] @ one.params["W"].T for one in (right, misled))
