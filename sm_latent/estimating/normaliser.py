@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 IMPROPER = "the density has no finite normaliser there"
 _UNRESOLVED = "quadrature does not resolve the density there"
 _ERROR = 0.1  # The bound on the error of log Z that is allowed, in units of 1 / √rows.
-_POINTS = 2048, 1 << 16  # The fewest and the most for a Gaussian's orthant.
+_POINTS = 1 << 13, 1 << 16  # The fewest and the most for a Gaussian's orthant.
 
 
 class Pool(NamedTuple):

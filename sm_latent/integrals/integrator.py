@@ -2,7 +2,8 @@
 
 What the model has peeled is gone before this begins. Few states are summed, and one or two
 continuous unknowns take the trapezoid rule. The nodes, and the lists of counts, grow until the
-error is small. A row for which they would grow too many is annealed, as are all the others.
+error is small. A Gaussian joint that needs more gets weighted points in its orthant. A row for
+which nodes or points would grow too many is annealed, as are all the others.
 """
 
 import itertools
@@ -39,8 +40,10 @@ _DEGENERATE = 0.25  # The error at which a row's weights are worth about 15 draw
 _HIDDEN = 0.003  # The share of mass within rounding of a boundary that an error would conceal.
 _UNSEEN = 1e-6  # The most mass in the last quarter of a count's list,
 _STRETCH = 4  # which otherwise grows by this factor.
-_ALL_POINTS = 1 << 13  # In orthants, which a few rows share.
-_SURPLUS = 8  # Weighted points for each draw that is picked from them.
+# In an orthant, a few rows share so many points, and each draw is picked from so many at least.
+_ALL_POINTS, _SURPLUS = 1 << 13, 4
+_MORE_POINTS = np.array([1, 4, 16])  # The multiples of those that are tried,
+_POINT_NUMBERS = 1 << 25  # while they hold no more numbers than these.
 
 
 class Status(IntEnum):
@@ -198,11 +201,14 @@ def integrate(
 
     wanted = np.zeros(len(axes)) if draws is None else draws
     for own, some in batches(waiting & (exact and annealed and bound.gaussian), False):
-        count = max(_SURPLUS * wanted[own].max(), 1 / tolerance**2, _ALL_POINTS / len(axes))
-        found = _in_orthant(rng, own, some, 1 << int(count).bit_length(), draws is not None)
-        if (done := found.errors < tolerance).any():
-            waiting[own[done]] = False
-            yield _judged(take(found, done), infinite[own[done]])
+        least = max(_SURPLUS * wanted[own].max(), 1 / tolerance**2, _ALL_POINTS / len(axes))
+        for count in (1 << int(least).bit_length()) * _MORE_POINTS:
+            if len(own) and count * len(own) * some.integrand.size <= _POINT_NUMBERS:
+                found = _in_orthant(rng, own, some, int(count), int(wanted[own].max()))
+                if (done := found.errors < tolerance).any():
+                    waiting[own[done]] = False
+                    yield _judged(take(found, done), infinite[own[done]])
+                own, some = take((own, some), ~done)
 
     total = waiting.sum()
     for own, some in batches(waiting & annealed, False):
@@ -216,15 +222,15 @@ def integrate(
 
 @np.errstate(all="ignore")
 def _in_orthant(
-    rng: np.random.Generator, places: np.ndarray, rows: Integrands, count: int, even: bool
+    rng: np.random.Generator, places: np.ndarray, rows: Integrands, count: int, draws: int
 ) -> Integral:
-    """Weights that are to be `even` must be nearly so already, or points would be taken twice."""
+    """Any `draws` are picked from points that are worth twice as many, so few are taken twice."""
     points, log_weights, variance = weighted_points(rng, rows, count)
-    if even:
-        chosen = resample(rng, log_weights, count // _SURPLUS)
+    if draws:
+        chosen = resample(rng, log_weights, draws)
         points = np.take_along_axis(points, chosen[..., None], 1)
-        log_weights = logsumexp(log_weights, 1, _SURPLUS / count, True) + 0 * chosen
-        variance[variance > _SURPLUS / 2] = np.inf
+        log_weights = logsumexp(log_weights, 1, 1 / draws, True) + 0 * chosen
+        variance[count < 2 * draws * (1 + variance)] = np.inf
     return Integral(places, rows, points, log_weights, np.sqrt(variance / count), places)
 
 

@@ -34,6 +34,7 @@ from sm_latent.model.sparsity import SHARP
 FEWEST = 4  # Points of a row in a fit. Each level of its rule doubles them.
 _SWEEPS, _MANY = (3, 16), 256  # Of expectation propagation: with fewer points, and with so many.
 _DAMPING = 0.8  # All sites change at once, so full steps can cycle.
+_FIRST = 1e-4  # Of its own precision: a site's start. Only walls may hold a singular Gaussian in.
 _TAIL = 10.0  # Deviations beyond which the normal law's tail is taken as an exponential one.
 _LEAST = 2.0**-24  # The uniform number that is nearest to 0 or 1.
 _MOST_ROWS = 64  # In a compiled call.
@@ -96,6 +97,7 @@ def _points(
     walled = BENT in integrand.present
     with jax.disable_jit(False):  # `inlined` would unroll the loops.
         if walled:
+            sites = sites.at[0].set(_FIRST * walls * jnp.diag(precision))
             sweep = partial(_sweep, precision, pull, walls)
             sites = jax.lax.fori_loop(0, sweeps, lambda _, sites: sweep(sites), sites)
         root = _root(precision, sites)

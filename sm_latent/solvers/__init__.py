@@ -14,7 +14,7 @@ from sm_latent.solvers.trust_region import TrustRegion
 __all__ = ["L1", "MANY", "Penalty", "Search", "Solver", "Status", "Task", "TrustRegion"]
 
 MANY = 500  # With more parameters, hundreds of gradients cost less than one Newton step.
-_GUIDED_LATENTS = 4  # With fewer, a whole fit takes less time than compiling the rough loss.
+_GUIDED_LATENTS = 3  # With fewer, a whole fit takes less time than compiling the rough loss.
 _ROUGH_ROWS = 100  # For each parameter. The trust region adds rows by itself.
 
 

@@ -78,6 +78,8 @@ def _with_edges(local: Local, measure: Measure) -> Local:
         return local
     downhill = PROBE * candidates * -np.sign(local.gradient)
     beyond = measure(local.request._replace(theta=local.request.theta + downhill))
+    if not beyond.finite:  # The edge is then that of the floats.
+        return replace(local, at_edge=candidates)
     at_edge = downhill * outward(local.stats, beyond, downhill) > 0
     at_edge &= downhill * beyond.gradient < 0  # Or the probe has passed a minimum.
     # It fades on the way to a spike too, but there J has no bottom.
