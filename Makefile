@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := demo analyses dependent_checks pollution equivalence checkerboard digits missing imputation \
-	experts coverage wind edges likelihood tables personality budgets surfaces \
-	random_problems stein_calibration engines study curvature state_space groups effects network_or_trait posteriors calibration scaling after_fit integrals
+EXPERIMENTS := demo images analyses study effects network_or_trait surfaces tables imputation digits \
+	experts equivalence integrals random_problems coverage edges stein_calibration dependent_checks \
+	posteriors calibration scaling groups state_space engines
 
 .PHONY: test test-slow test-all demo lint figures benchmark
 
@@ -15,7 +15,7 @@ test-slow: .venv/installed
 test-all: test test-slow
 
 demo: .venv/installed
-	$(BIN)/python -m experiments.demo
+	$(BIN)/python -m experiments.demo build
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -30,6 +30,7 @@ benchmark: .venv/installed
 	$(BIN)/pip install --quiet -e ".[benchmark]"
 	$(BIN)/python -m experiments.benchmark
 	$(BIN)/python -m experiments.benchmark.posterior
+	$(BIN)/python -m experiments.benchmark.errors
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

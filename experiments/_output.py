@@ -16,13 +16,18 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure((width, height), layout="constrained")
 
 
-def save(name: str, figure: Figure | None, numbers: Mapping[str, Any] | None = None) -> None:
-    """Write any figures/NAME.png and, with `numbers`, figures/NAME.json, which is also printed."""
-    FIGURES.mkdir(exist_ok=True)
+def save(
+    name: str,
+    figure: Figure | None,
+    numbers: Mapping[str, Any] | None = None,
+    folder: Path = FIGURES,
+) -> None:
+    """Write any NAME.png and, with `numbers`, NAME.json, which is also printed."""
+    folder.mkdir(exist_ok=True)
     if figure is not None:
-        figure.savefig(FIGURES / f"{name}.png", dpi=130)
+        figure.savefig(folder / f"{name}.png", dpi=130)
     if numbers is not None:
-        print(write_json(FIGURES / f"{name}.json", numbers))
+        print(write_json(folder / f"{name}.json", numbers))
 
 
 def write_json(path: Path, numbers: Mapping[str, Any]) -> str:

@@ -1,22 +1,25 @@
 """Both figures of the poster on score matching for doubly intractable models, on three cases.
 
 The model is the rectified Gaussian with two columns and two latents. The poster gives no values
-for its cases, so these are the project's own, from `tests.closed_forms`.
+for its cases, so these are the project's own, from `tests.closed_forms`. An argument names
+another folder for the results.
 """
 
+import sys
 import time
+from pathlib import Path
 
 import sm_latent as sml
 from sm_latent import plots
 from tests import closed_forms as exact
 
-from ._output import new_figure, save
+from ._output import FIGURES, new_figure, save
 
 ROWS, REPEATS = 2000, 10
 FAMILY = sml.families.RectifiedGaussian(2, mean=False, noise="shared")
 
 
-def main() -> None:
+def main(folder: Path) -> None:
     figure = new_figure(15, 3.9)
     *panels, bars = figure.subplots(1, len(exact.CASES) + 1)
     distances, numbers = {}, {}
@@ -42,8 +45,8 @@ def main() -> None:
         }
     plots.total_variation(distances, ax=bars)
     bars.set(title=f"Samples of {ROWS:,} rows", xlabel="case", ylabel="total variation (sup)")
-    save("demo", figure, {"rows": ROWS, "repeats": REPEATS, "cases": numbers})
+    save("demo", figure, {"rows": ROWS, "repeats": REPEATS, "cases": numbers}, folder)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]) if len(sys.argv) > 1 else FIGURES)

@@ -17,6 +17,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments._output import FIGURES, new_figure, save
+from sm_latent import plots
 
 EXAMPLE = re.compile(r"^(```python\n(.*?)^```\n)(\n```text\n.*?^```\n)?", re.DOTALL | re.MULTILINE)
 COMPASS = (range(0, 361, 90), [*"NESWN"])
@@ -108,7 +109,10 @@ def draw_latent(
 
 
 def main() -> None:
-    renew("README.md")
+    readme, figure = renew("README.md"), new_figure(4.6, 3.8)
+    ax = plots.contours(readme["poster_fit"], readme["x"], ax=figure.subplots())
+    ax.set(xlabel="x₁", ylabel="x₂")
+    save("poster", figure)
     study = renew("docs/analysis.md")
     test = study["test"]
     save("study_data", draw_data(study["hours"]))

@@ -16,6 +16,7 @@ EXAMPLE = re.compile(BLOCK.pattern + r"(?:\n\n```text\n(.*?)^```)?", BLOCK.flags
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 # Absolute Monte Carlo error. The README's fit draws its latents, and in the study only checks draw.
 NOISE = {"README.md": 0.1, "analysis.md": 0.02}
+LONG = "README.md", "analysis.md", "groups.md", "priors.md"
 
 
 def assert_same_output(printed, shown, noise):
@@ -30,10 +31,7 @@ def assert_same_output(printed, shown, noise):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            page,
-            marks=[pytest.mark.slow] * (page.name in ("analysis.md", "groups.md", "priors.md")),
-        )
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name in LONG))
         for page in PAGES
         if BLOCK.search(page.read_text("utf-8"))
     ],
@@ -61,5 +59,9 @@ def test_other_output_is_noticed(printed):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", BLOCK.sub("", page.read_text("utf-8")))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", BLOCK.sub("", page.read_text("utf-8")))
+    for name, anchor in links:
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles]

@@ -5,7 +5,6 @@ import math
 
 import pytest
 
-from experiments import curvature
 from experiments._growth import covered
 from experiments.benchmark import levels, report, runner, targets
 from experiments.benchmark.results import Run
@@ -72,10 +71,3 @@ def test_each_process_has_one_cold_fit_first_and_every_seed_has_a_warm_one(metho
 def test_overlapping_compilations_are_counted_once():
     assert covered([(5, 6), (1, 2), (0, 3), (2, 4)]) == 5
     assert covered([]) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", curvature.CASES)
-def test_the_formulas_by_hand_are_the_objectives_of_their_models(name):
-    found = curvature.compare(name, rows=64, columns=5, units=7)
-    assert max(found["relative_difference"].values()) < curvature.TOLERANCE

@@ -87,7 +87,7 @@ def peak_bytes(runs: list[Run]) -> int | None:
 def _against_stock(runs: list[Run]) -> Iterator[Target]:
     stock = _ends(select(runs, problem="a", method="stock"))
     ours = select(runs, problem="a", method="ours")
-    for phase, wanted in zip(PHASES, (18, 100), strict=True):
+    for phase, wanted in zip(PHASES, (20, 250), strict=True):
         own = select(ours, phase=phase)
         arrivals = [Arrival.at(NEAR_MINIMISER, run, "to_minimiser") for run in own]
         yield Target("a", "stock NumPyro", "exact minimiser", phase, wanted, arrivals, stock)

@@ -2,7 +2,7 @@
 
 Expectation propagation replaces each wall z > 0 by a Gaussian *site* (Cunningham, Hennig and
 Lacoste-Julien 2011). The unknowns are then drawn one at a time, each with its true wall in place of
-its site, as in the simulator of Geweke, Hajivassiliou and Keane. The sites let each draw allow for
+its site, as Genz (1992) draws them with no sites. The sites let each draw allow for
 the walls that are still to come, so the weights are nearly even. Their mean is unbiased whatever
 the sites are, and for fixed uniform numbers it is smooth in θ, sites and all.
 """
