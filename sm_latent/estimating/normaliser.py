@@ -107,8 +107,11 @@ class ClosedForm(Normaliser):
         return stage(jax.value_and_grad(self._log_z), as_float(self.bound.floor))
 
 
+@dataclass(frozen=True)
 class Gaussian(ClosedForm):
     """From fixed points in the orthant. They outnumber the rows, so they add little error."""
+
+    level: int  # Of the rows' own points. These grow too, half as fast.
 
     name = "weighted points"
 
@@ -117,7 +120,7 @@ class Gaussian(ClosedForm):
         bound, empty = self.bound.remainder, self.bound.empty(self.c[:1])
         integrand = Integrand.of(bound, shapes(bound, empty.x, True)[0][0])
         chart = take(Integrands.of(bound, integrand, {}, empty).chart, 0)
-        count = int(np.clip(1 << self.total.bit_length(), *_POINTS))
+        count = int(np.clip(1 << self.total.bit_length(), *_POINTS)) << self.level // 2
         return lambda theta: log_mass(integrand, bound.space.constrain(theta), chart, count)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from sm_latent._numbers import as_float, float_type, random_key
+from sm_latent._numbers import as_float, float_type, next_key, random_key
 from sm_latent.data import Row
 from sm_latent.estimating import store
 from sm_latent.estimating.batch import FOLDS, Batch, Terms, Visit, differentiate, draw
@@ -139,7 +139,7 @@ class Part:
     def mixing(self, theta: np.ndarray, key: np.ndarray) -> tuple[np.ndarray, ...]:
         """The positions of a batch's rows, and their new chains' R-hat and divergences."""
         places, engine = np.arange(len(self.order))[: self.size], self.problem.engine
-        batch, chains = self.batch(places, store.new_store(self.problem, 0))
+        batch, chains = self.warmed(theta, next_key(key))
         stream, agreement = self.visits(as_float(theta), batch, chains, key, WARM_UP), Agreement()
         diverging = []
         for drawn, _, health in itertools.islice(stream, -(-_MIXING_DRAWS // engine.draws)):
@@ -161,6 +161,8 @@ class Part:
         The rule is `CHAINS` if none is fine enough for a table of `total` rows.
         """
         rule, worn = self.method.rule, 0.0
+        if self.problem.points and not any(self.problem.joint.bent):  # They are exact.
+            return *rule, False
         needed = Rule.for_orthant if self.problem.points else Rule.needed
         for places, rows in itertools.islice(self._integrands(theta), batches):
             if self._particles:

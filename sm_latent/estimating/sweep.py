@@ -297,8 +297,9 @@ class Sweep:
         """A likelihood's, with one for each width of group, unless the model is normalised."""
         if not (self.general.likelihood and self.normalised) or self.bound.known.normalised:
             return []
-        kind: Callable = Gaussian if isinstance(self.general.engine, Orthant) else Summed
-        kind = ClosedForm if self.bound.description.log_normaliser else kind
+        kind: Callable = ClosedForm if self.bound.description.log_normaliser else Summed
+        if isinstance(self.general.engine, Orthant):  # They hold where the prior is singular.
+            kind = partial(Gaussian, level=self.method.rule.level)
         if self.method.drawn:
             kind = partial(Particles, controlled=self.controlled)
         return [

@@ -29,13 +29,18 @@ from sm_latent.fitting.verdict import collapses, is_collapsing, obstacle, refuse
 from sm_latent.inference.findings.distance import is_far_from_rows
 from sm_latent.inference.findings.modes import separated_modes
 from sm_latent.inference.findings.roughness import is_rough
+from sm_latent.integrals.placing import Rule
 from sm_latent.model.parameters import flatten
 from sm_latent.posterior import Orthant
 from sm_latent.solvers import Status, TrustRegion
 from sm_latent.solvers.base import STUCK
+from sm_latent.solvers.check import AIM, TOLERANCE
+from sm_latent.solvers.distance import measure_distance
+from sm_latent.solvers.local import Local
 
 _RUN_OFF = 4.0  # A constrained entry that moves further shows that the rough loss has no bottom.
 _RETREATS = np.array([0, 1 / 8, 1 / 2, 1])  # Shares of the way back from a start that fails.
+_MOST_POINTS = 4  # The last level of weighted points with which a search is run: 64 for each row.
 _ASTRAY = Shortfall.FAR, Shortfall.LOST  # From there, a Gaussian's likelihood climbs slowly.
 
 
@@ -67,11 +72,12 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
         return _after_score_matching(plan, now)
     if status == Status.NOT_FINITE and run.sweep.general.likelihood and not np.isfinite(now.loss):
         return _another_attempt(plan, now)
+    if run.solver.task.valleys:
+        return _more_points(plan, now)
     blocked = status == Status.NOT_FINITE and run.sweep.normaliser
-    # Where there is no minimum to be near, finer integrals would not bring it nearer.
-    ended = status in (Status.CONVERGED, Status.NOISY, *STUCK)
-    ended &= not (now.verdict.spare and run.solver.task.valleys)
-    if (blocked or ended) and (again := _again(plan, now)):
+    if (blocked or status in (Status.CONVERGED, Status.NOISY, *STUCK)) and (
+        again := _again(plan, now)
+    ):
         return again
     provisional = plan.choice.provisional and not stage.number
     if provisional and (why := _shortfall(plan, now)):
@@ -117,6 +123,26 @@ def _again(plan: Plan, now: Progress) -> Progress | None:
     if np.array_equal(flatten(finer), flatten(stage.method)):
         return None
     return _begin(plan, now, stage._replace(method=finer), now.theta)
+
+
+def _more_points(plan: Plan, now: Progress) -> Progress | None:
+    """Fixed points can make a maximum of their own, so one must hold with four times as many.
+
+    Otherwise the search goes on with those or, once they are too many, has merely settled.
+    """
+    if now.status != Status.CONVERGED or now.verdict.spare:
+        return None
+    method = now.stage.method._replace(rule=Rule(now.stage.method.rule.level + 2))
+    run = plan.run(stage := now.stage._replace(method=method, leading=False))
+    request = Request(now.theta, run.sweep.count, by_row=True)
+    stats = run.measure(request, run.sweep.new_state(), now.key)[0]
+    if stats.finite:
+        distance = measure_distance(Local(run.solver.task, request, stats, now.verdict.at_edge))
+        if distance.beyond(np.full(len(distance.step), AIM**2)) <= TOLERANCE:
+            return None
+    if stats.finite and method.rule.level <= _MOST_POINTS:
+        return _begin(plan, now, stage, now.theta)
+    return now._replace(verdict=now.verdict._replace(spare=True))
 
 
 def _begin(plan: Plan, now: Progress, stage: Stage, theta: np.ndarray) -> Progress:

@@ -81,8 +81,7 @@ class Plan(Setup):
         if ignorant and isinstance(run.solver, TrustRegion) and not run.sweep.normaliser:
             theta = carry_start(run.sweep, theta, run.solver.task.unit_loss)
         # The start may be far from the answer, so it says more of the modes than of the nodes.
-        level, modes = run.sweep.finer(theta, batches=1).rule
-        level *= not run.sweep.problem.points
+        level, modes = Rule() if run.sweep.problem.points else run.sweep.finer(theta, 1).rule
         method = run.sweep.method._replace(rule=Rule(min(level, 1), max(modes, 1)))
         return self.run(Stage(0, method)).start(theta, random_key(self.seed, 0))
 

@@ -91,7 +91,13 @@ class BoundModel:
             return False
         joint = self.joint()
         plain = joint.smooth and joint.full_frame and not self.description.atomic
-        return plain and not self.along("x").anywhere and is_quadratic(joint, self.trials)
+        plain = plain and not self.along("x").anywhere
+        return plain and is_quadratic(joint, self.trials, self.sample.covariates())
+
+    def is_gaussian_at(self, c: np.ndarray) -> bool:
+        """The same at covariates that the sample need not have."""
+        own = self.whole or self
+        return own.gaussian and (not c.size or is_quadratic(own.joint(), own.trials, c))
 
     @cached_property
     def leafless(self) -> "BoundModel":

@@ -200,7 +200,8 @@ def integrate(
                 own, some, modes = take((own, some, modes), left)
 
     wanted = np.zeros(len(axes)) if draws is None else draws
-    for own, some in batches(waiting & (exact and annealed and bound.gaussian), False):
+    gaussian = exact and annealed and waiting.any() and bound.is_gaussian_at(rows.c)
+    for own, some in batches(waiting & gaussian, False):
         least = max(_SURPLUS * wanted[own].max(), 1 / tolerance**2, _ALL_POINTS / len(axes))
         for count in (1 << int(least).bit_length()) * _MORE_POINTS:
             if len(own) and count * len(own) * some.integrand.size <= _POINT_NUMBERS:

@@ -57,6 +57,7 @@ def log_mass(
     return jax.nn.logsumexp(_points(integrand, params, sweeps, chart, uniforms, like)[1])
 
 
+@np.errstate(all="ignore")
 def weighted_points(
     rng: np.random.Generator, rows: Integrands, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -59,12 +59,11 @@ class Rule(NamedTuple):
                 return rule
         return None
 
-    def for_orthant(self, rows: Integrands, total: int) -> "Rule | None":
+    def for_orthant(self, rows: Integrands, total: int) -> "Rule":
         """The same for weighted points, whose log mass is too low by half its variance."""
         variance = weighted_points(np.random.default_rng(0), rows, FEWEST << _FINEST)[2]
-        needed = variance.mean() / 2 / (_ERROR / np.sqrt(total))
-        levels = range(self.level, _FINEST + 1)
-        return next((Rule(level) for level in levels if needed <= FEWEST << level), None)
+        needed = np.nan_to_num(variance).mean() / 2 / (_ERROR / np.sqrt(total)) / FEWEST
+        return Rule(int(np.clip(np.ceil(np.log2(needed + 1)), max(self.level, 2), _FINEST)))
 
     def _apply(self, rows: Integrands, between: bool = False) -> Ruled:
         rows, modes = (

@@ -109,18 +109,21 @@ def find_band(links: Links) -> Band | None:
     return band if band.width <= _WIDEST else None
 
 
-def is_quadratic(joint: "Joint", trials: Trials) -> bool:
+def is_quadratic(joint: "Joint", trials: Trials, c: np.ndarray) -> bool:
     """Whether ℓ has one Hessian in the latents and x, from near zero to far beyond the rows.
 
-    That is tried at one random θ, which no coincidence makes simpler than the rest.
+    That is tried at each of the covariates c, and at one random θ, which no coincidence makes
+    simpler than the rest.
     """
-    params, x, c, u = trials()
+    params, x, _, u = trials()
     first = jax.tree.map(lambda leaf: np.broadcast_to(leaf[0], leaf.shape), params)
     rng, scales = np.random.default_rng(0), np.geomspace(1 / 16, 1024, len(x))[:, None]
     x = x + scales * x.std(0) * rng.normal(size=x.shape)
     u = np.where(joint.bent, 100 * SHARP + scales * abs(u), scales * u)
-    direction = rng.normal(size=(1, joint.size + x.shape[1]))
-    found = np.asarray(_hessian_products(joint.program, first, x, c, u, SHARP, direction))
+    direction, c = rng.normal(size=(1, joint.size + x.shape[1])), np.unique(c, axis=0)
+    batches = np.resize(c, (-(-len(c) // len(x)), len(x), c.shape[1]))
+    each = [_hessian_products(joint.program, first, x, one, u, SHARP, direction) for one in batches]
+    found = np.concatenate(each)
     return np.allclose(found, found[0], 0, resolution() * np.abs(found).max())
 
 

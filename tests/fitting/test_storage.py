@@ -155,7 +155,7 @@ def test_every_argument_of_every_public_objective_and_engine_is_saved():
     bases = sml.Engine, settings.Objective
     kinds = [one for one in public if isinstance(one, type) and issubclass(one, bases)]
     assert dict(settings._CLASSES.values()) == {
-        kind: tuple(inspect.signature(kind).parameters) for kind in kinds
+        kind: tuple(inspect.signature(kind).parameters) for kind in [*kinds, settings.Orthant]
     }
 
 

@@ -68,6 +68,20 @@ def test_only_a_quadratic_joint_is_taken_for_one(support, more, wanted):
     assert sml.Density(model, {"W": PARAMS["W"]}, like=X)._bound.gaussian == wanted
 
 
+def test_a_rare_covariate_can_make_a_joint_not_quadratic():
+    def model(x, flag):
+        z = numpyro.sample("z", dist.Gamma(1 + 2.0 * flag, 1).expand([3]).to_event(1))
+        numpyro.sample("x", dist.Normal(z, numpyro.param("s", 1.0)).to_event(1), obs=x)
+
+    table = np.column_stack([np.abs(X[:600, :3]), np.arange(600) == 7])
+    z = np.linspace(0, 30, 3001)
+    each = stats.gamma.pdf(z, 3) * stats.norm.pdf(table[7, :3, None], z)
+    for like in (table, table[8:]):  # The fitted rows have it, or only new ones.
+        density = sml.Density(model, {"s": 1.0}, like=like, given={"flag": 3})
+        found = density.log_prob(table[6:8])[1]
+        assert found == pytest.approx(np.log(np.trapezoid(each, z)).sum(), abs=0.1)
+
+
 def twice(observed):
     """Two independent copies of the model with two latents, whose likelihood has a closed form."""
 
