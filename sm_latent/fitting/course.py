@@ -7,6 +7,7 @@
 | Score matching, on the way to the likelihood      | The likelihood                              |
 | Score matching by default, if it has fallen short | The likelihood                              |
 | Rough steps by default, on the poster's model     | The likelihood, if they fall short          |
+| The first steps of sampled score matching         | The rest, unless a Gaussian is far off      |
 | A likelihood that is not finite at its start      | A retreat, or another way to its normaliser |
 | A search on a plateau                             | The trust region from elsewhere, once       |
 | A search whose integrals need a finer method      | The same from where it ended, by that one   |
@@ -80,6 +81,11 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
     ):
         return again
     provisional = plan.choice.provisional and not stage.number
+    paused = status == Status.RUNNING and now.search.steps >= run.max_steps and stage.leading
+    if provisional and paused and isinstance(run.solver, TrustRegion):
+        if plan.bound.gaussian and is_far_from_rows(run.sweep, now.theta):
+            return _after_score_matching(plan, now, Shortfall.FAR)
+        return now._replace(stage=stage._replace(leading=False))
     if provisional and (why := _shortfall(plan, now)):
         return _after_score_matching(plan, now, why)
     return None

@@ -10,7 +10,7 @@ from jax import Array
 
 from sm_latent._numbers import random_key
 from sm_latent.estimating import Method, Sweep
-from sm_latent.estimating.problem import biases_neighbours, context_of
+from sm_latent.estimating.problem import biases_neighbours, context_of, has_one_orthant
 from sm_latent.fitting.choice import Choice
 from sm_latent.fitting.loop import Progress, Run, Stage
 from sm_latent.fitting.setup import Setup
@@ -22,11 +22,12 @@ from sm_latent.integrals.placing import Rule
 from sm_latent.model import Params
 from sm_latent.model.parameters import flatten
 from sm_latent.objectives import Denoising, Implicit, Likelihood, Objective
-from sm_latent.posterior import Orthant, Quadrature
+from sm_latent.posterior import HMC, Engine, Orthant, Quadrature
 from sm_latent.solvers import MANY, Penalty, Task, TrustRegion, choose_solvers
 from sm_latent.solvers.check import AIM
 
 _START_STEPS = 100  # The most that the trust region spends on a start for the likelihood.
+_FIRST_STEPS = 30  # Most sampled fits end within these. One that does not may be going astray.
 _NOISE = 0.3  # Of a start by Denoising, in deviations of the data.
 _TRIAL_ROWS = 4096  # Or ten for each parameter, if that is more.
 
@@ -85,6 +86,11 @@ class Plan(Setup):
         method = run.sweep.method._replace(rule=Rule(min(level, 1), max(modes, 1)))
         return self.run(Stage(0, method)).start(theta, random_key(self.seed, 0))
 
+    def engine_of(self, number: int) -> Engine:
+        """Weighted points also take over from HMC in a Gaussian, where score matching fell short."""
+        taken = number and self.choice.provisional and type(self.engine) is HMC
+        return Orthant() if taken and has_one_orthant(self.bound) else self.engine
+
     def is_last(self, stage: Stage) -> bool:
         """Whether the fit may end with it, as it is more than a start."""
         return self.choice.provisional or stage.number + 1 == len(self.objectives)
@@ -110,6 +116,9 @@ class Plan(Setup):
             not last or (stage.trial and task.sweep.general.likelihood)
         ):
             max_steps = _START_STEPS
+        first = self.choice.provisional and stage.leading and not (costly or stage.trial)
+        if first and isinstance(solver, TrustRegion) and task.sweep.sampled:
+            max_steps = _FIRST_STEPS
         return Run(
             stage,
             task.sweep,
@@ -126,7 +135,8 @@ class Plan(Setup):
         """Stages with the same objective and method share one, and so its traced code."""
         key = number, method.drawn
         if key not in self._sweeps:
-            settings = self.objectives[number], self.engine, self.seed, self.devices, method
+            engine = self.engine_of(number)
+            settings = self.objectives[number], engine, self.seed, self.devices, method
             controlled = method.drawn and has_scores(self.bound, method.anchor)
             self._sweeps[key] = Sweep.of(self.bound, self.table, *settings, controlled=controlled)
         self._sweeps[key] = self._sweeps[key].by(method)

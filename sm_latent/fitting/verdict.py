@@ -104,7 +104,8 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
     long &= plan.devices.processes == 1
     # A prior's kink is an edge, at which there is no normal approximation.
     kinked = (theta == kinks) & (plan.penalty.sparse if plan.bound.prior else kinks != 0)
-    chained = sweep.method.rule == CHAINS or (isinstance(plan.engine, Orthant) and sweep.sampled)
+    engine = plan.engine_of(end.stage.number)
+    chained = sweep.method.rule == CHAINS or (isinstance(engine, Orthant) and sweep.sampled)
     return Record(
         theta=theta,
         converged=not (plan.choice.faults or any(one.name in _FATAL for one in findings)),
@@ -114,7 +115,7 @@ def record_of(plan: Plan, now: Progress, start: np.ndarray, doubts: list[Finding
         reason=SHORTFALLS.get(now.stage.shortfall, plan.choice.reason)
         if end is now
         else "the likelihood could not be maximised",
-        engine=HMC(**vars(plan.engine)) if chained else plan.engine,
+        engine=HMC(**vars(engine)) if chained else engine,
         method=run.solver.name + source,
         seed=plan.seed,
         rows=plan.rows,

@@ -121,7 +121,7 @@ def _sweep(precision: Array, pull: Array, walls: Array, sites: Array) -> Array:
     mean = ((inverse * (pull + sites[1])).sum(1)[:, None] * inverse).sum(0)
     cavity = jnp.stack([1 + 0 * mean, mean]) / (inverse**2).sum(0) - sites
     near, width, inside, _ = _cut(*cavity)
-    hazard = jnp.exp(-(near**2) / 2) / np.sqrt(2 * np.pi) / inside
+    hazard = jnp.exp(-(near**2) / 2 - jnp.log(inside)) / np.sqrt(2 * np.pi)
     mean, variance = width * (near + hazard), width**2 * (1 - hazard * (near + hazard))
     wanted = jnp.stack([1 + 0 * mean, mean]) / variance - cavity
     return sites + _DAMPING * jnp.where(walls, wanted - sites, 0)

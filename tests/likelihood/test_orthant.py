@@ -133,3 +133,13 @@ def test_a_default_fit_of_raw_patches_is_near_them(model):
     draws, spread = fit.sample(4000), train.std(0)
     assert (np.abs([draws.mean(0) - train.mean(0), draws.std(0) - spread]) < spread / 4).all()
     assert fit.log_prob(train).mean() > PCA(6).fit(train).score(train)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The optimum is at the edge")
+def test_so_is_one_with_two_latents_which_have_no_rough_steps():
+    train, _ = patches(1000, side=4)
+    fit = sml.fit(RectifiedGaussian(2, noise="shared"), train, progress=False)
+    assert fit.converged and "weighted points" in str(fit)
+    draws, spread = fit.sample(4000), train.std(0)
+    assert (np.abs([draws.mean(0) - train.mean(0), draws.std(0) - spread]) < spread / 4).all()
