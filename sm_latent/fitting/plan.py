@@ -87,7 +87,7 @@ class Plan(Setup):
         return self.run(Stage(0, method)).start(theta, random_key(self.seed, 0))
 
     def engine_of(self, number: int) -> Engine:
-        """Weighted points also take over from HMC in a Gaussian, where score matching fell short."""
+        """In a Gaussian, weighted points take over from HMC once score matching falls short."""
         taken = number and self.choice.provisional and type(self.engine) is HMC
         return Orthant() if taken and has_one_orthant(self.bound) else self.engine
 
