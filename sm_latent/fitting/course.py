@@ -141,13 +141,14 @@ def _more_points(plan: Plan, now: Progress) -> Progress | None:
     method = now.stage.method._replace(rule=Rule(now.stage.method.rule.level + 2))
     run = plan.run(stage := now.stage._replace(method=method, leading=False))
     request = Request(now.theta, run.sweep.count, by_row=True)
+    last = method.rule.level > _MOST_POINTS  # They may then leave as much noise as chains do.
     stats = run.measure(request, run.sweep.new_state(), now.key)[0]
     if stats.finite:
         distance = measure_distance(Local(run.solver.task, request, stats, now.verdict.at_edge))
-        if distance.beyond(np.full(len(distance.step), AIM**2)) <= TOLERANCE:
+        if distance.beyond(np.full(len(distance.step), last * AIM**2)) <= TOLERANCE:
             return None
-    if stats.finite and method.rule.level <= _MOST_POINTS:
-        return _begin(plan, now, stage, now.theta)
+        if not last:
+            return _begin(plan, now, stage, now.theta)
     return now._replace(verdict=now.verdict._replace(spare=True))
 
 

@@ -94,7 +94,9 @@ def _points(
     # From here on, the log integrand is value + pull·z - ½ zᵀ precision z.
     pull = slope + precision @ centre
     value -= (slope + pull) @ centre / 2
-    walls, sites = jnp.take(integrand.kinds, like.places) == BENT, jnp.zeros((2, len(pull)))
+    # The last unknown is drawn first. Reversed, cells then follow the latents, and add no noise.
+    precision, pull, places = jnp.flip(precision), jnp.flip(pull), jnp.flip(like.places)
+    walls, sites = jnp.take(integrand.kinds, places) == BENT, jnp.zeros((2, len(pull)))
     walled = BENT in integrand.present
     with jax.disable_jit(False):  # `inlined` would unroll the loops.
         if walled:
@@ -108,7 +110,7 @@ def _points(
         z, gains = jax.lax.scan(_draw, white[:, None] + 0 * uniforms, each, reverse=True)[1]
     value += (white**2 + np.log(2 * np.pi)).sum() / 2 - jnp.log(jnp.diag(root)).sum()
     gains = gains.sum(0) if walled else 0 * uniforms[0]
-    return z.T, value + gains - np.log(len(gains))
+    return z[::-1].T, value + gains - np.log(len(gains))
 
 
 def _root(precision: Array, sites: Array) -> Array:

@@ -8,7 +8,7 @@ from scipy.linalg import cholesky, solve_triangular
 
 from sm_latent._numbers import as_float
 from sm_latent.estimating import Request, Stats
-from sm_latent.solvers.base import Search, Solver, Status, claim
+from sm_latent.solvers.base import Search, Solver, Status, Task, claim
 from sm_latent.solvers.distance import slope_square
 from sm_latent.solvers.quadratic import add_secant
 
@@ -60,7 +60,7 @@ class LimitedMemory(Solver[Descent]):
         elif not stats.finite:
             return replace(search, status=Status.NOT_FINITE)
         if not step.any() or (task.valleys and (search.root.ndim == 1 or stats.curvature.size)):
-            search = replace(search, root=_root(search.root, stats))
+            search = replace(search, root=_root(task, search.root, stats))
         seen = Stats(stats.loss, stats.gradient)
         losses = np.append(search.losses[-_WINDOW:], stats.loss)
         search = replace(search, theta=theta, seen=seen, accepted=True, losses=losses)
@@ -84,7 +84,7 @@ def _asking(search: Descent, theta: np.ndarray) -> Descent:
     return replace(search, request=search.request._replace(theta=theta))
 
 
-def _root(old: np.ndarray, stats: Stats) -> np.ndarray:
+def _root(task: Task, old: np.ndarray, stats: Stats) -> np.ndarray:
     """From the rows' own gradients if they were measured, and otherwise from each entry's variance.
 
     Those gradients show the way along a valley, in which L-BFGS alone is several times slower.
@@ -93,8 +93,10 @@ def _root(old: np.ndarray, stats: Stats) -> np.ndarray:
     usual = np.median(stats.variance[stats.variance > 0]) if stats.variance.any() else 1
     variance = stats.variance + usual
     if stats.curvature.size:
-        rows = stats.roots.variance
-        return cholesky(rows.T @ rows + np.diag(_RIDGE * variance))
+        # An entry that a floor or a kink may stop is kept apart, or its stop would spoil the step.
+        apart = np.isfinite(task.floor) | task.penalty.sparse
+        rows = stats.roots.variance * ~apart
+        return cholesky(rows.T @ rows + np.diag(np.where(apart, 1, _RIDGE) * variance))
     return ((1 - _FADING) * old**4 + _FADING * variance if old.size else variance) ** 0.25
 
 
