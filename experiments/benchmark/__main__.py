@@ -31,8 +31,8 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     add("--methods", nargs="*", choices=METHODS, default=list(METHODS), help="none: only redraw")
-    add("--seeds", type=int, default=3, help="how many (3); stock NumPyro and 64x32 run on one")
-    add("--limit", type=float, default=60, help="seconds for a fit (60); stock NumPyro has none")
+    add("--seeds", type=int, default=2, help="how many (2); stock NumPyro and 64x32 run on one")
+    add("--limit", type=float, default=240, help="seconds for a fit (240); stock has none")
     add("--stock", type=Path, help="time `STOCK DATA.npy OUT.npz` as the stock NumPyro baseline")
     add("--cache", type=Path, help="keep runs here; those that are not run again are drawn too")
     add("--out", type=Path, default=runner.ROOT / "figures", help="where to write (figures/)")
