@@ -29,7 +29,7 @@ from ._output import new_figure, save
 from .benchmark.measures import score_error
 
 ROWS, COLUMNS, LATENTS = 5000, 20, 5
-LIMIT, LIMIT_FOR_ROWS = 120, 300  # Seconds.
+LIMIT, LIMIT_FOR_ROWS = 240, 300  # Seconds.
 NETWORK_ROWS, DECAY = 2000, 0.1
 
 

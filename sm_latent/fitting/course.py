@@ -21,7 +21,6 @@ import numpy as np
 
 from sm_latent._numbers import random_key
 from sm_latent.estimating import Carried, Request
-from sm_latent.estimating.sweep import DENSE_PARAMETERS
 from sm_latent.fitting.choice import Shortfall
 from sm_latent.fitting.loop import Progress, Stage
 from sm_latent.fitting.plan import Plan
@@ -182,7 +181,7 @@ def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
     replaceable = plan.choice.provisional and isinstance(plan.engine, Orthant)
     if replaceable and is_far_from_rows(run.sweep, now.theta):
         return _after_score_matching(plan, now, Shortfall.FAR)
-    if replaceable and task.size > DENSE_PARAMETERS:
+    if replaceable and not run.sweep.dense:
         return _after_score_matching(plan, now, Shortfall.LOST if ran_off else Shortfall.WIDE)
     if now.status in (Status.ARRIVED, Status.RUNNING) and not ran_off:
         # One batch is enough for this. Its chains find the settings with which all others start.
