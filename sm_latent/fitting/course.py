@@ -82,7 +82,7 @@ def _after(plan: Plan, now: Progress) -> Progress | None:
     provisional = plan.choice.provisional and not stage.number
     paused = status == Status.RUNNING and now.search.steps >= run.max_steps and stage.leading
     if provisional and paused and isinstance(run.solver, TrustRegion):
-        if plan.bound.gaussian and is_far_from_rows(run.sweep, now.theta):
+        if plan.bound.gaussian and _is_far(plan, now):
             return _after_score_matching(plan, now, Shortfall.FAR)
         return now._replace(stage=stage._replace(leading=False))
     if provisional and (why := _shortfall(plan, now)):
@@ -110,8 +110,12 @@ def _shortfall(plan: Plan, now: Progress) -> Shortfall:
     unseen = now.status == Status.CONVERGED and now.verdict.dead.any()
     if unseen or any(separated_modes(plan.bound)):
         return Shortfall.MODES
-    far = is_far_from_rows(run.sweep, now.theta)
+    far = _is_far(plan, now)
     return Shortfall.FAR if far else Shortfall.NONE
+
+
+def _is_far(plan: Plan, now: Progress) -> bool:
+    return is_far_from_rows(plan.run(now.stage).sweep, now.theta, bool(plan.penalty.program))
 
 
 def _again(plan: Plan, now: Progress) -> Progress | None:
@@ -179,7 +183,8 @@ def _after_rough_steps(plan: Plan, now: Progress) -> Progress:
     ran_off = (np.abs(now.theta - start)[task.bounded] > _RUN_OFF).any()
     # Where the likelihood is cheap, no draws are spent on a fit that is not going to serve.
     replaceable = plan.choice.provisional and isinstance(plan.engine, Orthant)
-    if replaceable and is_far_from_rows(run.sweep, now.theta):
+    replaceable &= not plan.penalty.program  # Its weight was chosen against J.
+    if replaceable and _is_far(plan, now):
         return _after_score_matching(plan, now, Shortfall.FAR)
     if replaceable and not run.sweep.dense:
         return _after_score_matching(plan, now, Shortfall.LOST if ran_off else Shortfall.WIDE)

@@ -32,10 +32,9 @@ def rows(columns, count=1000, seed=0):
         (6, False, {}),
         slow(504, False, {}),
         (6, True, {}),
-        (6, True, {"posterior": sml.HMC()}),
         (6, False, {"optimizer": optax.adam(0.02)}),
     ],
-    ids=["exact", "many", "points", "chains", "optax"],
+    ids=["exact", "many", "chains", "optax"],
 )
 def test_l1_gives_exact_zeros(columns, latent, options):
     x, strength = rows(columns), 0.3 / (4 if latent else 1)

@@ -26,12 +26,15 @@ _SIGMAS = 3  # beyond so many standard errors.
 _DRAWS, _GAP = 2000, 0.2  # With their own noise, this keeps both within a quarter of a deviation.
 
 
-def is_far_from_rows(sweep: Sweep, theta: np.ndarray) -> bool:
-    """`sweep` has plain score matching, so that its residuals are the scores."""
+def is_far_from_rows(sweep: Sweep, theta: np.ndarray, penalised: bool) -> bool:
+    """`sweep` has plain score matching, so that its residuals are the scores.
+
+    A `penalised` fit is meant to lie off the rows, so it gets only the coarser test.
+    """
     bound, columns = sweep.bound, sweep.bound.columns
     if bound.grouped or not columns.support.linear.any():
         return False
-    drawable = not bound.layout.given
+    drawable = not (bound.layout.given or penalised)
     if drawable and sweep.problem.joint.size > MOST_AXES and bound.gaussian:
         return _draws_differ(bound, theta)
     left = np.nan_to_num(unexplained(bound))
